@@ -1,0 +1,1 @@
+"""graphmill: evaluate tensor graphs over HTTP."""
