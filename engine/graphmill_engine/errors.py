@@ -3,6 +3,7 @@
 GraphmillError
 ├── ModelError              a model file or graph is damaged or inconsistent
 │   └── UnsupportedError    it is valid, but uses something that graphmill cannot evaluate
+│       └── UnavailableError    only the values that depend on one node are affected
 ├── InputError              a value, name or option does not fit the graph
 ├── DataError               a data file or reader configuration is damaged or ambiguous
 ├── LimitError              the work would pass a configured limit
@@ -25,6 +26,10 @@ class ModelError(GraphmillError):
 
 class UnsupportedError(ModelError):
     """A valid model uses something that graphmill cannot evaluate."""
+
+
+class UnavailableError(UnsupportedError):
+    """A node has no kernel here. Its graph still loads, and only what depends on the node is refused."""
 
 
 class InputError(GraphmillError):

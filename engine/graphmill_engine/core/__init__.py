@@ -1,0 +1,8 @@
+"""The core graph: a small, acyclic vocabulary that every format lowers to and every back end runs.
+
+It knows no format and no back end. Importing the package registers all its ops.
+"""
+
+from graphmill_engine.core import calls, elementwise, indexing, movement, products, reductions, sequences
+
+__all__ = ["calls", "elementwise", "indexing", "movement", "products", "reductions", "sequences"]

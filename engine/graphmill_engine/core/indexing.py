@@ -1,0 +1,132 @@
+"""Ops whose operands choose the elements. Indices are int64, and one outside its axis is an error."""
+
+from typing import Any
+
+from graphmill_engine.core import sizes
+from graphmill_engine.core.elementwise import equal, select
+from graphmill_engine.core.movement import broadcast, drop_axes, expand_axes, full, positions, replace, reshape
+from graphmill_engine.core.node import INT64, Array, Node, Op, Shape, Size, Type
+from graphmill_engine.core.reductions import reduce
+from graphmill_engine.errors import InputError, ModelError
+
+
+def index_error(index: int, size: int) -> InputError:
+    return InputError(f"Expected an index from 0 to {size - 1}, but got {index}.")
+
+
+def _check_indices(indices: Array, size: int) -> None:
+    if indices.size:
+        for index in int(indices.min()), int(indices.max()):
+            if not 0 <= index < size:
+                raise index_error(index, size)
+
+
+def _infer_gather(x: Node, indices: Node, axis: int) -> Type:
+    if indices.dtype != INT64 or not 0 <= axis < x.rank:
+        raise ModelError(f"Cannot index axis {axis} of {x.rank} with {indices.dtype} values.")
+    return Type(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _gather(xp: Any, x: Array, indices: Array, axis: int) -> Array:
+    _check_indices(indices, x.shape[axis])
+    return xp.take(x, indices, axis)
+
+
+def _gather_gradient(node: Node, g: Node) -> tuple[Node, None]:
+    x, indices = node.inputs
+    return scatter(full(x.shape, 0, x.dtype), indices, g, node["axis"]), None
+
+
+GATHER = Op("gather", _infer_gather, _gather, _gather_gradient)
+
+
+def gather(x: Node, indices: Node, axis: int = 0) -> Node:
+    """As numpy's `take`: the axes of `indices` replace `axis`."""
+    return GATHER(x, indices, axis=axis)
+
+
+def _infer_scatter(base: Node, indices: Node, updates: Node, axis: int, combine: str) -> Type:
+    expected = _infer_gather(base, indices, axis).shape
+    message = "Expected updates of shape {}, but got {}."
+    checks = list(sizes.require(len(expected) == updates.rank, message, expected, updates.shape))
+    for size, other in zip(expected, updates.shape, strict=True):
+        sizes.unify(size, other, checks, message, expected, updates.shape)
+    if updates.dtype != base.dtype:
+        raise ModelError(f"Expected updates of type {base.dtype}, but got {updates.dtype}.")
+    return Type(base.dtype, base.shape, tuple(checks))
+
+
+def _scatter(xp: Any, base: Array, indices: Array, updates: Array, axis: int, combine: str) -> Array:
+    _check_indices(indices, base.shape[axis])
+    result, where = base.copy(), (*[slice(None)] * axis, indices)
+    if combine == "replace":
+        result[where] = updates
+    else:
+        getattr(xp, combine).at(result, where, updates)
+    return result
+
+
+def _scatter_gradient(node: Node, g: Node) -> tuple[Node, None, Node]:
+    base, indices, updates = node.inputs
+    axis, combine = node["axis"], node["combine"]
+    picked = gather(g, indices, axis)
+    if combine == "add":
+        return g, None, picked
+    if combine == "replace":
+        return scatter(g, indices, full(updates.shape, 0, g.dtype), axis, "replace"), None, picked
+    result = gather(node, indices, axis)
+    if combine == "multiply":
+        others = scatter(full(base.shape, 1, g.dtype), indices, updates, axis, "multiply")
+        return g * others, None, select(equal(updates, 0), 0, picked * result / updates)
+    return select(equal(base, node), g, 0), None, select(equal(updates, result), picked, 0)
+
+
+SCATTER = Op("scatter", _infer_scatter, _scatter, _scatter_gradient)
+
+
+def scatter(base: Node, indices: Node, updates: Node, axis: int = 0, combine: str = "add") -> Node:
+    """`base`, with `updates` combined into the places that `gather` would read.
+
+    `combine` is add, multiply, maximum, minimum or replace.
+    """
+    assert combine in ("add", "multiply", "maximum", "minimum", "replace")
+    return SCATTER(base, indices, updates, axis=axis, combine=combine)
+
+
+def _densify(xp: Any, rows: Array, columns: Array, values: Array, shape: tuple[int, int]) -> Array:
+    _check_indices(rows, shape[0])
+    _check_indices(columns, shape[1])
+    dense = xp.zeros(shape, values.dtype)
+    xp.add.at(dense, (rows, columns), values)
+    return dense
+
+
+densify = Op("densify", lambda rows, columns, values, shape: Type(values.dtype, shape), _densify)
+"""`densify(rows, columns, values, shape=)` is a sparse matrix. The optimiser turns its products into row lookups."""
+
+
+def flat_positions(shape: Shape, indices: Node, axis: int) -> Node:
+    """Row-major positions in an array of `shape`: `indices` along `axis`, and each index's own place elsewhere.
+
+    The caller makes sure that the indices lie inside that axis, and that their other axes fit.
+    """
+    flat = indices * sizes.product(shape[axis + 1 :])
+    for other, size in enumerate(indices.shape):
+        if other != axis and size != 1:
+            flat = flat + positions(indices.shape, other) * sizes.product(shape[other + 1 :])
+    return flat
+
+
+def gather_along(x: Node, indices: Node, axis: int) -> Node:
+    """As numpy's `take_along_axis`, for indices known to lie inside the axis."""
+    indices = broadcast(indices, replace(x.shape, axis, indices.shape[axis]))
+    if x.loops or indices.loops:  # A loop's body sees only some of the rows, so it cannot use flat positions.
+        chosen = select(one_hot(indices, x.shape[axis], axis + 1), expand_axes(x, [axis]), 0)
+        return drop_axes(reduce(chosen, "sum", [axis + 1]), [axis + 1])
+    return gather(reshape(x, (sizes.product(x.shape),)), flat_positions(x.shape, indices, axis))
+
+
+def one_hot(indices: Node, size: Size, axis: int) -> Node:
+    """A boolean mask with a new `axis` of this size. An index outside it marks nothing."""
+    shape = (*indices.shape[:axis], 1, *indices.shape[axis:])
+    return equal(reshape(indices, shape), positions(replace(shape, axis, size), axis))

@@ -1,0 +1,316 @@
+"""The core graph's one node type, and the ops that make nodes.
+
+Nodes are immutable and interned: building the same computation twice gives the same object, so common
+subexpressions cost nothing and `is` compares sizes. Rank and dtype are static; a dimension is an integer or a
+scalar int64 node.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = Any
+"""A numpy or CuPy array."""
+
+BOOL, INT64, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "float32", "float64"))
+SEVERAL = np.dtype(object)
+"""The dtype of a node that has several results; `result` picks one."""
+SMALL = 64
+"""Constants of up to this many elements are interned by value, and integer ones are folded as nodes are made."""
+
+
+class Type(NamedTuple):
+    """What an op's type rule finds. `checks` are nodes that raise at run time if the sizes do not fit."""
+
+    dtype: DType
+    shape: Shape
+    checks: tuple[Node, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An op's rules. Each takes the operands, then the attributes by keyword.
+
+    `kernel` gets the array module first, and integers in place of the size nodes among the attributes.
+    `gradient(node, cotangent)` returns a cotangent, or None, for each operand.
+    `simplify` may return an equivalent node, which is then used in place of a new one.
+    """
+
+    name: str
+    infer: Callable[..., Type]
+    kernel: Callable[..., Array]
+    gradient: Callable[[Node, Node], Sequence[Node | None]] | None = None
+    simplify: Callable[..., Node | None] | None = None
+    elementwise: bool = False
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *operands: Operand, **attributes: Any) -> Node:
+        inputs = _as_nodes(operands)
+        attributes = {name: _plain(value) for name, value in attributes.items()}
+        if self.simplify and (simpler := self.simplify(*inputs, **attributes)) is not None:
+            return simpler
+        key = (self, tuple(map(id, inputs)), *sorted(attributes.items()))
+        if (node := _interned.get(key)) is not None:
+            return node
+        node = Node(self, inputs, attributes, self.infer(*inputs, **attributes))
+        if _folds(node):
+            with np.errstate(all="ignore"):
+                return constant(self.kernel(np, *(operand.value for operand in inputs), **attributes), node.dtype)
+        return _intern(key, node)
+
+
+OPS: dict[str, Op] = {}
+_interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+_origin: ContextVar[str] = ContextVar("origin", default="")
+_NO_LOOPS: frozenset[object] = frozenset()
+_VARYING = ("placeholder", "state", "distinct")
+
+
+class Node:
+    """One value of the core graph. Make one by calling an Op."""
+
+    __slots__ = ("__weakref__", "attributes", "dtype", "fixed", "inputs", "loops", "needs", "op", "origin", "shape")
+    __array_ufunc__ = None  # So that `numpy_scalar * node` comes to us.
+
+    def __init__(self, op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], found: Type) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.attributes: Mapping[str, Any] = MappingProxyType(attributes)
+        self.dtype = found.dtype
+        self.shape: Shape = _plain(found.shape)
+        sizes = dict.fromkeys(nodes_in((*attributes.values(), self.shape, found.checks)))
+        self.needs: tuple[Node, ...] = (*inputs, *sizes)
+        """What must be evaluated first: the operands, then sizes and checks."""
+        self.fixed: bool = op.name not in _VARYING and all(need.fixed for need in self.needs)
+        """Whether it is computed from constants alone."""
+        self.origin = "" if self.fixed else _origin.get()  # Fixed nodes may be shared with other graphs.
+        """The user's name for the node that this one was made for."""
+        loops = _NO_LOOPS.union(*(need.loops for need in self.needs if need.loops))
+        if op.name == "state":
+            loops |= {attributes["loop"]}
+        elif op.name == "scan":
+            loops -= {attributes["loop"]}
+        self.loops: frozenset[object] = loops or _NO_LOOPS
+        """The recurrences whose body it is in."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op is CONSTANT
+
+    @property
+    def value(self) -> Array:
+        """A constant's array."""
+        return self.attributes["held"].array
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.dtype}{show_shape(self.shape)}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("A node has no truth value: it is known only at run time.")
+
+    def __neg__(self) -> Node:
+        return OPS["negate"](self)
+
+    def __add__(self, other: Operand) -> Node:
+        return OPS["add"](self, other)
+
+    def __radd__(self, other: Operand) -> Node:
+        return OPS["add"](other, self)
+
+    def __sub__(self, other: Operand) -> Node:
+        return OPS["subtract"](self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return OPS["subtract"](other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return OPS["multiply"](self, other)
+
+    def __rmul__(self, other: Operand) -> Node:
+        return OPS["multiply"](other, self)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return OPS["divide"](self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return OPS["divide"](other, self)
+
+    def __floordiv__(self, other: Operand) -> Node:
+        return OPS["floor_divide"](self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Node:
+        return OPS["floor_divide"](other, self)
+
+    def __mod__(self, other: Operand) -> Node:
+        return OPS["remainder"](self, other)
+
+    def __rmod__(self, other: Operand) -> Node:
+        return OPS["remainder"](other, self)
+
+    def __matmul__(self, other: Node) -> Node:
+        return OPS["matmul"](self, other)
+
+    def __lt__(self, other: Operand) -> Node:
+        return OPS["less"](self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return OPS["less_equal"](self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return OPS["less"](other, self)
+
+    def __ge__(self, other: Operand) -> Node:
+        return OPS["less_equal"](other, self)
+
+    def __and__(self, other: Operand) -> Node:
+        return OPS["bitwise_and"](self, other)
+
+    def __or__(self, other: Operand) -> Node:
+        return OPS["bitwise_or"](self, other)
+
+    def __invert__(self) -> Node:
+        return OPS["invert"](self)
+
+
+Size: TypeAlias = int | Node
+Shape: TypeAlias = tuple[Size, ...]
+Operand: TypeAlias = Node | float | int | bool
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """An array as an attribute: compared by identity."""
+
+    array: Array
+
+
+CONSTANT = Op(
+    "constant", lambda held: Type(held.array.dtype, held.array.shape), lambda xp, held: xp.asarray(held.array)
+)
+
+
+def _unbound(xp: Any, **attributes: Any) -> Array:
+    raise AssertionError("A placeholder is given a value, never computed.")
+
+
+PLACEHOLDER = Op("placeholder", lambda key, dtype, shape: Type(dtype, shape), _unbound)
+STATE = Op("state", lambda loop, index, dtype, shape: Type(dtype, shape), _unbound)
+
+
+def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
+    """A node for an array, which is not copied and must not change afterwards."""
+    array = np.asarray(value, dtype)
+    key = (array.dtype, array.shape, array.tobytes() if array.size <= SMALL else id(array))
+    if (node := _interned.get(key)) is not None:
+        return node
+    held = Held(array.copy() if array.size <= SMALL else array)
+    return _intern(key, Node(CONSTANT, (), {"held": held}, CONSTANT.infer(held)))
+
+
+def placeholder(dtype: DTypeLike, shape: Sequence[Size]) -> Node:
+    """A new value that is supplied for each run."""
+    return PLACEHOLDER(key=object(), dtype=np.dtype(dtype), shape=shape)
+
+
+def as_size(size: Size) -> Size:
+    """The integer that a size stands for, where that is known."""
+    return _plain(size)  # type: ignore[no-any-return]
+
+
+def as_node(size: Size) -> Node:
+    return size if isinstance(size, Node) else constant(size, INT64)
+
+
+def is_scalar(node: Node, value: float) -> bool:
+    """Whether the node is a constant of one element with this value."""
+    return node.is_constant and node.value.size == 1 and bool(node.value.item() == value)
+
+
+def show_shape(shape: Sequence[Size | None]) -> str:
+    return "[" + ", ".join(str(size) if isinstance(size, int) else "?" for size in shape) + "]"
+
+
+def nodes_in(value: Any) -> Iterator[Node]:
+    """The nodes in an attribute."""
+    if isinstance(value, Node):
+        yield value
+    elif type(value) is tuple:
+        for item in value:
+            if type(item) is not int:
+                yield from nodes_in(item)
+
+
+def map_nodes(value: Any, function: Callable[[Node], Any]) -> Any:
+    """An attribute with `function` applied to its nodes."""
+    if isinstance(value, Node):
+        return function(value)
+    return tuple([map_nodes(item, function) for item in value]) if type(value) is tuple else value
+
+
+@contextmanager
+def made_for(origin: str) -> Iterator[None]:
+    """Attribute the nodes made in this block to the user's node of that name."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+def _intern(key: Hashable, node: Node) -> Node:
+    with _interning:
+        return _interned.setdefault(key, node)
+
+
+def _plain(value: Any) -> Any:
+    """The one spelling of an attribute: tuples for lists, and Python integers for known sizes."""
+    if type(value) in (tuple, list, range):
+        return tuple([item if type(item) is int else _plain(item) for item in value])
+    if isinstance(value, Node):
+        return int(value.value) if value.is_constant and not value.shape and value.dtype == INT64 else value
+    return int(value) if isinstance(value, np.integer) else value
+
+
+def _as_nodes(operands: Sequence[Operand]) -> tuple[Node, ...]:
+    """Python numbers take the dtype of the last node that is not boolean, or else numpy's default."""
+    nodes = [operand for operand in operands if isinstance(operand, Node)]
+    if len(nodes) == len(operands):
+        return tuple(nodes)
+    dtype = next((node.dtype for node in reversed(nodes) if node.dtype != BOOL), None)
+    return tuple(operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands)
+
+
+def _folds(node: Node) -> bool:
+    """Shape arithmetic folds at once. Floats wait for the optimiser, so that they can be differentiated."""
+    if node.dtype.kind not in "iub" or not all(need.is_constant for need in node.needs):
+        return False
+    if not node.fixed or any(operand.value.size > SMALL for operand in node.inputs):
+        return False
+    count = 1
+    for size in node.shape:
+        count *= size  # type: ignore[assignment]
+    return count <= SMALL

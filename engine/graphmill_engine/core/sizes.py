@@ -1,0 +1,243 @@
+"""Arithmetic on sizes, and checks on them.
+
+Sums and products of scalar int64 nodes are kept as polynomials in one canonical form. Two sizes that are
+equal for that reason are therefore the same node, and `rows * 49 // 7` is `rows * 7`.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphmill_engine.core.node import (
+    BOOL,
+    INT64,
+    OPS,
+    PLACEHOLDER,
+    Node,
+    Op,
+    Shape,
+    Size,
+    Type,
+    as_node,
+    as_size,
+    show_shape,
+)
+from graphmill_engine.errors import InputError, ModelError
+
+Terms: TypeAlias = dict[tuple[Node, ...], int]
+"""A polynomial: the coefficient of each product of factors."""
+
+_MOST_TERMS = _MOST_FACTORS = 12
+
+
+def _evaluate_polynomial(xp: Any, *factors: Any, terms: tuple[tuple[int, tuple[int, ...]], ...]) -> Any:
+    values = [int(factor) for factor in factors]
+    total = sum(coefficient * math.prod(values[index] for index in indices) for coefficient, indices in terms)
+    if not -(2**63) <= total < 2**63:
+        raise InputError(f"A size or index of {total} does not fit in 64 bits.")
+    return xp.asarray(total, INT64)
+
+
+def _expand(*factors: Node, terms: tuple[tuple[int, tuple[int, ...]], ...]) -> Node | None:
+    """Keep the form canonical when a factor has been replaced."""
+    if all(factor.op is not POLYNOMIAL and not factor.is_constant for factor in factors) and list(factors) == sorted(
+        set(factors), key=id
+    ):
+        return None
+    return as_node(total(coefficient * product(factors[index] for index in indices) for coefficient, indices in terms))
+
+
+POLYNOMIAL = Op("polynomial", lambda *factors, terms: Type(INT64, ()), _evaluate_polynomial, simplify=_expand)
+
+DISTINCT = Op("distinct", lambda size, key: Type(INT64, ()), lambda xp, size, key: size)
+
+
+class _Extent:
+    """The key of a size that is never negative."""
+
+
+def symbol() -> Node:
+    """A new size, never negative, that is supplied for each run: an input's dimension, say."""
+    return PLACEHOLDER(key=_Extent(), dtype=INT64, shape=())
+
+
+def distinct(size: Size) -> Node:
+    """A new size equal to `size` (not negative), which can be told apart from it wherever it occurs."""
+    return DISTINCT(as_node(size), key=_Extent())
+
+
+def is_size(node: Node) -> bool:
+    return not node.shape and node.dtype == INT64
+
+
+def terms_of(size: Size) -> Terms:
+    size = as_size(size)
+    if isinstance(size, int):
+        return {(): size} if size else {}
+    if size.op is POLYNOMIAL:
+        return {tuple(size.inputs[index] for index in indices): coefficient for coefficient, indices in size["terms"]}
+    return {(size,): 1}
+
+
+def _from_terms(terms: Terms) -> Node | None:
+    """The node for a polynomial; None if it is too large to be worth keeping in this form."""
+    terms = {factors: coefficient for factors, coefficient in terms.items() if coefficient}
+    if len(terms) > _MOST_TERMS or any(len(key) > _MOST_FACTORS or abs(terms[key]) >= 2**63 for key in terms):
+        return None
+    factors = sorted({factor for key in terms for factor in key}, key=id)
+    if not factors:
+        return as_node(terms.get((), 0))
+    if terms == {(factors[0],): 1}:
+        return factors[0]
+    listed = sorted((coefficient, tuple(map(factors.index, key))) for key, coefficient in terms.items())
+    return POLYNOMIAL(*factors, terms=listed)
+
+
+def add_sizes(left: Node, right: Node, sign: int = 1) -> Node | None:
+    terms = terms_of(left)
+    for factors, coefficient in terms_of(right).items():
+        terms[factors] = terms.get(factors, 0) + sign * coefficient
+    return _from_terms(terms)
+
+
+def multiply_sizes(left: Node, right: Node) -> Node | None:
+    terms: Terms = {}
+    for left_factors, left_coefficient in terms_of(left).items():
+        for right_factors, right_coefficient in terms_of(right).items():
+            factors = tuple(sorted(left_factors + right_factors, key=id))
+            terms[factors] = terms.get(factors, 0) + left_coefficient * right_coefficient
+    return _from_terms(terms)
+
+
+def exact_quotient(dividend: Size, divisor: Size) -> "Size | None":
+    """The quotient, if the divisor is a single term that divides every term of the dividend."""
+    if as_size(dividend) is as_size(divisor) and isinstance(as_size(divisor), Node):
+        return 1
+    if len(by := terms_of(divisor)) != 1:
+        return None
+    ((divisor_factors, divisor_coefficient),) = by.items()
+    terms: Terms = {}
+    for factors, coefficient in terms_of(dividend).items():
+        left = Counter(factors)
+        left.subtract(divisor_factors)
+        if coefficient % divisor_coefficient or any(count < 0 for count in left.values()):
+            return None
+        terms[tuple(left.elements())] = coefficient // divisor_coefficient
+    quotient = _from_terms(terms)
+    return None if quotient is None else as_size(quotient)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return as_size(result)
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    result: Size = 0
+    for size in sizes:
+        result = result + size
+    return as_size(result)
+
+
+def larger(left: Size, right: Size) -> Size:
+    if known_at_least(left, right):
+        return as_size(left)
+    return as_size(right if known_at_least(right, left) else OPS["maximum"](as_node(left), right))
+
+
+def smaller(left: Size, right: Size) -> Size:
+    if known_at_least(left, right):
+        return as_size(right)
+    return as_size(left if known_at_least(right, left) else OPS["minimum"](as_node(left), right))
+
+
+def ceiling_divide(dividend: Size, divisor: Size) -> Size:
+    return as_size((dividend + divisor - 1) // divisor)
+
+
+def known_at_least(left: Size, right: Size) -> bool:
+    """Whether `left >= right` on every run, as far as their forms show."""
+    if isinstance(left, int) and isinstance(right, int):
+        return left >= right
+    return all(
+        coefficient > 0 and all(isinstance(factor.attributes.get("key"), _Extent) for factor in factors)
+        for factors, coefficient in terms_of(left - right).items()
+    )
+
+
+def _enforce(xp: Any, condition: Any, *, message: str, shown: tuple[Any, ...]) -> Any:
+    if not bool(condition.all()):
+        raise InputError(_fill(message, shown))
+    return xp.asarray(True)
+
+
+def _fill(message: str, shown: Sequence[Any]) -> str:
+    # Not str.format: a message may hold a user's name, braces and all.
+    for item in shown:
+        text = show_shape(item) if isinstance(item, tuple) else "?" if isinstance(item, Node) else str(item)
+        message = message.replace("{}", text, 1)
+    return message
+
+
+REQUIRE = Op("require", lambda condition, message, shown: Type(BOOL, ()), _enforce)
+
+
+def require(condition: "Node | bool", message: str, *shown: "Size | Shape") -> tuple[Node, ...]:
+    """The checks for a condition: none if it is known to hold, and a ModelError now if it is known not to.
+
+    Each `{}` in the message stands for one of the sizes or shapes that follow it.
+    """
+    if isinstance(condition, Node) and not condition.is_constant:
+        return (REQUIRE(condition, message=message, shown=shown),)
+    if not np.all(condition.value if isinstance(condition, Node) else condition):
+        raise ModelError(_fill(message, shown))
+    return ()
+
+
+def equal_sizes(left: Size, right: Size) -> "Node | bool":
+    left, right = as_size(left), as_size(right)
+    if isinstance(left, int) and isinstance(right, int):
+        return left == right
+    difference = as_size(left - right)
+    return difference == 0 if isinstance(difference, int) else OPS["equal"](as_node(left), right)
+
+
+def at_least(left: Size, right: Size) -> "Node | bool":
+    if known_at_least(left, right):
+        return True
+    difference = as_size(left - right)
+    return False if isinstance(difference, int) else difference >= 0
+
+
+def require_shape(shape: Shape) -> tuple[Node, ...]:
+    """The checks that no dimension is negative."""
+    message = "The shape {} has a negative dimension."
+    return tuple(check for size in shape for check in require(at_least(size, 0), message, shape))
+
+
+def unify(left: Size, right: Size, checks: list[Node], message: str, *shown: "Size | Shape") -> Size:
+    """One size for two that must be equal. Adds to `checks` whatever is left for run time."""
+    if left is not right:
+        checks += require(equal_sizes(left, right), message, *shown)
+    return right if isinstance(right, int) else left
+
+
+def broadcast_shapes(shapes: Sequence[Shape], checks: list[Node]) -> Shape:
+    """As in numpy, except that only a dimension known to be 1 stretches."""
+    if all(shape == shapes[0] for shape in shapes):
+        return shapes[0]
+    rank = max(map(len, shapes))
+    result: list[Size] = [1] * rank
+    message = "The shapes " + " and ".join(["{}"] * len(shapes)) + " do not broadcast together."
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1:
+                result[axis] = unify(result[axis], size, checks, message, *shapes)
+    return tuple(result)

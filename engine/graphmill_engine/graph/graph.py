@@ -1,0 +1,126 @@
+"""A graph of named nodes, and how a string finds one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from graphmill_engine.errors import InputError, ModelError, UnavailableError, listing, suggestion
+from graphmill_engine.graph.lowering import Lowering, Mode
+from graphmill_engine.graph.ordering import components
+from graphmill_engine.graph.variables import Function, Variable
+from graphmill_engine.limits import Limits
+
+
+def as_variable(item: Variable | Function) -> Variable:
+    return item.outputs[0] if isinstance(item, Function) else item
+
+
+def feeding(variables: Iterable[Variable]) -> list[Variable]:
+    """These variables and all that they depend on."""
+    found = dict.fromkeys(variables)
+    pending = list(found)
+    seen: set[Function] = set()
+    while pending:
+        if (owner := pending.pop().owner) and owner not in seen:
+            seen.add(owner)
+            new = [operand for operand in owner.operands if operand and operand not in found]
+            found.update(dict.fromkeys(new))
+            pending += new
+    return list(found)
+
+
+class Graph:
+    """Some outputs, and all that feeds them. Making one checks it and infers every shape.
+
+    `declared` lists further variables that belong to it, and fixes the order of the inputs and parameters.
+    """
+
+    def __init__(
+        self,
+        outputs: Variable | Function | Sequence[Variable | Function],
+        *,
+        declared: Sequence[Variable] = (),
+        name: str = "",
+        format: str = "json",
+        limits: Limits | None = None,
+    ) -> None:
+        listed = [outputs] if isinstance(outputs, Variable | Function) else outputs
+        self.outputs = tuple(dict.fromkeys(map(as_variable, listed)))
+        self.name = name
+        self.format = format
+        self._limits = limits or Limits()
+        self._components = components(variable.owner for variable in (*self.outputs, *declared) if variable.owner)
+        self.functions = tuple(function for component in self._components for function in component)
+        self._limits.check("nodes", len(self.functions), "The number of nodes")
+        used = (variable for f in self.functions for variable in (*f.operands, *f.outputs) if variable)
+        self.variables = tuple(dict.fromkeys((*declared, *used, *self.outputs)))
+        self.inputs = tuple(variable for variable in self.variables if variable.kind in ("input", "placeholder"))
+        self.parameters = tuple(variable for variable in self.variables if variable.kind == "parameter")
+        self.constants = tuple(variable for variable in self.variables if variable.kind == "constant")
+        self._index()
+        self._inference = self._lower(Mode())
+        self._record_types()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (listing(variable.label for variable in side) for side in (self.inputs, self.outputs))
+        return f"<graph of {len(self.functions)} nodes from {inputs} to {outputs}>"
+
+    def find(self, text: str) -> Variable:
+        """The variable with this uid, else this name among the inputs and outputs, else among the rest."""
+        found = self._matches(text)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise InputError(f"The name {text!r} is ambiguous; use one of the uids {listing(v.uid for v in found)}.")
+        known = [self.key(variable) for variable in (*self.inputs, *self.outputs)]
+        named = [*known, *self._inner_names]
+        hint = suggestion(text, named[:5000]) or suggestion(text, list(self._by_uid)[:5000])
+        raise InputError(f"The graph has no variable {text[:200]!r}.{hint} It has {listing(dict.fromkeys(named))}.")
+
+    def key(self, variable: Variable) -> str:
+        """A string that finds the variable: its name if that does, else its uid."""
+        return variable.name if self._matches(variable.name) == [variable] else variable.uid
+
+    @property
+    def output_keys(self) -> tuple[str, ...]:
+        """The keys of the graph's own outputs in a result: each one's name if unique among them, else its uid."""
+        counts = Counter(output.name for output in self.outputs)
+        return tuple(output.name if output.name and counts[output.name] == 1 else output.uid for output in self.outputs)
+
+    def _lowered(self, mode: Mode) -> Lowering:
+        return self._inference if mode == self._inference.mode else self._lower(mode)
+
+    def _lower(self, mode: Mode) -> Lowering:
+        lowering = Lowering(mode, self._limits, self.functions)
+        lowering.lower(self._components)
+        for variable in self.variables:
+            if not variable.owner:
+                lowering.tensor(variable)
+        return lowering
+
+    def _index(self) -> None:
+        self._by_uid: dict[str, Variable] = {}
+        self._outer_names: dict[str, list[Variable]] = defaultdict(list)
+        self._inner_names: dict[str, list[Variable]] = defaultdict(list)
+        outer = {*self.inputs, *self.outputs}
+        for variable in self.variables:
+            if self._by_uid.setdefault(variable.uid, variable) is not variable:
+                raise ModelError(f"Two variables have the uid {variable.uid!r}.")
+            if variable.name:
+                (self._outer_names if variable in outer else self._inner_names)[variable.name].append(variable)
+        for function in self.functions:
+            if function.outputs:
+                self._by_uid.setdefault(function.uid, function.outputs[0])
+
+    def _matches(self, text: str) -> list[Variable]:
+        if text in self._by_uid:
+            return [self._by_uid[text]]
+        return self._outer_names.get(text) or self._inner_names.get(text) or []
+
+    def _record_types(self) -> None:
+        for variable in self.variables:
+            if variable.owner:
+                with suppress(UnavailableError):
+                    tensor = self._inference.tensor(variable)
+                    variable.shape = tuple(size if isinstance(size, int) else None for size in tensor.sample_shape)
+                    variable.dtype, variable.dynamic_axes = tensor.node.dtype, tensor.dynamic_axes

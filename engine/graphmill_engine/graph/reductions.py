@@ -1,0 +1,131 @@
+"""CNTK's ten reductions over static and dynamic axes, for nodes of a graph and for requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphmill_engine.core import sizes
+from graphmill_engine.core.compositions import as_float, finite_or_zero, flat_argreduce, nonzero, number
+from graphmill_engine.core.elementwise import cast, equal, exp, log, select, stop_gradient
+from graphmill_engine.core.indexing import gather, scatter
+from graphmill_engine.core.movement import drop_axes, expand_axes, full, positions, reshape
+from graphmill_engine.core.node import BOOL, INT64, Node, Size
+from graphmill_engine.core.reductions import identity_of, reduce
+from graphmill_engine.core.sequences import Packing, per_row
+from graphmill_engine.errors import InputError, listing, suggestion
+from graphmill_engine.graph.tensor import SequenceAxis, Tensor
+
+REDUCTIONS = ("Sum", "LogSum", "Mean", "Max", "Min", "Prod", "All", "Any", "Argmax", "Argmin")
+NAMED_AXES = ("batch", "sequence", "static", "all")
+_COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+
+
+@dataclass(frozen=True)
+class _Segments:
+    """Rows that are reduced in groups: each row's group, the number of groups, and each row's place in its group."""
+
+    owners: Node
+    count: Size
+    places: Node
+
+
+@dataclass(frozen=True)
+class _Span:
+    """What is reduced: some axes of a node, and perhaps its rows in groups."""
+
+    axes: Sequence[int]
+    segments: _Segments | None
+
+    def combine(self, x: Node, kind: str) -> Node:
+        x = reduce(x, kind, self.axes)
+        if self.segments is None:
+            return x
+        start = full((self.segments.count, *x.shape[1:]), identity_of(kind, x.dtype), x.dtype)
+        return scatter(start, self.segments.owners, x, 0, _COMBINERS[kind])
+
+    def spread(self, reduced: Node) -> Node:
+        return reduced if self.segments is None else gather(reduced, self.segments.owners)
+
+    def count(self, x: Node) -> Node:
+        within = number(sizes.product(x.shape[axis] for axis in self.axes), x)
+        if self.segments is None:
+            return within
+        return _Span((), self.segments).combine(per_row(full(x.shape[:1], 1, x.dtype), x.rank), "sum") * within
+
+    def first_extreme(self, x: Node, kind: str) -> Node:
+        if self.segments is None:
+            return flat_argreduce(x, kind, self.axes)
+        place = per_row(self.segments.places, x.rank)
+        for axis in self.axes:
+            place = place * x.shape[axis] + positions(x.shape, axis)
+        extreme = equal(x, self.spread(self.combine(x, kind))) | ~equal(x, x)
+        return self.combine(select(extreme, place, np.iinfo(INT64).max), "min")
+
+
+def _apply(op: str, x: Node, span: _Span) -> Node:
+    if op in ("All", "Any"):
+        return cast(span.combine(cast(nonzero(x), np.int32), "min" if op == "All" else "max") > 0, BOOL)
+    if op in ("Argmax", "Argmin"):
+        return span.first_extreme(x, op.removeprefix("Arg"))
+    if op == "Mean":
+        return span.combine(as_float(x), "sum") / span.count(as_float(x))
+    if op == "LogSum":
+        x = as_float(x)
+        top = stop_gradient(finite_or_zero(span.combine(x, "max")))
+        return log(span.combine(exp(x - span.spread(top)), "sum")) + top
+    if op in ("Sum", "Prod") and x.dtype.kind in "biu" and x.dtype.itemsize < 8:
+        x = cast(x, INT64)
+    return span.combine(x, op.lower())
+
+
+def _select_axes(tensor: Tensor, axes: Sequence[int | str]) -> tuple[list[int], bool, bool]:
+    """The node's static axes to reduce, and whether the batch and the sequence axis go."""
+    rank = len(tensor.sample_shape)
+    static: set[int] = set()
+    for axis in axes:
+        if isinstance(axis, int):
+            if not -rank <= axis < rank:
+                raise InputError(f"There is no axis {axis} in a sample with {rank} axes.")
+            static.add(axis % rank)
+        elif axis not in NAMED_AXES:
+            hint = suggestion(axis, NAMED_AXES)
+            raise InputError(f"Expected an integer axis or one of {listing(NAMED_AXES)}, but got {axis!r}.{hint}")
+        elif axis in ("static", "all"):
+            static.update(range(rank))
+        elif not (tensor.batched if axis == "batch" else tensor.sequence):
+            raise InputError(f"The value has no {axis} axis to reduce.")
+    batch = tensor.batched and ("batch" in axes or "all" in axes)
+    sequence = tensor.sequence is not None and ("sequence" in axes or "all" in axes)
+    return sorted(axis + tensor.batched for axis in static), batch, sequence
+
+
+def reduce_tensor(tensor: Tensor, op: str, axes: Sequence[int | str], keep: bool) -> Tensor:
+    """Reduce over integer axes of the sample and named axes. With `keep`, each reduced axis stays with size 1.
+
+    Argmax and Argmin count in row-major order over the reduced axes. The batch axis of sequences, alone, is
+    reduced step by step, over the sequences that are long enough.
+    """
+    if op not in REDUCTIONS:
+        raise InputError(f"Expected one of {listing(REDUCTIONS)}, but got {op!r}.{suggestion(op, REDUCTIONS)}")
+    static, batch, sequence = _select_axes(tensor, axes)
+    packing = tensor.sequence.packing if tensor.sequence else None
+    all_rows = batch and (sequence or packing is None)
+    segments = None
+    if packing and sequence and not batch:
+        segments = _Segments(packing.owners, packing.batch, packing.steps)
+    elif packing and batch and not sequence:
+        longest = sizes.larger(reshape(reduce(packing.lengths, "max", [0]), ()), 0)
+        segments = _Segments(packing.steps, longest, packing.owners)
+    reduced = [0, *static] if all_rows else static
+    node = _apply(op, tensor.node, _Span(reduced, segments))
+    if not keep:
+        node = drop_axes(node, reduced)
+    if batch:
+        return Tensor(expand_axes(node, [0]) if keep and packing else node)
+    if not sequence:
+        return tensor.holding(node)
+    if not keep:
+        return Tensor(node, batched=True)
+    single = Packing(full(node.shape[:1], 1, INT64), sizes.distinct(node.shape[0]))
+    return Tensor(reshape(node, (single.rows, *node.shape[1:])), True, SequenceAxis("sequence:reduced", single))

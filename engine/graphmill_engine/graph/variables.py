@@ -1,0 +1,90 @@
+"""Variables, and the functions that connect them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphmill_engine.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from graphmill_engine.graph.lowering import Lowering
+
+Kind = Literal["input", "parameter", "constant", "placeholder", "output"]
+
+
+@dataclass(eq=False, repr=False)
+class Variable:
+    """An input, parameter, constant, placeholder, or the output of its `owner`.
+
+    `shape` is that of one sample, in numpy order, with None for a free dimension. An output's shape, dtype and
+    dynamic axes are found when a graph is made of it; its shape stays None if its owner has no kernel.
+    """
+
+    kind: Kind
+    uid: str
+    name: str = ""
+    shape: tuple[int | None, ...] | None = None
+    dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
+    dynamic_axes: tuple[str, ...] = ()
+    sparse: bool = False
+    owner: Function | None = None
+    value: NDArray[Any] | None = None
+    """What a parameter or constant holds, or what an input defaults to."""
+    redraw: Callable[[int], NDArray[Any]] | None = None
+    """For a parameter with a random initialiser: its value for another seed."""
+    dimension_names: tuple[str | None, ...] = ()
+    """Free dimensions of inputs that have the same name must have the same size."""
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return self.name or self.uid
+
+    def __repr__(self) -> str:
+        shape = "unknown" if self.shape is None else list(self.shape)
+        return (
+            f"<{self.kind} {self.label!r}: {self.dtype} {shape}{''.join(f' per {a}' for a in self.dynamic_axes[-1:])}>"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """What a format says that an op means.
+
+    `lower(lowering, function, operands)` gives a tensor for each output; an omitted operand is None.
+    `lower_cycle(lowering, functions)`, on an op that may close a cycle, lowers all the functions in one.
+    """
+
+    lower: Callable[[Lowering, Function, Sequence[Any]], Sequence[Tensor]]
+    lower_cycle: Callable[[Lowering, Sequence[Function]], None] | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Function:
+    """A node of the user's graph. It can stand wherever a variable can, and means its first output."""
+
+    op: str
+    uid: str
+    definition: Definition
+    name: str = ""
+    operands: list[Variable | None] = field(default_factory=list)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    outputs: list[Variable] = field(default_factory=list)
+    blocks: tuple[Function, ...] = ()
+    """The blocks that it lies in, outermost first."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.uid
+
+    def add_output(self, uid: str, name: str = "") -> Variable:
+        self.outputs.append(Variable("output", uid, name, owner=self))
+        return self.outputs[-1]
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.label!r}>"
