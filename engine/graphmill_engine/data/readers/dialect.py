@@ -1,0 +1,168 @@
+"""Works out how a table is written: its delimiter, its decimal mark, and the title and header above the data."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from graphmill_engine.data.config import Config
+from graphmill_engine.data.source import shown
+from graphmill_engine.errors import DataError
+
+WHITE_SPACE = " "
+_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?((\d+([.,]\d+|\.)?|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+Row = tuple[int, list[str]]
+"""A line's number and its cells."""
+
+
+@dataclass
+class Dialect:
+    delimiter: str
+    decimal: str
+    first_line: int
+    """The first line of data."""
+    above: int
+    """How many rows come before it."""
+    names: list[str] | None
+    sample: list[list[str]]
+    """The first rows of data that have the usual number of cells."""
+    numeric: list[bool]
+    """For each column, whether it mostly holds numbers."""
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell.strip()) is not None
+
+
+def split(lines: Iterable[tuple[int, str]], delimiter: str, name: str) -> Iterator[Row]:
+    """Rows, without the empty cells at their ends, and without empty rows."""
+    if delimiter == WHITE_SPACE:
+        yield from ((line_number, cells) for line_number, line in lines if (cells := line.split()))
+        return
+    numbers: list[int] = []
+
+    def texts() -> Iterator[str]:
+        for line_number, line in lines:
+            numbers.append(line_number)
+            yield line
+
+    try:
+        for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True):
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if cells:
+                yield numbers[0], cells
+            numbers.clear()
+    except csv.Error as error:
+        raise DataError(f"{name}, line {numbers[0]}: the quotes or cells are damaged ({error}).") from None
+
+
+def _sample(lines: list[tuple[int, str]], delimiter: str) -> list[Row]:
+    rows: list[Row] = []
+    # The sample may end inside a quoted cell. Real damage is reported when the rows are read.
+    with suppress(DataError):
+        rows.extend(split(lines, delimiter, ""))
+    return rows
+
+
+def _usual(rows: list[Row]) -> list[list[str]]:
+    """The rows of the commonest length among those with numbers; of equally common lengths, the later."""
+    data = [cells for _, cells in rows if any(map(is_number, cells))]
+    lengths = Counter(len(cells) for cells in reversed(data))
+    usual = max(lengths, key=lengths.__getitem__, default=0)
+    return [cells for cells in data if len(cells) == usual]
+
+
+def _delimiter(lines: list[tuple[int, str]], name: str, width: int | None) -> str:
+    def score(delimiter: str) -> tuple[float, int]:
+        """How many of the characters end up in numbers, and then how many cells a row has."""
+        usual = _usual(_sample(lines, delimiter))
+        digits = sum(sum(map(str.isdigit, cell)) for cells in usual for cell in cells if is_number(cell))
+        return digits, len(usual[0]) if usual else 0
+
+    best = max("\t", ";", ",", WHITE_SPACE, "|", key=score)
+    rows = _sample(lines, best)
+    usual = _usual(rows)
+    if best == "\t" and not any("\t" in line for _, line in lines):
+        return WHITE_SPACE if not any('"' in line for _, line in lines) else best
+    # Rows such as 1,5 are two whole numbers, or one with a decimal comma. A header shows which.
+    if best == "," and len(usual[0]) == 2 and all(re.fullmatch(r"-?\d+,\d+", ",".join(cells)) for cells in usual):
+        above = [cells for _, cells in rows if not any(map(is_number, cells))]
+        if width == 1 and not (above and len(above[-1]) == 2):
+            if above:
+                return ";"
+            raise DataError(
+                f"{name}, line {rows[0][0]}: {shown(','.join(usual[0]))} may be one number or two. "
+                "Set 'delimiter' to ',' for two, or 'decimal' to ',' for one."
+            )
+    return best
+
+
+def _decimal(rows: list[Row], name: str) -> str:
+    cells = [(line_number, cell.strip()) for line_number, row in rows for cell in row if is_number(cell)]
+    commas = [(line_number, cell) for line_number, cell in cells if "," in cell]
+    points = sum("." in cell for _, cell in cells)
+    if len(commas) <= points:
+        return "."
+    if all(_MAYBE_THOUSANDS.fullmatch(cell) for _, cell in commas):
+        raise DataError(
+            f"{name}, line {commas[0][0]}: the comma in {shown(commas[0][1])} may mark decimals or thousands. "
+            "Set 'decimal' to ',' for decimals, or save the file without thousands separators."
+        )
+    return ","
+
+
+def _is_heading(cells: list[str], numeric: list[bool]) -> bool:
+    """Whether a row above the data is a title or a header. A row with a few bad cells is damaged data instead."""
+    if cells[0].lstrip().startswith("#"):
+        return True
+    marks = [is_number(cell) for cell in cells if cell.strip()]
+    if len(cells) == len(numeric):
+        marks = [is_number(cell) for cell, is_numeric in zip(cells, numeric, strict=True) if is_numeric]
+        return not any(marks) or (not marks[0] and 2 * sum(marks) < len(marks))
+    return not any(marks) or (numeric[0] and not marks[0] and 2 * sum(marks) <= len(marks))
+
+
+def sniff(lines: list[tuple[int, str]], config: Config, name: str, width: int | None) -> Dialect:
+    """`lines` start the file. `width` is the number of columns that are needed, if known."""
+    delimiter = config.find("delimiter", str) or config.find("custom_delimiter", str)
+    decimal = config.find("decimal", str) or config.find("custom_decimal_point", str)
+    for option, mark in (("delimiter", delimiter), ("decimal", decimal)):
+        if mark is not None and (len(mark) != 1 or mark in '"\r\n0123456789'):
+            raise DataError(f"The option {option!r} must be one punctuation mark, but it is {shown(mark)}.")
+    if stated := re.fullmatch(r'"?sep=([^"\d])"?', lines[0][1].strip("\n")):
+        delimiter = delimiter or stated[1]
+    if decimal not in (None, ".", ","):
+        lines = [(line_number, line.replace(decimal, ".")) for line_number, line in lines]
+    if delimiter is None:
+        unquoted = decimal == "," and not any('"' in line for _, line in lines)
+        delimiter = _delimiter([(at, line.replace(",", ".")) for at, line in lines] if unquoted else lines, name, width)
+    rows = _sample(lines, delimiter)
+    if not (usual := _usual(rows)):
+        list(split(lines, delimiter, name))
+        raise DataError(f"{name}, line {lines[0][0]}: expected rows of numbers, but got {shown(lines[0][1].strip())}.")
+    numeric = [2 * sum(map(is_number, column)) >= len(column) for column in zip(*usual[-50:], strict=True)]
+    header = config.find("header", bool)
+    above = 0
+    if header is not False and any(numeric):
+        above = next((index for index, (_, cells) in enumerate(rows) if not _is_heading(cells, numeric)), 0)
+    # pandas numbers the columns that have no names, after an empty cell if it also writes the index.
+    first = [cell.strip() for cell in rows[above][1]]
+    counting = [str(column) for column in range(len(first))]
+    if header is None and not above and len(rows) > 1 and len(first) > 1:
+        header = first == ["", *counting[:-1]] or None
+        if first == counting and all(re.search("[.,]", cells[0] + cells[1]) for cells in usual[1:]):
+            raise DataError(f"{name}, line {rows[0][0]}: 0, 1, ... may be a header or data. Set 'header' to say which.")
+    if header and not above:
+        above = 1
+    data = rows[above:]
+    if not (sample := [cells for _, cells in data if len(cells) == len(numeric)]):
+        raise DataError(f"{name}: there are no rows of data below the header.")
+    names = [cell.strip("#\"' \t") for cell in rows[above - 1][1]] if above else []
+    names = names[1:] if len(names) == len(numeric) + 1 and not names[0] else names
+    known = names if len(names) == len(numeric) else None
+    return Dialect(delimiter, decimal or _decimal(data, name), data[0][0], above, known, sample, numeric)

@@ -1,0 +1,183 @@
+"""HTK feature files, listed by an SCP file, and their labels in an MLF file."""
+
+import math
+import re
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from graphmill_engine.data.blocks import Array, Block, Record, gather
+from graphmill_engine.data.config import LARGEST_DIMENSION, Config
+from graphmill_engine.data.source import Bytes, Source, natural, number, shown
+from graphmill_engine.errors import DataError
+from graphmill_engine.sparse import Sparse
+
+COMPRESSED, VECTOR_QUANTISED, BASE_KIND, DISCRETE = 0o2000, 0o40000, 0o77, 10
+FRAME_PERIOD = 100_000
+"""10 ms, in HTK's unit of 100 ns."""
+LONGEST_UTTERANCE = 1 << 22
+"""Frames, over 11 hours: a few bytes of an MLF could otherwise stand for gigabytes."""
+_RANGE = re.compile(r"\[\s*(\d{1,18})\s*,\s*(\d{1,18})\s*\]$")
+
+
+def utterance_key(name: str) -> str:
+    return re.sub(r"\.[^./]*$", "", name.strip().strip('"').replace("\\", "/").removeprefix("*/"))
+
+
+class Frames:
+    """Gives a stream of frames its context, and checks that they keep one width.
+
+    As in CNTK, a dimension that is an odd multiple of the frames' width implies a context of equal sides.
+    """
+
+    def __init__(self, config: Config, source: Source) -> None:
+        self.name, options = config.only_stream("features", "context")
+        self.source, self.dim = source, options.count("dim")
+        self.width: int | None = None
+        self.context = options.integers("context", []) if "context" in options else None
+        if self.context is not None and (len(self.context) != 2 or min(self.context) < 0):
+            raise options.wrong("context", "the numbers of frames on the left and on the right")
+
+    def _settle(self, width: int) -> None:
+        if self.context is None:
+            dims = [self.dim] if self.dim else [math.prod(shape) for shape in self.source.hints.inputs.values()]
+            odd = [dim // width for dim in dims if dim % (2 * width) == width and dim // width <= 2001]
+            self.context = [min(odd, default=1) // 2] * 2
+        if self.dim not in (None, width, width * (sum(self.context) + 1)):
+            raise ValueError(f"expected {self.dim} values in each frame, but got {width}")
+        self.width = width
+
+    def __call__(self, frames: Array, where: str) -> dict[str, Array]:
+        """Raises ValueError for frames of the wrong width."""
+        if not frames.size:
+            raise ValueError("the utterance has no frames")
+        if self.width is None:
+            self._settle(frames.shape[1])
+        if frames.shape[1] != self.width:
+            raise ValueError(f"expected {self.width} values in each frame, but got {frames.shape[1]}")
+        left, right = self.context or (0, 0)
+        if left or right:
+            self.source.reserve((frames.nbytes + 8 * len(frames)) * (left + right + 1), where)
+            neighbours = np.arange(len(frames))[:, None] + np.arange(-left, right + 1)
+            frames = frames[neighbours.clip(0, len(frames) - 1)].reshape(len(frames), -1)
+        return {self.name: frames}
+
+
+def read_htk(config: Config, source: Source) -> Iterator[Block]:
+    config.allow("scp", "file", "streams", "precision")
+    scp, frames = config.path("scp", "file"), Frames(config, source)
+
+    def records() -> Iterator[Record]:
+        for line_number, line in source.lines(scp, main=True):
+            where, bounds = f"{scp}, line {line_number}", _RANGE.search(line)
+            name, _, path = line[: bounds.start() if bounds else None].partition("=")
+            try:
+                with source.binary(path or name, beside=scp) as file:
+                    streams = frames(_features(file, (int(bounds[1]), int(bounds[2])) if bounds else None), where)
+            except (ValueError, DataError) as cause:
+                source.reject(where, str(cause).rstrip("."))
+            else:
+                yield utterance_key(name), streams
+
+    return gather(records())
+
+
+def _features(file: Bytes, bounds: tuple[int, int] | None) -> Array:
+    header = file.take(12, "the header of an HTK file")
+    # Files come in both byte orders, and only the size of the period tells them apart.
+    order = min("><", key=lambda order: struct.unpack(order + "I", header[4:8]))
+    count, _, frame_bytes, kind = struct.unpack(order + "iiHH", header)
+    if kind & VECTOR_QUANTISED or kind & BASE_KIND == DISCRETE:
+        raise file.fault("vector-quantised HTK data is not supported")
+    stored = np.dtype(order + ("i2" if kind & COMPRESSED else "f4"))
+    dim, remainder = divmod(frame_bytes, stored.itemsize)
+    if remainder or not dim:
+        raise file.fault(f"expected HTK features, but a frame is said to have {frame_bytes} bytes")
+    count -= 4 if kind & COMPRESSED else 0
+    first, last = bounds or (0, count - 1)
+    if not first <= last < count:
+        raise file.fault(f"the frames [{first},{last}] are wanted, but the file has {count}")
+    scales = file.array(order + "f4", 2 * dim, "the scales of compressed frames") if kind & COMPRESSED else None
+    file.seek(file.file.tell() + first * frame_bytes, "the first frame")
+    frames = file.array(stored, (last - first + 1) * dim, "the frames").reshape(-1, dim)
+    with np.errstate(all="ignore"):
+        return frames if scales is None else (frames + scales[dim:]) / scales[:dim]
+
+
+class Classes:
+    """The dimension of a stream of labels: from the configuration, a list, the model, or else the labels so far."""
+
+    def __init__(self, name: str, options: Config, source: Source, listed: int | None = None) -> None:
+        self.name = name
+        self.dim = options.count("dim") or listed or source.hints.dims.get(name)
+        if listed and self.dim and listed > self.dim:
+            raise options.wrong("dim", f"at least {listed}, the length of the list of labels")
+        self.limit = self.dim or LARGEST_DIMENSION
+        if self.dim is None:
+            source.guessed.add(name)
+
+    def settle(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        """With no known dimension, the first block sets it. Until then, rows have the dimension `limit`."""
+        for block in blocks:
+            column = block.columns[self.name]
+            if self.dim is None and isinstance(rows := column.rows, Sparse):
+                self.dim = self.limit = int(rows.indices.max(initial=0)) + 1
+                block.columns[self.name] = type(column)(
+                    Sparse(rows.indices, rows.values, rows.starts, self.dim), column.lengths
+                )
+            yield block
+
+
+def read_mlf(config: Config, source: Source) -> Iterator[Block]:
+    config.allow("mlf", "file", "state_list", "streams", "precision")
+    name, (stream, options) = config.path("mlf", "file"), config.only_stream("labels")
+    states = source.names(config.path("state_list")) if "state_list" in config else None
+    classes = Classes(stream, options, source, len(states) if states else None)
+
+    def segment(words: list[str], position: int) -> tuple[int, int]:
+        """The end of a segment, in frames, and its class."""
+        if len(words) < 3:
+            raise ValueError(f"expected 'start end state', but got {shown(' '.join(words))}")
+        start, end = number(words[0]), number(words[1])
+        if end - start >= FRAME_PERIOD - 1:
+            start, end = start / FRAME_PERIOD, end / FRAME_PERIOD
+        if not 0 <= start <= end <= LONGEST_UTTERANCE:
+            raise ValueError(f"expected times that rise from 0 to at most {LONGEST_UTTERANCE} frames")
+        if int(start + 0.5) != position:
+            raise ValueError(f"the segment starts at frame {start:g}, but the one before ends at {position}")
+        if states is None:
+            if len(words) != 4:
+                raise ValueError(f"expected a class in the last of 4 columns, or a 'state_list'; got {len(words)}")
+            return int(end + 0.5), natural(words[3], "a class", classes.limit)
+        if words[2] not in states:
+            raise ValueError(f"the state {shown(words[2])} is not in {config.path('state_list')}")
+        return int(end + 0.5), states[words[2]]
+
+    def records() -> Iterator[Record]:
+        lines = source.lines(name, main=True)
+        for first, (line_number, title) in enumerate(lines):
+            if title == "#!MLF!#":
+                continue
+            if not first or not (len(title) > 2 and title[0] == title[-1] == '"'):
+                expected = "an utterance's name in quotes" if first else "'#!MLF!#'"
+                raise DataError(f"{name}, line {line_number}: expected {expected}, but got {shown(title)}.")
+            ends, labels, damaged = [0], [], False
+            for inner_number, line in lines:
+                if line == ".":
+                    break
+                try:
+                    end, label = (0, 0) if damaged else segment(line.split(), ends[-1])
+                except ValueError as cause:
+                    source.reject(f"{name}, line {inner_number}", cause)
+                    damaged = True
+                else:
+                    ends.append(end)
+                    labels.append(label)
+            else:
+                raise DataError(f"{name}, line {line_number}: the utterance {title[:80]} has no closing '.'.")
+            if not damaged:
+                frames = np.repeat(np.array(labels, np.int64), np.diff(ends))
+                yield utterance_key(title), {stream: Sparse.one_hot(frames, classes.limit)}
+
+    return classes.settle(gather(records()))

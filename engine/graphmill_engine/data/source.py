@@ -1,0 +1,249 @@
+"""What the readers of one data set share: where their files are, their limits, and the count of what they left out."""
+
+import codecs
+import io
+import os
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from graphmill_engine.data.blocks import Array
+from graphmill_engine.errors import DataError
+from graphmill_engine.limits import Cancellation, Limits
+
+LONGEST_LINE = 64 << 20
+ERRORS_KEPT = 20
+
+
+def shown(text: str | bytes) -> str:
+    """Quote a piece of a file for a message."""
+    text = text[:60].decode(errors="replace") if isinstance(text, bytes) else text
+    return repr(text if len(text) <= 50 else text[:50] + "...")
+
+
+def number(text: str) -> float:
+    """Raises ValueError with a cause that is fit for the user."""
+    try:
+        if "_" not in text:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError(f"expected a number, but got {shown(text)}")
+
+
+def numbers(texts: list[str]) -> list[float]:
+    try:
+        if "_" not in "".join(texts):
+            return list(map(float, texts))
+    except ValueError:
+        pass
+    return [number(text) for text in texts]
+
+
+def is_natural(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) <= 18
+
+
+def natural(text: str, what: str, below: int | None = None) -> int:
+    """A whole number from 0. Raises ValueError with a cause that is fit for the user."""
+    if not is_natural(text) or (below is not None and int(text) >= below):
+        bounds = "" if below is None else f" from 0 to {below - 1}"
+        raise ValueError(f"expected {what}{bounds}, but got {shown(text)}")
+    return int(text)
+
+
+def as_text(file: IO[bytes]) -> io.TextIOWrapper:
+    """UTF-8, or UTF-16 with a byte order mark. Other bytes pass through, so words match in any code page."""
+    wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    file.seek(0)
+    return io.TextIOWrapper(file, *(("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")))
+
+
+def encoded(text: str) -> bytes:
+    """The bytes that `as_text` read."""
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return text.encode(errors="replace")
+
+
+@dataclass
+class Hints:
+    """What a model says about its data, for readers whose configuration leaves it open."""
+
+    inputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    classes: int | None = None
+    """The size of a prediction."""
+    dims: dict[str, int] = field(default_factory=dict)
+    """The dimension of each stream, once it is bound."""
+    dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.float32))
+
+
+@dataclass
+class Source:
+    """With `confined`, no path may lead out of `root`."""
+
+    root: Path = Path()
+    confined: bool = False
+    max_errors: int = 0
+    limits: Limits = field(default_factory=Limits)
+    cancellation: Cancellation = field(default_factory=Cancellation)
+    hints: Hints = field(default_factory=Hints)
+
+    errors: list[str] = field(default_factory=list, init=False)
+    """The first few that `max_errors` let pass."""
+    damaged: int = field(default=0, init=False)
+    skipped: Counter[str] = field(default_factory=Counter, init=False)
+    """How many records were left out, for each cause."""
+    guessed: set[str] = field(default_factory=set, init=False)
+    """The streams whose dimension is only the least that holds the start of their file."""
+    _main: tuple[IO[bytes], int] | None = field(default=None, init=False)
+
+    def progress(self) -> float:
+        """The share of the first reader's main file that has been read."""
+        if self._main is None:
+            return 0.0
+        file, size = self._main
+        return 1.0 if file.closed else min(file.tell() / max(size, 1), 1.0)
+
+    def reject(self, where: str, cause: object) -> None:
+        """Count a damaged record that the reader can step over, or fail if there are too many."""
+        self.damaged += 1
+        message = f"{where}: {cause}."
+        if self.damaged > self.max_errors:
+            raise DataError(message + (f" That is more than {self.max_errors} errors." if self.max_errors else ""))
+        self.skipped["damaged records"] += 1
+        if len(self.errors) < ERRORS_KEPT:
+            self.errors.append(message)
+
+    def reserve(self, size: int, where: str) -> None:
+        """Call before allocating more than the file itself holds."""
+        self.limits.check("memory", size, f"{where}: the size in bytes of the values")
+
+    def resolve(self, name: str, beside: str = "") -> Path:
+        """Find a file. A name from inside the file `beside` is also looked for in that file's folder."""
+        folder = self.resolve(beside).parent if beside else self.root
+        text = name.strip().strip('"').replace("\\", "/")
+        candidates = [folder / text[4:]] if text.startswith(".../") else [self.root / text, folder / text]
+        if self.confined:
+            # Judged before the file system is asked, so that the answer says nothing about files outside.
+            top = os.path.abspath(self.root)
+            candidates = [Path(os.path.abspath(path)) for path in candidates]
+            candidates = [path for path in candidates if path.is_relative_to(top) and not os.path.isabs(text)]
+            if not candidates:
+                raise DataError(f"The path {shown(name)} leads out of the upload.")
+        for path in candidates:
+            if os.path.isfile(path) and (not self.confined or path.resolve().is_relative_to(self.root.resolve())):
+                return path
+        raise DataError(f"There is no file {name[:300]!r}.")
+
+    @contextmanager
+    def open(self, name: str, beside: str = "", main: bool = False) -> Iterator[IO[bytes]]:
+        try:
+            file = self.resolve(name, beside).open("rb")
+        except OSError as error:
+            raise DataError(f"{name}: {error.strerror}.") from None
+        with file:
+            if main and self._main is None:
+                self._main = file, os.fstat(file.fileno()).st_size
+            yield file
+
+    @contextmanager
+    def binary(self, name: str, beside: str = "", main: bool = False) -> Iterator["Bytes"]:
+        with self.open(name, beside, main) as file:
+            yield Bytes(file, name, self.cancellation)
+
+    def lines(self, name: str, main: bool = False, blank: bool = False) -> Iterator[tuple[int, str]]:
+        """Each line's number and text. Unless `blank` is set, lines are stripped and empty ones are left out."""
+        with self.open(name, main=main) as file, as_text(file) as text:
+            for line_number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
+                self.cancellation.check()
+                if len(line) == LONGEST_LINE or "\0" in line:
+                    raise _not_text(name, line_number, line)
+                if blank or (line := line.strip()):
+                    yield line_number, line
+
+    def chunks(self, name: str, size: int) -> Iterator[bytes]:
+        """Whole lines of the main file as UTF-8, about `size` bytes at a time. Each ends with a line feed."""
+        with self.open(name, main=True) as file, as_text(file) as text:
+            while chunk := text.read(size):
+                self.cancellation.check()
+                rest = "" if chunk.endswith("\n") else text.readline(LONGEST_LINE)
+                if len(rest) == LONGEST_LINE:
+                    raise DataError(f"{name}, offset {file.tell()}: a line has over {LONGEST_LINE:,} characters.")
+                chunk += rest
+                yield encoded(chunk if chunk.endswith("\n") else chunk + "\n")
+
+    def names(self, name: str) -> dict[str, int]:
+        """Read a list with one name a line, and number the names from 0."""
+        found: dict[str, int] = {}
+        for line_number, line in self.lines(name):
+            if line in found:
+                raise DataError(f"{name}, line {line_number}: {shown(line)} is listed twice.")
+            found[line] = len(found)
+        if not found:
+            raise DataError(f"{name}: the list is empty.")
+        return found
+
+
+def _not_text(name: str, line_number: int, line: str) -> DataError:
+    if "\0" in line:
+        return DataError(f"{name}, line {line_number}: expected UTF-8 or UTF-16 text, but there is a zero byte.")
+    return DataError(f"{name}, line {line_number}: the line has over {LONGEST_LINE:,} characters.")
+
+
+class Bytes:
+    """A binary file. Every read is checked against the file's size, so no stored count can cause a large allocation."""
+
+    def __init__(self, file: IO[bytes], name: str, cancellation: Cancellation) -> None:
+        self.file, self.name, self.cancellation = file, name, cancellation
+        self.size = os.fstat(file.fileno()).st_size
+        self._last = 0
+
+    @property
+    def left(self) -> int:
+        return self.size - self.file.tell()
+
+    @property
+    def where(self) -> str:
+        return f"{self.name}, offset {self._last}"
+
+    def fault(self, cause: str) -> DataError:
+        """An error about the bytes that were read last."""
+        return DataError(f"{self.where}: {cause}.")
+
+    def seek(self, offset: int, what: str) -> None:
+        if not 0 <= offset <= self.size:
+            raise self.fault(f"{what} is said to be at offset {offset}, but the file has {self.size} bytes")
+        self.file.seek(offset)
+
+    def take(self, count: int, what: str) -> bytes:
+        self.cancellation.check()
+        self._last = self.file.tell()
+        if count < 0:
+            raise self.fault(f"the size of {what} is negative")
+        if count > self.size - self._last or len(content := self.file.read(count)) < count:
+            raise self.fault(f"expected {count} bytes for {what}, but only {self.size - self._last} are left")
+        return content
+
+    def unpack(self, layout: str, what: str) -> tuple[Any, ...]:
+        return struct.unpack(layout, self.take(struct.calcsize(layout), what))
+
+    def integer(self, what: str, layout: str = "<i") -> int:
+        return int(self.unpack(layout, what)[0])
+
+    def array(self, dtype: Any, count: int, what: str) -> Array:
+        stored = np.dtype(dtype)
+        return np.frombuffer(self.take(count * stored.itemsize, what), stored).astype(stored.newbyteorder("="))
+
+    def indices(self, count: int, dimension: int) -> Array:
+        indices = self.array("<i4", count, "sparse indices")
+        if (wrong := indices[(indices < 0) | (indices >= dimension)]).size:
+            raise self.fault(f"expected sparse indices from 0 to {dimension - 1}, but got {wrong[0]}")
+        return indices
