@@ -1,6 +1,47 @@
 """Load CNTK, ONNX and JSON tensor graphs, and evaluate them."""
 
-from graphmill_engine.errors import GraphmillError
+from graphmill_engine.errors import (
+    BusyError,
+    CancelledError,
+    DataError,
+    DeviceError,
+    GraphmillError,
+    InputError,
+    LimitError,
+    ModelError,
+    UnsupportedError,
+)
+from graphmill_engine.graph.graph import Graph
+from graphmill_engine.graph.variables import Function, Variable
+from graphmill_engine.limits import Cancellation, Limits
+from graphmill_engine.loading import load
+from graphmill_engine.program import Program, compile
+from graphmill_engine.request import Gradients, Options, Reduction, Request, Result, Sequences
 from graphmill_engine.sparse import Sparse
 
-__all__ = ["GraphmillError", "Sparse"]
+__all__ = [
+    "BusyError",
+    "Cancellation",
+    "CancelledError",
+    "DataError",
+    "DeviceError",
+    "Function",
+    "Gradients",
+    "Graph",
+    "GraphmillError",
+    "InputError",
+    "LimitError",
+    "Limits",
+    "ModelError",
+    "Options",
+    "Program",
+    "Reduction",
+    "Request",
+    "Result",
+    "Sequences",
+    "Sparse",
+    "UnsupportedError",
+    "Variable",
+    "compile",
+    "load",
+]

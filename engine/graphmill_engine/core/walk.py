@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,11 @@ import numpy as np
 from graphmill_engine.core.node import Array, Node, made_for, map_nodes, show_shape
 
 
-def in_order(outputs: Iterable[Node], within: Callable[[Node], bool] | None = None) -> list[Node]:
+def in_order(
+    outputs: Iterable[Node],
+    within: Callable[[Node], bool] | None = None,
+    needs: Callable[[Node], Sequence[Node]] = attrgetter("needs"),
+) -> list[Node]:
     """The outputs and all that they need, each after its needs. Nodes that `within` refuses are not entered."""
     order: list[Node] = []
     seen: set[Node] = set()
@@ -21,7 +26,7 @@ def in_order(outputs: Iterable[Node], within: Callable[[Node], bool] | None = No
         elif node not in seen and (within is None or within(node)):
             seen.add(node)
             stack.append((node, True))
-            stack += [(need, False) for need in reversed(node.needs) if need not in seen]
+            stack += [(need, False) for need in reversed(needs(node)) if need not in seen]
     return order
 
 

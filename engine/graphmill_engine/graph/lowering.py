@@ -39,6 +39,8 @@ class State:
     initial: Any
     """The array that it starts from when a request gives none."""
     update: Node | None = None
+    writer: Function | None = None
+    """The update happens only when this function is evaluated. The default is the variable's owner."""
 
 
 @dataclass(eq=False)

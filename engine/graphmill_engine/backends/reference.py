@@ -1,0 +1,152 @@
+"""The `numpy` back end: each core op's own array kernel, one after another. Other back ends build on it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, bytes_of
+from graphmill_engine.core.calls import Body
+from graphmill_engine.core.node import INT64, PLACEHOLDER, Array, Node, Type, map_nodes, nodes_in
+from graphmill_engine.core.products import convolution
+from graphmill_engine.core.walk import in_order
+from graphmill_engine.errors import InputError
+from graphmill_engine.limits import Cancellation, Limits
+from graphmill_engine.passes.cleanup import clean_up
+from graphmill_engine.passes.constants import ConstantFolder
+from graphmill_engine.passes.loops import LOOP, close_loops
+from graphmill_engine.request import Options
+
+_VIEWS = ("broadcast", "checked", "result", "slice", "transpose", "windows")
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """What the making of one plan must respect."""
+
+    options: Options = field(default_factory=Options)
+    limits: Limits = field(default_factory=Limits)
+    cancellation: Cancellation | None = None
+    started: float = field(default_factory=time.monotonic)
+
+    def check(self) -> None:
+        if self.cancellation:
+            self.cancellation.check()
+        self.limits.check("compile_seconds", round(time.monotonic() - self.started, 3), "The time spent compiling")
+
+
+def op_name(node: Node) -> str:
+    return "scan" if node.op is LOOP else node.op.name
+
+
+class ArrayStep(Step):
+    """One node, by its array kernel on the module `xp`."""
+
+    def __init__(self, node: Node, backend: str, xp: Any, bodies: dict[str, Plan]) -> None:
+        self.node, self.backend, self.xp, self.bodies = node, backend, xp, bodies
+        self.reads, self.writes = node.needs, (node,)
+        self._sized = [name for name, value in node.attributes.items() if any(True for _ in nodes_in(value))]
+
+    def __call__(self, run: Run, *values: Array) -> Sequence[Array]:
+        node = self.node
+        attributes = dict(node.attributes)
+        if self._sized:
+            known = dict(zip(node.needs, values, strict=True))
+            for name in self._sized:
+                attributes[name] = map_nodes(attributes[name], lambda size: int(known[size]))
+        for name, plan in self.bodies.items():
+            attributes[name] = partial(_run_body, plan, run)
+        # Sizes travel as Python integers.
+        operands = [np.asarray(value, INT64) if type(value) is int else value for value in values[: len(node.inputs)]]
+        try:
+            with np.errstate(all="ignore"):
+                return (node.op.kernel(self.xp, *operands, **attributes),)
+        except InputError as error:
+            raise blamed(error, node.origin) from None
+
+    def explain(self) -> list[StepInfo]:
+        node = self.node
+        if node.op.name == "result" or (not node.shape and node.dtype.kind in "ib" and not self._reads_arrays()):
+            return []  # Bookkeeping, such as arithmetic on sizes.
+        own = StepInfo(op_name(node), self.backend, (node.origin,) if node.origin else (), (op_name(node),))
+        return [own, *(info for plan in self.bodies.values() for info in plan.explain())]
+
+    def _reads_arrays(self) -> bool:
+        return any(operand.shape for operand in self.node.inputs)
+
+    def kept_bytes(self, node: Node, size_of: SizeOf) -> int:
+        if node.op is LOOP:
+            return sum(bytes_of(Type(*result), size_of) for result in node["results"])
+        return 0 if node.op.name in _VIEWS else bytes_of(node, size_of)
+
+    def scratch_bytes(self, size_of: SizeOf) -> int:
+        node = self.node
+        if node.op is convolution:  # Its kernel copies out every window.
+            x, weights = node.inputs
+            return bytes_of(Type(x.dtype, (*node.shape[:-1], *weights.shape[:-2], x.shape[-1])), size_of)
+        copies = node.op.name in ("matmul", "argsort", "argreduce", "gather", "host")
+        return sum(bytes_of(x, size_of) for x in node.inputs if x.op.name in _VIEWS) if copies else 0
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(plan.held_bytes for plan in self.bodies.values())
+
+
+def _run_body(plan: Plan, run: Run, *arguments: Array) -> list[Array]:
+    if run.cancellation:
+        run.cancellation.check()
+    return plan.run(arguments, run)
+
+
+def blamed(error: InputError, origin: str) -> InputError:
+    """The error, naming the user's node unless it already names one."""
+    return error if not origin or str(error).startswith("Node ") else InputError(f"Node {origin!r}: {error}")
+
+
+class Backend:
+    """Makes plans for one program on one device."""
+
+    name = "numpy"
+    xp: Any = np
+
+    def __init__(self) -> None:
+        self.constants = ConstantFolder()
+
+    def plan(self, parameters: Sequence[Node], outputs: Sequence[Node], compilation: Compilation) -> Plan:
+        """A plan that computes the outputs from values for the placeholders `parameters`."""
+        outputs = self.optimise(outputs, compilation)
+        steps = self.steps(outputs, compilation)
+        needed = dict.fromkeys((*outputs, *(node for step in steps for node in step.reads)))
+        constants = {node: self.hold(node) for node in needed if node.is_constant}
+        keep_values = not compilation.options.share_node_value_matrices
+        return Plan(parameters, outputs, constants, steps, copy=self.copy, keep_values=keep_values)
+
+    def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
+        return self.constants.fold(close_loops(clean_up(outputs)), compilation.check)
+
+    def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
+        computed = [node for node in in_order(outputs) if not node.is_constant and node.op is not PLACEHOLDER]
+        return [self.array_step(node, compilation) for node in computed]
+
+    def array_step(self, node: Node, compilation: Compilation) -> Step:
+        return ArrayStep(node, "numpy", np, self.plan_bodies(node, compilation))
+
+    def plan_bodies(self, node: Node, compilation: Compilation) -> dict[str, Plan]:
+        bodies = {name: value for name, value in node.attributes.items() if isinstance(value, Body)}
+        return {name: self.plan(body.parameters, body.outputs, compilation) for name, body in bodies.items()}
+
+    def hold(self, constant: Node) -> Array:
+        """A constant, as this back end's steps take it."""
+        return constant.value
+
+    def copy(self, array: Array) -> Array:
+        return np.array(array, order="C")
+
+    def execute(self, plan: Plan, arguments: Sequence[Array], run: Run) -> list[Array]:
+        """Run a whole request's plan: the place to move values to and from a device."""
+        return plan.run(arguments, run)

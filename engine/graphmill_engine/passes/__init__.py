@@ -1,0 +1,1 @@
+"""Rewrites of the core graph. Each pass takes the outputs and returns equivalent ones."""

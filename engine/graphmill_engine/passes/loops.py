@@ -1,0 +1,201 @@
+"""From scans to loops with closed bodies.
+
+The sequences are sorted by falling length and their rows regrouped by time, so that step t works on one block of
+rows: those of the sequences that are still running. No work is done on padding. Each result is stored for all
+steps, which makes a state just an earlier block of its own update.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphmill_engine.core import sizes
+from graphmill_engine.core.calls import enclose, host_call, result
+from graphmill_engine.core.indexing import GATHER, gather
+from graphmill_engine.core.movement import BROADCAST, broadcast, move_axis, reshape
+from graphmill_engine.core.node import (
+    INT64,
+    SEVERAL,
+    Array,
+    DType,
+    Node,
+    Op,
+    Size,
+    Type,
+    made_for,
+    map_nodes,
+    nodes_in,
+    placeholder,
+)
+from graphmill_engine.core.sequences import SCAN, Recurrence, check_lengths
+from graphmill_engine.core.walk import in_order, rebuild, substitute
+from graphmill_engine.errors import UnsupportedError
+
+
+def _schedule(lengths: Array, rows: int, reverse: bool) -> tuple[Array, ...]:
+    """The live sequences at each step, the rows in order of time, and that order's inverse."""
+    check_lengths(lengths, rows)
+    if len(lengths) == 1:
+        order = np.arange(rows - 1, -1, -1) if reverse else np.arange(rows)
+        return np.ones(rows, INT64), order, order
+    longest_first = np.argsort(-lengths, kind="stable")
+    steps = np.arange(rows) - (lengths.cumsum() - lengths).repeat(lengths)
+    counts = np.bincount(steps)
+    if reverse:
+        steps = (lengths - 1).repeat(lengths) - steps
+    inverse = (counts.cumsum() - counts)[steps] + np.argsort(longest_first).repeat(lengths)
+    order = np.empty(rows, INT64)
+    order[inverse] = np.arange(rows)
+    return counts, order, inverse
+
+
+def _loop(
+    xp: Any,
+    counts: Array,
+    *operands: Array,
+    body: Callable[..., Sequence[Array]],
+    delays: tuple[int, ...],
+    stepped: int,
+    results: tuple[tuple[DType, tuple[int, ...]], ...],
+) -> list[Array]:
+    initials, blocks = operands[: len(delays)], operands[len(delays) : len(delays) + stepped]
+    captured = operands[len(delays) + stepped :]
+    stored = [xp.empty(shape, dtype) for dtype, shape in results]
+    starts = [0]
+    for step, count in enumerate(counts.tolist()):
+        here = slice(starts[step], starts[step] + count)
+        states = [
+            update[starts[step - delay] :][:count] if step >= delay else initial[here]
+            for update, initial, delay in zip(stored, initials, delays, strict=False)
+        ]
+        found = body(np.asarray(count, INT64), *states, *(block[here] for block in blocks), *captured)
+        for target, value in zip(stored, found, strict=True):
+            target[here] = value
+        starts.append(here.stop)
+    return stored
+
+
+LOOP = Op("recurrence", lambda *operands, **attributes: Type(SEVERAL, ()), _loop)
+"""Operands: the rows at each step, the initial states, `stepped` values that are cut into steps, the captured ones.
+
+The body takes a step's number of rows, the states, then the rest. Its first outputs are the updates.
+"""
+
+
+class _Closer:
+    """Builds the loop for one recurrence."""
+
+    def __init__(self, recurrence: Recurrence) -> None:
+        self.recurrence = recurrence
+        self.rows, self.live = recurrence.packing.rows, sizes.symbol()
+        schedule = host_call(_schedule, recurrence.packing.lengths, rows=self.rows, reverse=recurrence.reverse)
+        self.counts = result(schedule, 0, INT64, (None,))
+        self.order, self.inverse = (result(schedule, index, INT64, (self.rows,)) for index in (1, 2))
+        self.stepped: dict[Node, Node] = {}
+        """For each of the body's placeholders that is cut into steps, the whole value."""
+        self.outer: list[Node] = []
+        self.inside = {like: placeholder(like.dtype, self.per_step(like.shape)) for like in recurrence.states}
+
+    def counts_rows(self, size: Size) -> bool:
+        return any(self.rows in factors for factors in sizes.terms_of(size))
+
+    def per_step(self, attribute: Any) -> Any:
+        """An attribute or shape, with a step's number of rows in place of the total."""
+
+        def convert(size: Node) -> Node:
+            factors = [factor for factors in sizes.terms_of(size) for factor in factors]
+            self.outer += [factor for factor in factors if factor is not self.rows]
+            return substitute([size], {self.rows: self.live}, lambda node: node.op is sizes.POLYNOMIAL)[0]
+
+        return map_nodes(attribute, convert)
+
+    def by_time(self, node: Node) -> Node:
+        if node.op is BROADCAST and not any(map(self.counts_rows, node.inputs[0].shape)):
+            return node
+        return gather(node, self.order)
+
+    def enter(self, node: Node) -> Node:
+        """The body's view of a value from outside: one step's rows of it, or all of it if it has no rows."""
+        axes = [axis for axis, size in enumerate(node.shape) if self.counts_rows(size)]
+        if not axes:
+            self.outer.append(node)
+            return node
+        if node.op is BROADCAST:
+            return broadcast(self.enter(node.inputs[0]), self.per_step(node.shape))
+        front = move_axis(node, axes[0], 0)
+        each = sizes.exact_quotient(front.shape[0], self.rows)
+        if len(axes) > 1 or each is None:
+            raise _mixes_steps(node)
+        whole = front if each == 1 else reshape(front, (self.rows, each, *front.shape[1:]))
+        block = placeholder(node.dtype, self.per_step(whole.shape))
+        self.stepped[block] = gather(whole, self.order)
+        return move_axis(reshape(block, self.per_step(front.shape)), 0, axes[0])
+
+    def operand(self, node: Node) -> Node:
+        if node not in self.inside:
+            self.inside[node] = self.enter(node)
+        return self.inside[node]
+
+    def copy(self, node: Node) -> Node:
+        """A node of the body, for one step."""
+        if any(self.recurrence.holds(size) for size in nodes_in(node.shape)) or node.op is SCAN:
+            raise _mixes_steps(node)
+        operands = list(node.inputs)
+        along = [*node.attributes.get("axes", ()), *([node["axis"]] if "axis" in node.attributes else [])]
+        if node.op is GATHER and not self.recurrence.holds(operands[0]) and node["axis"] == 0:
+            self.outer.append(operands[0])
+            return gather(operands[0], self.operand(operands[1]))
+        if operands[0].shape and any(self.counts_rows(operands[0].shape[axis]) for axis in along):
+            raise _mixes_steps(node)
+        attributes = {name: self.per_step(value) for name, value in node.attributes.items()}
+        with made_for(node.origin):
+            return node.op(*map(self.operand, operands), **attributes)
+
+    def close(self, wanted: Sequence[Node]) -> list[Node]:
+        recurrence = self.recurrence
+        outputs = [*recurrence.updates, *(node for node in dict.fromkeys(wanted) if node not in recurrence.updates)]
+        for node in in_order(outputs, recurrence.holds):
+            if node not in self.inside:
+                self.inside[node] = self.copy(node)
+        inner = [self.operand(node) for node in outputs]
+        own = [self.live, *(self.inside[like] for like in recurrence.states), *self.stepped]
+        body, captured = enclose(own, self.outer, inner)
+        initials = map(self.by_time, recurrence.initials)
+        loop = LOOP(
+            self.counts,
+            *initials,
+            *self.stepped.values(),
+            *captured,
+            body=body,
+            delays=recurrence.delays,
+            stepped=len(self.stepped),
+            results=[(node.dtype, node.shape) for node in outputs],
+        )
+        return [gather(result(loop, outputs.index(node), node.dtype, node.shape), self.inverse) for node in wanted]
+
+
+def _mixes_steps(node: Node) -> UnsupportedError:
+    return UnsupportedError(f"Node {node.origin!r} is inside a recurrence, but needs more than the current step.")
+
+
+def close_loops(outputs: Sequence[Node]) -> list[Node]:
+    """Replace the scans of each recurrence with the results of one loop."""
+    order = in_order(outputs)
+    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in order:
+        if node.op is SCAN:
+            groups[node.inputs[1:], node["delays"], node["reverse"]].append(node)
+    if not groups:
+        return list(outputs)
+    # Close each loop on its original operands; the rewrite below then swaps in the loops that feed it.
+    closed: dict[Node, Node] = {}
+    for scans in groups.values():
+        with made_for(scans[0].origin):
+            values = _Closer(Recurrence.of(scans[0])).close([scan.inputs[0] for scan in scans])
+        closed.update(zip(scans, values, strict=True))
+    replaced: dict[Node, Node] = {}
+    for node in in_order(outputs, needs=lambda node: (closed[node],) if node in closed else node.needs):
+        replaced[node] = replaced[closed[node]] if node in closed else rebuild(node, replaced)
+    return [replaced[output] for output in outputs]
