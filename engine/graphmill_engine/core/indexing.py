@@ -5,7 +5,7 @@ from typing import Any
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import equal, select
 from graphmill_engine.core.movement import broadcast, drop_axes, expand_axes, full, positions, replace, reshape
-from graphmill_engine.core.node import INT64, Array, Node, Op, Shape, Size, Type
+from graphmill_engine.core.node import INT64, Array, Node, Op, Shape, Size, Type, as_node
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.errors import InputError, ModelError
 
@@ -24,7 +24,12 @@ def _check_indices(indices: Array, size: int) -> None:
 def _infer_gather(x: Node, indices: Node, axis: int) -> Type:
     if indices.dtype != INT64 or not 0 <= axis < x.rank:
         raise ModelError(f"Cannot index axis {axis} of {x.rank} with {indices.dtype} values.")
-    return Type(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    # Compiled code replaces a bad index with 0 while it reports it, so there must be an element 0.
+    checks: tuple[Node, ...] = ()
+    if not sizes.known_at_least(x.shape[axis], 1) and x.shape[axis] != sizes.product(indices.shape):
+        empty = as_node(x.shape[axis]) < 1
+        checks = sizes.require(~(empty & (as_node(sizes.product(indices.shape)) > 0)), "Cannot index an empty axis.")
+    return Type(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), checks)
 
 
 def _gather(xp: Any, x: Array, indices: Array, axis: int) -> Array:
@@ -46,9 +51,9 @@ def gather(x: Node, indices: Node, axis: int = 0) -> Node:
 
 
 def _infer_scatter(base: Node, indices: Node, updates: Node, axis: int, combine: str) -> Type:
-    expected = _infer_gather(base, indices, axis).shape
+    _, expected, indexable = _infer_gather(base, indices, axis)
     message = "Expected updates of shape {}, but got {}."
-    checks = list(sizes.require(len(expected) == updates.rank, message, expected, updates.shape))
+    checks = [*indexable, *sizes.require(len(expected) == updates.rank, message, expected, updates.shape)]
     for size, other in zip(expected, updates.shape, strict=True):
         sizes.unify(size, other, checks, message, expected, updates.shape)
     if updates.dtype != base.dtype:

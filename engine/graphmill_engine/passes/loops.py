@@ -35,37 +35,38 @@ from graphmill_engine.errors import UnsupportedError
 
 
 def _schedule(lengths: Array, rows: int, reverse: bool) -> tuple[Array, ...]:
-    """The live sequences at each step, the rows in order of time, and that order's inverse."""
+    """Each step's first row (then `rows`, repeated), the rows in order of time, and that order's inverse."""
     check_lengths(lengths, rows)
+    counting = np.arange(rows + 1)
     if len(lengths) == 1:
-        order = np.arange(rows - 1, -1, -1) if reverse else np.arange(rows)
-        return np.ones(rows, INT64), order, order
-    longest_first = np.argsort(-lengths, kind="stable")
-    steps = np.arange(rows) - (lengths.cumsum() - lengths).repeat(lengths)
-    counts = np.bincount(steps)
+        order = counting[:rows][::-1].copy() if reverse else counting[:rows]
+        return counting, order, order
+    steps = counting[:rows] - (lengths.cumsum() - lengths).repeat(lengths)
+    starts = np.bincount(steps + 1, minlength=rows + 1).cumsum()
     if reverse:
         steps = (lengths - 1).repeat(lengths) - steps
-    inverse = (counts.cumsum() - counts)[steps] + np.argsort(longest_first).repeat(lengths)
+    inverse = starts[steps] + (-lengths).argsort(kind="stable").argsort().repeat(lengths)
     order = np.empty(rows, INT64)
-    order[inverse] = np.arange(rows)
-    return counts, order, inverse
+    order[inverse] = counting[:rows]
+    return starts, order, inverse
 
 
 def _loop(
     xp: Any,
-    counts: Array,
+    boundaries: Array,
     *operands: Array,
     body: Callable[..., Sequence[Array]],
     delays: tuple[int, ...],
     stepped: int,
+    widest: int,
     results: tuple[tuple[DType, tuple[int, ...]], ...],
 ) -> list[Array]:
     initials, blocks = operands[: len(delays)], operands[len(delays) : len(delays) + stepped]
     captured = operands[len(delays) + stepped :]
     stored = [xp.empty(shape, dtype) for dtype, shape in results]
-    starts = [0]
-    for step, count in enumerate(counts.tolist()):
-        here = slice(starts[step], starts[step] + count)
+    starts = boundaries.tolist()
+    for step in range(starts.index(starts[-1])):
+        here, count = slice(starts[step], starts[step + 1]), starts[step + 1] - starts[step]
         states = [
             update[starts[step - delay] :][:count] if step >= delay else initial[here]
             for update, initial, delay in zip(stored, initials, delays, strict=False)
@@ -73,14 +74,13 @@ def _loop(
         found = body(np.asarray(count, INT64), *states, *(block[here] for block in blocks), *captured)
         for target, value in zip(stored, found, strict=True):
             target[here] = value
-        starts.append(here.stop)
     return stored
 
 
 LOOP = Op("recurrence", lambda *operands, **attributes: Type(SEVERAL, ()), _loop)
-"""Operands: the rows at each step, the initial states, `stepped` values that are cut into steps, the captured ones.
+"""Operands: each step's first row, the initial states, `stepped` values that are cut into steps, the captured ones.
 
-The body takes a step's number of rows, the states, then the rest. Its first outputs are the updates.
+The body takes a step's number of rows (at most `widest`), the states, then the rest. Its first outputs are the updates.
 """
 
 
@@ -91,7 +91,7 @@ class _Closer:
         self.recurrence = recurrence
         self.rows, self.live = recurrence.packing.rows, sizes.symbol()
         schedule = host_call(_schedule, recurrence.packing.lengths, rows=self.rows, reverse=recurrence.reverse)
-        self.counts = result(schedule, 0, INT64, (None,))
+        self.starts = result(schedule, 0, INT64, (self.rows + 1,))
         self.order, self.inverse = (result(schedule, index, INT64, (self.rows,)) for index in (1, 2))
         self.stepped: dict[Node, Node] = {}
         """For each of the body's placeholders that is cut into steps, the whole value."""
@@ -164,13 +164,14 @@ class _Closer:
         body, captured = enclose(own, self.outer, inner)
         initials = map(self.by_time, recurrence.initials)
         loop = LOOP(
-            self.counts,
+            self.starts,
             *initials,
             *self.stepped.values(),
             *captured,
             body=body,
             delays=recurrence.delays,
             stepped=len(self.stepped),
+            widest=recurrence.packing.batch,
             results=[(node.dtype, node.shape) for node in outputs],
         )
         return [gather(result(loop, outputs.index(node), node.dtype, node.shape), self.inverse) for node in wanted]
