@@ -1,0 +1,4 @@
+from graphmill.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""Advice to glibc's allocator. Elsewhere these functions do nothing."""
+
+import ctypes
+import gc
+import platform
+
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def reuse_large_buffers() -> None:
+    """Keep freed blocks the size of an image, so that each request does not fault their pages in again."""
+    if _LIBC:
+        _LIBC.mallopt(_MMAP_THRESHOLD, 8 << 20)
+        _LIBC.mallopt(_TRIM_THRESHOLD, 32 << 20)
+
+
+def release_memory() -> None:
+    """Give the system what a removed model held. A graph has cycles, so it waits for the collector otherwise."""
+    gc.collect()
+    if _LIBC:
+        _LIBC.malloc_trim(0)

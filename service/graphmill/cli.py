@@ -1,0 +1,41 @@
+"""The `graphmill` program."""
+
+import sys
+from importlib.metadata import version as installed_version
+from typing import Annotated
+
+import typer
+
+import graphmill_engine as gm
+from graphmill.commands import convert, inspect, run, serve
+from graphmill.problems import Refusal
+from graphmill.store import StoreError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command("serve")(serve.serve)
+app.command("run")(run.run)
+app.command("inspect")(inspect.inspect)
+app.command("convert")(convert.convert)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"graphmill {installed_version('graphmill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Evaluate CNTK, ONNX and JSON tensor graphs, over HTTP or from files."""
+
+
+def main() -> None:
+    """Bad input ends in one line on standard error, and exit status 1."""
+    try:
+        app(prog_name="graphmill")
+    except (gm.GraphmillError, Refusal, StoreError) as error:
+        sys.exit(f"graphmill: {error}")
+    except OSError as error:
+        sys.exit(f"graphmill: {error.filename}: {error.strerror}." if error.filename else f"graphmill: {error}")

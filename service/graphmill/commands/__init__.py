@@ -1,0 +1,1 @@
+"""The commands of the `graphmill` program, one in each module."""

@@ -1,0 +1,111 @@
+"""`graphmill inspect`: what a model takes and gives, and a request to paste."""
+
+import json
+import math
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import graphmill_engine as gm
+from graphmill.catalog import served_name
+from graphmill.commands.run import ModelArgument, local_settings
+from graphmill.description import count_parameters, describe_graph, describe_variable, node_outputs
+from graphmill.wire import schemas
+from graphmill.wire.tensors import is_sequence
+
+_MOST_NODES = 40
+_MOST_NUMBERS_IN_JSON = 64
+
+
+def inspect(
+    model: ModelArgument,
+    everything: Annotated[bool, typer.Option("--all", help="List every node, and the parameters.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the description as JSON.")] = False,
+) -> None:
+    """Show a model's inputs, outputs, named nodes and parameter count, and a request to paste."""
+    graph = gm.load(model, limits=local_settings().limits)
+    details = describe_graph(graph, nodes=as_json)
+    if as_json:
+        details["parameterCount"] = details.pop("parameter_count")
+        print(json.dumps(details, default=lambda variable: variable.model_dump(by_alias=True), indent=2))
+        return
+    console = Console(highlight=False, width=None if Console().is_terminal else 400)
+    counts = f"{len(graph.functions):,} nodes, {count_parameters(graph):,} parameters"
+    print(f"{_printable(model.name)}: {graph.format}, {counts}")
+    _print_table(console, "Inputs", details["inputs"])
+    _print_table(console, "Outputs", details["outputs"])
+    own = set(graph.outputs)
+    nodes = [each for each in node_outputs(graph) if everything or (each.name and each not in own)]
+    shown = nodes if everything else nodes[:_MOST_NODES]
+    _print_table(console, "Nodes" if everything else "Named nodes", [describe_variable(graph, each) for each in shown])
+    if len(shown) < len(nodes):
+        print(f"  and {len(nodes) - len(shown):,} more, which --all lists")
+    if everything:
+        _print_table(console, "Parameters", details["parameters"])
+    print(f"\nA request, after `graphmill serve {_printable(shlex.quote(str(model)))}`")
+    print("".join(f"  {_printable(line)}\n" for line in example_commands(graph, model)), end="")
+
+
+def example_commands(graph: gm.Graph, model: Path) -> list[str]:
+    """Shell commands that send the model one sample of zeros: as JSON if that is short, and else as .npy files."""
+    values: dict[str, Any] = {}
+    lines, parts = [], []
+    for index, variable in enumerate(graph.inputs):
+        key, shape = graph.key(variable), _example_shape(variable)
+        dtype = np.dtype(variable.dtype or "float32")
+        if variable.sparse and variable.dynamic_axes:
+            values[key] = {"indices": [0], "lengths": [1]} if is_sequence(variable) else {"indices": [0]}
+        elif math.prod(shape) <= _MOST_NUMBERS_IN_JSON:
+            values[key] = np.full(shape, "" if dtype.kind in "OU" else False if dtype.kind == "b" else 0).tolist()
+        else:
+            name = "U1" if dtype.kind in "OU" else dtype.name if dtype.kind != "V" else "float32"
+            lines.append(f"python -c \"import numpy; numpy.save('input{index}.npy', numpy.zeros({shape}, '{name}'))\"")
+            parts.append(f"-F {shlex.quote(f'inputs/{key}=@input{index}.npy')}")
+    document = json.dumps({"inputs": values})
+    if not parts:
+        parts = [f"-d {shlex.quote(document)}"]
+    elif values:
+        parts.append(f"--form-string {shlex.quote(f'request={document}')}")
+    return [*lines, f"curl http://127.0.0.1:8000/v1/models/{served_name(model)}/evaluate {' '.join(parts)}"]
+
+
+def _example_shape(variable: gm.Variable) -> tuple[int, ...]:
+    sample = variable.shape if variable.shape is not None else (1,)
+    # A free size that is not the batch's is often an image's, which must survive several poolings.
+    free = 64 if len(sample) > 2 else 1
+    first = 0 if variable.dynamic_axes else 1
+    sizes = [size if size is not None else 1 if axis < first else free for axis, size in enumerate(sample)]
+    return (1,) * len(variable.dynamic_axes) + tuple(sizes)
+
+
+def _print_table(console: Console, title: str, variables: list[schemas.Variable]) -> None:
+    if not variables:
+        return
+    table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
+    for heading in ("name", "dtype", "shape", "dynamic axes", "op" if variables[0].op else ""):
+        table.add_column(heading, overflow="fold")
+    for variable in variables:
+        sizes = ", ".join("?" if size is None else str(size) for size in variable.shape or ())
+        cells = (
+            variable.key if variable.name in ("", variable.key) else f"{variable.key} ({variable.name})",
+            f"{variable.dtype or '?'}{' sparse' * variable.sparse}",
+            "?" if variable.shape is None else f"[{sizes}]",
+            ", ".join(variable.dynamic_axes),
+            variable.op or "",
+        )
+        table.add_row(*(Text(_printable(cell)) for cell in cells))
+    console.print(f"\n{title}", style="bold")
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _printable(text: str) -> str:
+    """A name from a model file must not reach the terminal as a control sequence."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

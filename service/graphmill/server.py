@@ -1,0 +1,136 @@
+"""Running the application under uvicorn, in one process or several."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import ssl
+import sys
+import tempfile
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.config import STARTUP_FAILURE
+from uvicorn.supervisors import Multiprocess
+
+import graphmill_engine as gm
+from graphmill import allocator
+from graphmill.catalog import Catalog
+from graphmill.settings import Settings, spelled
+from graphmill.store import StoreError
+from graphmill.telemetry import logs
+from graphmill.telemetry.metrics import SHARED_FOLDER_VARIABLE
+from graphmill.web.app import create_app
+from graphmill_engine.errors import InputError
+
+logger = logging.getLogger("graphmill")
+
+
+def serve(settings: Settings) -> None:
+    """Serve until SIGTERM or SIGINT, and then let the requests in progress finish."""
+    logs.start(settings.log_level)
+    # uvicorn raises the signal again once it has drained. Leaving by an exception lets the clean-up run.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
+    with tempfile.TemporaryDirectory(prefix="graphmill-") as folder, listen(settings) as listener:
+        scratch = Path(folder)
+        Catalog(settings, scratch).open()
+        if settings.workers == 1:
+            app = _start(settings, scratch)
+            config = configure(settings, app)
+            _announce(settings, listener)
+            uvicorn.Server(config).run([listener])
+            return
+        os.environ[SHARED_FOLDER_VARIABLE] = folder
+        config = configure(settings, partial(_start_worker, settings, scratch), factory=True)
+        _announce(settings, listener)
+        supervisor = Multiprocess(config, [listener])
+        supervisor.run()
+        if any(process.exitcode == STARTUP_FAILURE for process in supervisor.processes):
+            raise gm.GraphmillError("A worker could not start.")
+
+
+def listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "the address is unknown"
+        raise InputError(f"Cannot listen on {settings.host}, port {settings.port}: {reason}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def configure(settings: Settings, app: ASGIApp | partial[ASGIApp], factory: bool = False) -> uvicorn.Config:
+    if settings.tls_certificate:
+        _check_tls(settings, settings.tls_certificate)
+    return uvicorn.Config(
+        app,
+        factory=factory,
+        interface="asgi3",
+        workers=settings.workers,
+        lifespan="on",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        # Longer than a proxy keeps its idle connections, so that it never reuses one as we close it.
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=settings.drain_seconds,
+        # Parsing a large model can hold the interpreter for longer than the default of five seconds.
+        timeout_worker_healthcheck=120,
+        ssl_certfile=settings.tls_certificate,
+        ssl_keyfile=settings.tls_key,
+        ssl_ca_certs=settings.tls_client_ca,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if settings.tls_client_ca else ssl.CERT_NONE,
+    )
+
+
+def _check_tls(settings: Settings, certificate: Path) -> None:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, settings.tls_key, password="")
+        if settings.tls_client_ca:
+            context.load_verify_locations(settings.tls_client_ca)
+    except OSError as error:
+        expected = f"{spelled('tls_certificate')} and its key should be PEM files that match, with no passphrase"
+        raise InputError(f"Cannot set up TLS: {error.strerror}. {expected}.") from None
+
+
+def _start(settings: Settings, scratch: Path) -> ASGIApp:
+    allocator.reuse_large_buffers()
+    # What has been imported lives for ever, so the collector need not look at it again.
+    gc.collect()
+    gc.freeze()
+    return create_app(settings, scratch)
+
+
+def _start_worker(settings: Settings, scratch: Path) -> ASGIApp:
+    logs.start(settings.log_level)
+    threading.Thread(target=_leave_with_parent, args=(os.getppid(),), daemon=True).start()
+    try:
+        return _start(settings, scratch)
+    except (gm.GraphmillError, StoreError, OSError) as error:
+        logger.error("%s", error)
+        logs.finish()
+        sys.exit(STARTUP_FAILURE)
+
+
+def _leave_with_parent(parent: int) -> None:
+    """Workers whose parent was killed would hold the port against the next server."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _announce(settings: Settings, listener: socket.socket) -> None:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    scheme = "https" if settings.tls_certificate else "http"
+    message = f"Serving on {scheme}://{host}:{listener.getsockname()[1]}"
+    logs.write({"time": time.time(), "level": "info", "message": message, "store": str(settings.store.absolute())})

@@ -1,0 +1,322 @@
+"""Models on disk, shared safely between processes.
+
+    format.json            the store's format and its version
+    blobs/<sha256>         a model file, named by its content and never changed
+    models/<sha256>.json   the record of one model, named by the hash of its name
+    incoming/              files on their way in
+    lock                   held while a record changes
+
+A file is written under incoming/, synced and renamed into place, and a blob before the record that lists it. So a
+reader needs no lock, and a crash leaves either the old state or the new.
+"""
+
+import hashlib
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import orjson
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field, ValidationError
+
+from graphmill_engine.errors import InputError, listing, suggestion
+
+FORMAT = {"format": "graphmill-store", "version": 1}
+NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
+
+
+class StoreError(Exception):
+    """The store is damaged, full or out of reach."""
+
+    def __init__(self, message: str, errno: int | None = None) -> None:
+        super().__init__(message)
+        self.errno = errno
+
+
+class UnknownModelError(Exception):
+    """There is no such model or version."""
+
+
+class Version(BaseModel, frozen=True):
+    number: int
+    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+    size: int
+    created: datetime
+    origin: Literal["upload", "file"] = "upload"
+
+
+class Record(BaseModel, frozen=True):
+    """A model's versions, oldest first. `last` stays when the newest is removed, so that no number is used twice."""
+
+    name: str
+    versions: tuple[Version, ...] = Field(min_length=1)
+    last: int
+    unloaded: bool = False
+
+    def version(self, number: int | None) -> Version:
+        """The version with this number, or the newest."""
+        for version in reversed(self.versions):
+            if number is None or version.number == number:
+                return version
+        known = listing(str(version.number) for version in reversed(self.versions))
+        raise UnknownModelError(f"The model {self.name!r} has no version {number}. Its versions are {known}.")
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InputError(
+            "A model's name has 1 to 128 ASCII letters, digits, '_', '-' or '.', and starts with neither of the "
+            f"last two, but this one is {name[:200]!r}."
+        )
+    if name == "stats":
+        raise InputError("A model cannot be called 'stats', since /v2/models/stats is a route of its own.")
+
+
+class Upload:
+    """A file on its way into the store."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path = path
+        self.size = 0
+        self.hash = hashlib.sha256()
+        self._file = file
+
+    def write(self, data: bytes | bytearray) -> None:
+        with _explained("write"):
+            self._file.write(data)
+            self._file.flush()
+        self.hash.update(data)
+        self.size += len(data)
+
+    def move(self, target: Path) -> None:
+        self.sync()
+        # Readers know a record by its time, and the file system's own clock is too coarse for that.
+        os.utime(self.path, ns=(time.time_ns(),) * 2)
+        os.replace(self.path, target)
+        _sync_folder(target.parent)
+
+    def sync(self) -> None:
+        if not self._file.closed:
+            os.fsync(self._file.fileno())
+            self._file.close()
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self._models = str(self.folder / "models") + os.sep
+        self._cache: dict[str, tuple[tuple[int, int], Record]] = {}
+        self._ready = False
+        with _explained("open"):
+            self._check_format()
+
+    def find(self, name: str) -> Record | None:
+        """The record as it is on disk now. This costs one `stat`, so every request can afford it."""
+        return self._read(_record_file(name))
+
+    def record(self, name: str) -> Record:
+        if record := self.find(name):
+            return record
+        raise unknown_model(name, [record.name for record in self.records()])
+
+    def records(self) -> list[Record]:
+        """The records that can be read. A damaged one does not hide the others."""
+        records = []
+        files = self._record_files()
+        for file in files:
+            with suppress(StoreError):
+                records.append(self._read(file))
+        for file in self._cache.keys() - files:
+            self._cache.pop(file, None)
+        return [record for record in records if record]
+
+    def content(self, version: Version) -> bytes:
+        with _explained("read"):
+            content = (self.folder / "blobs" / version.sha256).read_bytes()
+        if hashlib.sha256(content).hexdigest() != version.sha256:
+            raise StoreError(f"The store's file blobs/{version.sha256} is damaged. Upload the model again.")
+        return content
+
+    @contextmanager
+    def upload(self) -> Iterator[Upload]:
+        """A new file, which disappears unless it is given to `add`."""
+        with _explained("write"):
+            self._create()
+        with self._incoming() as upload:
+            yield upload
+
+    def add(self, name: str, upload: Upload, origin: Literal["upload", "file"] = "upload") -> Version:
+        """Make the upload the model's next version. It is on disk when this returns."""
+        check_name(name)
+        with _explained("write"):
+            upload.sync()
+        with self._changing():
+            old = self.find(name)
+            digest = upload.hash.hexdigest()
+            number = old.last + 1 if old else 1
+            version = Version(number=number, sha256=digest, size=upload.size, created=datetime.now(UTC), origin=origin)
+            try:
+                upload.move(self.folder / "blobs" / digest)
+                self._write(Record(name=name, versions=(*(old.versions if old else ()), version), last=number))
+            except (OSError, StoreError):
+                self._drop_unlisted_blobs()
+                raise
+        return version
+
+    def announce(self, name: str, version: Version) -> None:
+        """List a model whose content is kept elsewhere."""
+        with self._changing():
+            self._write(Record(name=name, versions=(version,), last=version.number))
+
+    def remove(self, name: str, number: int | None = None) -> None:
+        """Remove one version, or all. Removing all needs no free space."""
+        self.record(name)
+        with self._changing():
+            record = self.record(name)
+            gone = record.versions if number is None else (record.version(number),)
+            if kept := tuple(version for version in record.versions if version not in gone):
+                self._write(record.model_copy(update={"versions": kept}))
+            else:
+                os.unlink(self._models + _record_file(name))
+                _sync_folder(self.folder / "models")
+            self._drop_unlisted_blobs()
+
+    def set_unloaded(self, name: str, unloaded: bool) -> None:
+        if self.record(name).unloaded != unloaded:
+            with self._changing():
+                self._write(self.record(name).model_copy(update={"unloaded": unloaded}))
+
+    def sweep(self) -> None:
+        """Delete what a crashed process left behind. A store that is only mounted for reading is left alone."""
+        if not (self.folder / "format.json").exists():
+            return
+        with suppress(StoreError), self._changing():
+            self._drop_unlisted_blobs()
+            for stem in {path.with_suffix("") for path in (self.folder / "incoming").iterdir()}:
+                with suppress(Timeout), FileLock(stem.with_suffix(".lock"), timeout=0):
+                    stem.with_suffix(".part").unlink(missing_ok=True)
+                    with suppress(OSError):
+                        stem.with_suffix(".lock").unlink()
+
+    def _read(self, file: str) -> Record | None:
+        try:
+            status = os.stat(self._models + file)
+            stamp = status.st_mtime_ns, status.st_ino
+            cached = self._cache.get(file)
+            if cached is None or cached[0] != stamp:
+                cached = self._cache[file] = stamp, Record.model_validate_json(Path(self._models + file).read_bytes())
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise StoreError(f"Cannot read the model store: {error.strerror}.", error.errno) from error
+        except ValidationError as error:
+            raise StoreError(f"The store's file models/{file} is damaged. Restore it, or delete it.") from error
+        return cached[1]
+
+    def _record_files(self) -> list[str]:
+        with _explained("read"), suppress(FileNotFoundError):
+            return [file for file in os.listdir(self._models) if file.endswith(".json")]
+        return []
+
+    def _write(self, record: Record) -> None:
+        self._put(Path(self._models + _record_file(record.name)), record.model_dump_json(indent=1).encode())
+
+    def _put(self, target: Path, content: bytes) -> None:
+        with self._incoming() as upload:
+            upload.write(content + b"\n")
+            upload.move(target)
+
+    def _drop_unlisted_blobs(self) -> None:
+        try:
+            records = [self._read(file) for file in self._record_files()]
+        except StoreError:
+            return  # A record that cannot be read may list any of them.
+        listed = {version.sha256 for record in records if record for version in record.versions}
+        for blob in (self.folder / "blobs").iterdir():
+            if blob.name not in listed and re.fullmatch(r"[0-9a-f]{64}", blob.name):
+                blob.unlink(missing_ok=True)
+
+    @contextmanager
+    def _incoming(self) -> Iterator[Upload]:
+        # The lock tells `sweep` in another process that this file's writer is alive.
+        path = self.folder / "incoming" / f"{uuid.uuid4().hex}.part"
+        lock = FileLock(path.with_suffix(".lock"), thread_local=False)
+        file = None
+        try:
+            with _explained("write"):
+                lock.acquire()
+                file = path.open("xb")
+            yield Upload(path, file)
+        finally:
+            lock.release()
+            with suppress(OSError):
+                if file:
+                    file.close()
+            for leftover in (path, path.with_suffix(".lock")):
+                with suppress(OSError):
+                    leftover.unlink()
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with _explained("write"):
+            self._create()
+            with FileLock(self.folder / "lock"):
+                yield
+
+    def _create(self) -> None:
+        if self._ready and (self.folder / "incoming").is_dir():
+            return
+        self._check_format()
+        for part in ("blobs", "models", "incoming"):
+            (self.folder / part).mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / "lock"):
+            if not (self.folder / "format.json").exists():
+                self._put(self.folder / "format.json", orjson.dumps(FORMAT))
+                _sync_folder(self.folder.parent)
+        self._ready = True
+
+    def _check_format(self) -> None:
+        try:
+            found = orjson.loads((self.folder / "format.json").read_bytes())
+        except FileNotFoundError:
+            return
+        except orjson.JSONDecodeError:
+            found = None
+        if found != FORMAT:
+            raise StoreError(
+                f"{self.folder} is not a model store that this release can open: "
+                f"expected {FORMAT} in its format.json, but found {found or 'something else'}."
+            )
+
+
+def unknown_model(name: str, known: list[str]) -> UnknownModelError:
+    return UnknownModelError(f"There is no model {name[:200]!r}.{suggestion(name, known)}")
+
+
+@lru_cache(maxsize=1024)
+def _record_file(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest() + ".json"
+
+
+@contextmanager
+def _explained(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"Cannot {verb} the model store: {error.strerror}.", error.errno) from error
+
+
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,79 @@
+"""The log: one JSON object on each line of standard error.
+
+Lines are written by a thread of their own, so a slow reader of the log costs lines and never stops the server.
+"""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+
+_lines: deque[dict[str, Any]] = deque(maxlen=50_000)
+_writing = threading.Lock()
+_writer: threading.Thread | None = None
+
+
+def start(level: str) -> None:
+    """Send this process's logging, uvicorn's included, to the log."""
+    global _writer
+    if _writer is None:
+        _writer = threading.Thread(target=_write_for_ever, name="graphmill-log", daemon=True)
+        _writer.start()
+        atexit.register(finish)
+    logging.basicConfig(handlers=[_Handler()], level=logging.WARNING, force=True)
+    logging.getLogger("graphmill").setLevel(level.upper())
+    logging.captureWarnings(True)
+
+
+def write(line: dict[str, Any]) -> None:
+    """Queue a line that has "time" (as from `time.time`) and "level". This is much cheaper than `logging`."""
+    _lines.append(line)
+
+
+def finish() -> None:
+    """Write the lines that are left, unless nobody takes them."""
+    with suppress(RuntimeError):  # No thread can start once the interpreter is shutting down.
+        last = threading.Thread(target=_flush, daemon=True)
+        last.start()
+        last.join(1)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        line = {"time": record.created, "level": record.levelname.lower(), "message": _valid(record.getMessage())}
+        if request := getattr(record, "request_id", None):
+            line["requestId"] = request
+        if record.exc_info:
+            line["exception"] = _valid(logging.Formatter().formatException(record.exc_info))
+        write(line)
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _write_for_ever() -> None:
+    while True:
+        time.sleep(0.1)
+        _flush()
+
+
+def _flush() -> None:
+    with _writing:
+        lines = [_lines.popleft() for _ in range(len(_lines))]
+        for line in lines:
+            line["time"] = datetime.fromtimestamp(line["time"], UTC)
+        text = b"".join([orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z) for line in lines])
+        start = 0
+        with suppress(OSError):
+            while start < len(text):
+                # A pipe keeps a write whole only up to 4 KiB, and other workers write to the same one.
+                end = text.rfind(b"\n", start, start + 4096) + 1 or text.index(b"\n", start) + 1
+                start += os.write(2, text[start:end])

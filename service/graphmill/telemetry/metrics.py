@@ -1,0 +1,150 @@
+"""Prometheus metrics. With several workers each writes to files in one folder, and a scrape adds them up."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, generate_latest, multiprocess
+from prometheus_client.samples import Sample
+
+from graphmill_engine.pool import DeviceStatus, Outcome
+
+SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+_MODEL = ("model", "version")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+
+        def seconds(name: str, text: str) -> Histogram:
+            return Histogram(f"graphmill_{name}_seconds", text, _MODEL, buckets=_SECONDS, registry=registry)
+
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(f"graphmill_{name}", text, labels, registry=registry, multiprocess_mode="livesum")
+
+        self._requests = Counter("graphmill_requests", "Requests answered.", ("route", "status"), registry=registry)
+        self.total = seconds("request", "Time from the arrival of a successful evaluation to its reply.")
+        self.queue = seconds("queue", "Time that an evaluation waited for a device.")
+        self.compute = seconds("compute", "Time of the run that an evaluation was part of.")
+        self.failed = Summary("graphmill_failed_seconds", "Time of failed evaluations.", _MODEL, registry=registry)
+        self.samples = Counter("graphmill_samples", "Samples or sequences evaluated.", _MODEL, registry=registry)
+        self.last = Gauge(
+            "graphmill_last_evaluation_timestamp_seconds",
+            "When a model was last evaluated.",
+            _MODEL,
+            registry=registry,
+            multiprocess_mode="max",
+        )
+        self.batch_size = Histogram(
+            "graphmill_batch_size",
+            "Requests merged into one run.",
+            _MODEL,
+            buckets=(1, 2, 4, 8, 16, 32, 64, 128, 256),
+            registry=registry,
+        )
+        self.runs = Summary(
+            "graphmill_run_seconds", "Time of runs, by the requests in them.", (*_MODEL, "size"), registry=registry
+        )
+        self._memory = gauge("device_memory_bytes", "Memory of the resident models.", "device")
+        self._budget = gauge("device_memory_budget_bytes", "Memory that resident models may take.", "device")
+        self._queued = gauge("device_queued_requests", "Requests waiting.", "device")
+        self._running = gauge("device_running_requests", "Requests running.", "device")
+        self._up = gauge("device_up", "Workers for which the device can take work.", "device")
+        self._streams = gauge("open_sequences", "Streams whose state the server holds.")
+        self._counters: dict[tuple[str, int], Counter] = {}
+        self.inline = ModelMetrics(self, "", "")
+        self._models = {"": self.inline}
+
+    def model(self, name: str, version: int) -> "ModelMetrics":
+        label = f"{name}/{version}"
+        return self._models.get(label) or self._models.setdefault(label, ModelMetrics(self, name, str(version)))
+
+    def forget(self, name: str, version: int) -> None:
+        """Drop a removed model's series, unless they are in the workers' shared files, which only grow."""
+        model = self._models.pop(f"{name}/{version}", None)
+        if model and SHARED_FOLDER_VARIABLE not in os.environ:
+            for metric in (self.total, self.queue, self.compute, self.failed, self.samples, self.last, self.batch_size):
+                metric.remove(*model.labels)
+            for size in list(model.runs):
+                self.runs.remove(*model.labels, size)
+
+    def request(self, route: str, status: int) -> None:
+        counter = self._counters.get((route, status))
+        if counter is None:
+            counter = self._counters[route, status] = self._requests.labels(route, status)
+        counter.inc()
+
+    def batch(self, label: str, device: str, requests: int, seconds: float) -> None:
+        if model := self._models.get(label):
+            model.ran(requests, seconds)
+
+    def gauge(self, devices: Iterable[DeviceStatus], streams: int) -> None:
+        for device in devices:
+            self._memory.labels(device.name).set(device.memory_used)
+            self._budget.labels(device.name).set(device.memory_budget)
+            self._queued.labels(device.name).set(device.queued)
+            self._running.labels(device.name).set(device.running)
+            self._up.labels(device.name).set(device.state == "ready")
+        self._streams.set(streams)
+
+    def text(self) -> bytes:
+        return generate_latest(self._all_workers())
+
+    def collect(self) -> Iterator[Sample]:
+        return (sample for metric in self._all_workers().collect() for sample in metric.samples)
+
+    def _all_workers(self) -> CollectorRegistry:
+        if SHARED_FOLDER_VARIABLE not in os.environ:
+            return self._registry
+        _forget_dead_workers(Path(os.environ[SHARED_FOLDER_VARIABLE]))
+        registry = CollectorRegistry()
+        multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        return registry
+
+
+class ModelMetrics:
+    """The series of one version of a model, looked up once."""
+
+    def __init__(self, metrics: Metrics, name: str, version: str) -> None:
+        self.labels = labels = name, version
+        self.runs: dict[int, Summary] = {}
+        self._all_runs = metrics.runs
+        self._total = metrics.total.labels(*labels)
+        self._queue = metrics.queue.labels(*labels)
+        self._compute = metrics.compute.labels(*labels)
+        self._failed = metrics.failed.labels(*labels)
+        self._samples = metrics.samples.labels(*labels)
+        self._last = metrics.last.labels(*labels)
+        self._batch_size = metrics.batch_size.labels(*labels)
+
+    def succeeded(self, seconds: float, outcome: Outcome, samples: int) -> None:
+        self._total.observe(seconds)
+        self._queue.observe(outcome.queue_seconds)
+        self._compute.observe(outcome.compute_seconds)
+        self._samples.inc(samples)
+
+    def failed(self, seconds: float) -> None:
+        self._failed.observe(seconds)
+
+    def ran(self, requests: int, seconds: float) -> None:
+        self._batch_size.observe(requests)
+        self._last.set(time.time())
+        if requests not in self.runs:
+            self.runs[requests] = self._all_runs.labels(*self.labels, requests)
+        self.runs[requests].observe(seconds)
+
+
+def _forget_dead_workers(folder: Path) -> None:
+    """A killed worker's counts still hold, but its memory and its queue went with it."""
+    if os.name != "posix":
+        return
+    for file in folder.glob("gauge_livesum_*.db"):
+        try:
+            os.kill(int(file.stem.rpartition("_")[2]), 0)
+        except OSError:
+            with suppress(FileNotFoundError):
+                file.unlink()

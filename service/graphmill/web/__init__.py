@@ -1,0 +1,1 @@
+"""The ASGI application: guards, routes and the OpenAPI document."""

@@ -1,0 +1,102 @@
+"""Putting the application together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+import graphmill_engine as gm
+from graphmill.problems import Refusal
+from graphmill.service import Service
+from graphmill.settings import Settings
+from graphmill.store import StoreError, UnknownModelError
+from graphmill.web import openapi, routes_v1, routes_v2
+from graphmill.web.access import Access
+from graphmill.web.exchange import Exchange
+from graphmill.web.gateway import Gateway, failure
+from graphmill.wire import schemas
+from graphmill_engine.errors import InputError
+
+if TYPE_CHECKING:
+    from graphmill.telemetry.traces import Traces
+
+ROUTERS = [routes_v1.router, routes_v2.router]
+
+
+def create_app(settings: Settings, scratch: Path) -> ASGIApp:
+    """One worker's application, with the settings' files compiled. `Catalog.open` must have run on `scratch`."""
+    access = Access(settings)
+    traces = _start_traces() if settings.traces else None
+    service = Service(settings, scratch)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with service.running():
+            yield
+        if traces:
+            await asyncio.to_thread(traces.close)
+
+    app: ASGIApp = Gateway(service, access, create_api(lifespan), traces)
+    if settings.allowed_origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=[origin.lower().rstrip("/") for origin in settings.allowed_origins],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    return app
+
+
+def create_api(lifespan: Callable[[FastAPI], AbstractAsyncContextManager[None]] | None = None) -> FastAPI:
+    """The routes that go through FastAPI, and the OpenAPI document of all the routes."""
+    api = FastAPI(
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    for router in ROUTERS:
+        api.include_router(router)
+    kinds = (Refusal, gm.GraphmillError, StoreError, UnknownModelError, HTTPException, RequestValidationError)
+    for kind in (*kinds, MemoryError, Exception):
+        api.add_exception_handler(kind, _answer_error)
+    openapi.install(api)
+    return api
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = InputError(schemas.explained(error.errors()))
+    elif isinstance(error, HTTPException):
+        error = _routing_refusal(request, error)
+    reply = failure(Exchange.of(request), error)
+    return Response(reply.pieces[0], reply.status, {name.decode(): value.decode() for name, value in reply.headers})
+
+
+def _routing_refusal(request: Request, error: HTTPException) -> Refusal:
+    path = request.scope["path"][:200]
+    if error.status_code == 404:
+        return Refusal(404, f"There is no route {path!r}. /openapi.json lists them.")
+    if error.status_code == 405:
+        # The router names the methods of the first route that it finds, but a path may have several.
+        documented = request.app.openapi()["paths"].get(getattr(request.scope.get("route"), "path", ""), {})
+        allowed = ", ".join(documented).upper() or (error.headers or {}).get("Allow", "GET")
+        return Refusal(405, f"{path!r} takes {allowed}, not {request.method}.", headers={"allow": allowed})
+    return Refusal(error.status_code, error.detail, headers=error.headers)
+
+
+def _start_traces() -> "Traces":
+    try:
+        from graphmill.telemetry.traces import Traces
+    except ImportError:
+        raise InputError("Traces need OpenTelemetry: pip install 'graphmill[otel]'.") from None
+    return Traces()

@@ -1,0 +1,152 @@
+"""The routes that evaluate. They are plain functions that the gateway calls ahead of FastAPI, for speed."""
+
+import re
+import time
+from collections.abc import Awaitable, Callable
+from urllib.parse import parse_qs
+
+import graphmill_engine as gm
+from graphmill.problems import Refusal
+from graphmill.registry import ServedModel
+from graphmill.settings import spelled
+from graphmill.store import UnknownModelError
+from graphmill.web.exchange import Exchange, Reply, compute
+from graphmill.wire import evaluation, inference
+from graphmill.wire.tensors import count_samples
+from graphmill_engine.errors import InputError
+from graphmill_engine.pool import Model, Outcome
+
+_JSON = (b"content-type", b"application/json")
+_JSON_LENGTH = b"inference-header-content-length"
+# Past these sizes, decoding and encoding take milliseconds.
+_LARGE_TEXT = 1 << 18
+_LARGE_RESULT = 1 << 15
+_LARGE_BINARY = 1 << 22
+
+
+async def evaluate_graph(exchange: Exchange) -> Reply:
+    service = exchange.service
+    if not service.settings.inline_graphs:
+        raise Refusal(403, f"This server evaluates stored models only. Its setting is {spelled('inline_graphs')}.")
+    exchange.metrics = service.metrics.inline
+    parsed, large = await _parse(exchange, inline=True)
+    try:
+        return await _evaluate(exchange, await service.inline.get(parsed.graph or b""), parsed, large)
+    finally:
+        service.inline.trim()
+
+
+async def evaluate_model(exchange: Exchange, name: str) -> Reply:
+    query = exchange.scope["query_string"]
+    version = parse_qs(query.decode("latin-1")).get("version", [None])[-1] if query else None
+    if version is not None and not (version.isascii() and version.isdigit()):
+        raise InputError(f"The version should be a number from 1 up, but is {version[:40]!r}.")
+    model = await _find(exchange, name, version)
+    parsed, large = await _parse(exchange, inline=False)
+    reply = await _evaluate(exchange, model.pooled, parsed, large)
+    reply.headers.append((b"graphmill-model-version", b"%d" % model.version.number))
+    return reply
+
+
+async def infer(exchange: Exchange, name: str, version: str | None = None) -> Reply:
+    service, settings = exchange.service, exchange.service.settings
+    model = await _find(exchange, name, version)
+    body = await exchange.body()
+    json_length = exchange.headers.get(_JSON_LENGTH)
+    large = len(body) > (_LARGE_BINARY if json_length and len(json_length) < 6 else _LARGE_TEXT)
+    asked = await compute(
+        large, inference.decode, body, json_length, model.graph, settings.options, settings.max_nesting
+    )
+    request = asked.request
+    request.cancellation = service.cancellation(exchange.started, asked.timeout)
+    if asked.sequence_id is None:
+        outcome = await service.pool.evaluate_async(model.pooled, request, asked.device)
+    else:
+        outcome = await service.streams.evaluate(
+            service.pool, model.pooled, request, asked.sequence_id, start=asked.sequence_start, end=asked.sequence_end
+        )
+    _note(exchange, request, outcome)
+    all_binary = all(item.binary and not item.classes for item in asked.wanted) if asked.wanted else asked.binary
+    large = not all_binary and evaluation.size(outcome.result) > _LARGE_RESULT
+    pieces = await compute(large, inference.encode, asked, outcome.result, model)
+    binary = [(b"content-type", b"application/octet-stream"), (_JSON_LENGTH, b"%d" % len(pieces[0]))]
+    return await exchange.compressed(Reply(pieces, binary if len(pieces) > 1 else [_JSON]))
+
+
+Handler = Callable[..., Awaitable[Reply]]
+ROUTES: dict[str, Handler] = {
+    "/v1/models/{name}/evaluate": evaluate_model,
+    "/v2/models/{name}/infer": infer,
+    "/v2/models/{name}/versions/{version}/infer": infer,
+    "/v1/evaluate": evaluate_graph,
+}
+_PATTERNS = [(re.compile(re.sub(r"{\w+}", "([^/]+)", route)), route, handler) for route, handler in ROUTES.items()]
+
+
+def match(path: str) -> tuple[str, Handler, tuple[str, ...]] | None:
+    """The route for a path, its function, and that function's arguments after the exchange."""
+    for pattern, route, handler in _PATTERNS:
+        if found := pattern.fullmatch(path):
+            return route, handler, found.groups()
+    return None
+
+
+def version_number(name: str, version: str | None) -> int | None:
+    """The protocol's versions are strings, so one that is not a number is simply not there."""
+    if version is None:
+        return None
+    if not (version.isascii() and version.isdigit() and len(version) < 19):
+        raise UnknownModelError(f"The model {name[:200]!r} has no version {version[:40]!r}.")
+    return int(version)
+
+
+async def _find(exchange: Exchange, name: str, version: str | None) -> ServedModel:
+    model = exchange.model = await exchange.service.registry.get(name, version_number(name, version))
+    exchange.metrics = model.metrics
+    return model
+
+
+async def _parse(exchange: Exchange, inline: bool) -> tuple[evaluation.Parsed, bool]:
+    body = await exchange.body()
+    content_type = exchange.headers.get(b"content-type", b"")
+    large = len(body) > _LARGE_TEXT
+    nesting = exchange.service.settings.max_nesting
+    return await compute(large, evaluation.parse, body, content_type, nesting, inline), large
+
+
+async def _evaluate(exchange: Exchange, model: Model, parsed: evaluation.Parsed, large: bool) -> Reply:
+    service, document = exchange.service, parsed.document
+    large = large and bool(document.inputs)
+    request = await compute(large, evaluation.decode, parsed, model.graph, service.settings.options)
+    request.cancellation = service.cancellation(exchange.started, document.timeout)
+    outcome = await service.pool.evaluate_async(model, request, document.device)
+    _note(exchange, request, outcome)
+    size = evaluation.size(outcome.result)
+    if _prefers_npz(exchange.headers.get(b"accept", b"")):
+        archive = await compute(size > 8 * _LARGE_RESULT, evaluation.encode_npz, outcome.result)
+        reply = Reply([archive], [(b"content-type", b"application/x-npz")])
+    else:
+        reply = Reply([await compute(size > _LARGE_RESULT, evaluation.encode_json, outcome.result)], [_JSON])
+    reply.headers.append((b"graphmill-device", outcome.device.encode()))
+    return await exchange.compressed(reply)
+
+
+def _note(exchange: Exchange, request: gm.Request, outcome: Outcome) -> None:
+    exchange.outcome = outcome
+    exchange.samples = count_samples(request.inputs)
+    exchange.evaluated = time.monotonic()
+
+
+def _prefers_npz(accept: bytes) -> bool:
+    """The higher quality wins, and of equals the one that is listed first."""
+    accept = accept.lower()
+    if b"x-npz" not in accept:
+        return False
+    choices = []
+    for choice in accept.replace(b" ", b"").split(b","):
+        kind = choice.partition(b";")[0]
+        quality = re.search(rb";q=([01](?:\.\d*)?)", choice)
+        if kind in (b"application/x-npz", b"application/json"):
+            choices.append((float(quality[1]) if quality else 1.0, kind))
+    best, kind = max(choices, key=lambda choice: choice[0], default=(0.0, b""))
+    return best > 0 and kind == b"application/x-npz"

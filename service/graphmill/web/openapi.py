@@ -1,0 +1,206 @@
+"""The OpenAPI document: what FastAPI knows, with the routes that evaluate, the errors and the keys.
+
+An operation has one request type, since SDK generators mishandle a choice. The binary forms are described in words.
+"""
+
+from importlib.metadata import version as installed_version
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+import graphmill_engine as gm
+from graphmill.store import NAME_PATTERN
+from graphmill.web.access import required_scope
+from graphmill.wire import inference_schemas, schemas
+
+_GRAPH_EXAMPLE = {
+    "version": 1,
+    "inputs": [{"name": "x", "shape": [3]}],
+    "parameters": [{"name": "W", "value": [[1, 0], [0, 1], [1, 1]]}],
+    "nodes": [{"name": "z", "op": "Times", "inputs": ["x", "W"]}],
+    "outputs": ["z"],
+}
+_REQUEST_EXAMPLE = {
+    "inputs": {"x": [[1, 2, 3], [4, 5, 6]]},
+    "outputs": ["z"],
+    "reductions": [{"name": "best", "of": "z", "op": "Argmax", "axis": -1}],
+}
+_INFERENCE_EXAMPLE = {"inputs": [{"name": "x", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, 3]}]}
+_BINARY = """
+
+The same request may be `multipart/form-data`, every part optional: `request` (this JSON), {graph}and `.npy` files \
+called `inputs/<name>` and, for sequences, `lengths/<name>`. `Accept: application/x-npz` gets an `.npz` reply."""
+_INFERENCE_BINARY = """
+
+Binary tensors follow the JSON, whose length is then in `Inference-Header-Content-Length`. Sequences travel \
+concatenated, beside an integer tensor `<name>.lengths`."""
+
+_ERRORS = {
+    400: "The request is malformed.",
+    401: "The API key is missing or unknown.",
+    403: "The key, the origin or the host name is not allowed to do this.",
+    404: "There is no such model or version.",
+    408: "The deadline passed.",
+    409: "The model is unloaded.",
+    413: "The request passes one of the server's limits.",
+    415: "The body's type or encoding is not supported.",
+    422: "The graph, an input or an option is wrong.",
+    429: "The server is busy. Try again after Retry-After seconds.",
+    503: "A device or the store is unavailable. Try again after Retry-After seconds.",
+    507: "The store is full.",
+}
+_SCHEMAS_IN_USE: tuple[type[BaseModel], ...] = (
+    schemas.GraphEvaluationRequest,
+    schemas.EvaluationRequest,
+    schemas.Evaluation,
+    schemas.Problem,
+    inference_schemas.InferenceRequest,
+    inference_schemas.InferenceResponse,
+    inference_schemas.InferenceError,
+    inference_schemas.IndexRequest,
+    inference_schemas.LoadRequest,
+)
+
+
+def install(api: FastAPI) -> None:
+    def cached() -> dict[str, Any]:
+        api.openapi_schema = api.openapi_schema or document(api)
+        return api.openapi_schema
+
+    api.openapi = cached  # type: ignore[method-assign]
+
+
+def document(api: FastAPI) -> dict[str, Any]:
+    result = get_openapi(
+        title="graphmill",
+        version=installed_version("graphmill"),
+        description="Evaluate CNTK, ONNX and JSON tensor graphs.",
+        license_info={"name": "MIT", "identifier": "MIT"},
+        routes=api.routes,
+        tags=[
+            {"name": "evaluation", "description": "Values, reductions and gradients."},
+            {"name": "models", "description": "The model store."},
+            {"name": "server", "description": "Devices, ops and metrics."},
+            {"name": "inference", "description": "The Open Inference Protocol."},
+        ],
+    )
+    result["paths"] = {path: {"post": operation} for path, operation in _evaluating().items()} | result["paths"]
+    for path, operations in result["paths"].items():
+        for method, operation in operations.items():
+            _complete(operation, method.upper(), path)
+
+    components = result["components"]["schemas"]
+    models = [(schema, "validation") for schema in _SCHEMAS_IN_USE]
+    components |= models_json_schema(models, ref_template="#/components/schemas/{model}")[1]["$defs"]  # type: ignore[arg-type]
+    components["Graph"] = gm.graph_schema()
+    components["GraphEvaluationRequest"]["properties"]["graph"] = _reference("Graph")
+    components["GraphEvaluationRequest"]["required"] = ["graph"]
+    for unused in ("HTTPValidationError", "ValidationError"):
+        components.pop(unused, None)
+    result["components"] = {
+        "schemas": {name: _tidied(components[name]) for name in sorted(components)},
+        "securitySchemes": {
+            "apiKey": {"type": "http", "scheme": "bearer", "description": "Needed if the server was given --keys."}
+        },
+    }
+    return result
+
+
+def _evaluating() -> dict[str, dict[str, Any]]:
+    name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string", "pattern": NAME_PATTERN}}
+    in_query = {"name": "version", "in": "query", "required": False, "schema": {"type": "integer", "minimum": 1}}
+    in_path = {"name": "version", "in": "path", "required": True, "schema": {"type": "string"}}
+
+    def operation(id: str, text: str, parameters: list[Any], request: str, example: Any) -> dict[str, Any]:
+        protocol = request == "InferenceRequest"
+        reply = {"application/json": {"schema": _reference("InferenceResponse" if protocol else "Evaluation")}}
+        binary = "application/octet-stream" if protocol else "application/x-npz"
+        return {
+            "tags": ["inference" if protocol else "evaluation"],
+            "description": text,
+            "operationId": id,
+            "parameters": parameters,
+            "requestBody": {
+                "required": True,
+                "content": {"application/json": {"schema": _reference(request), "example": example}},
+            },
+            "responses": {
+                "200": {"description": "The results.", "content": reply | {binary: {}} if protocol else reply}
+            },
+        }
+
+    return {
+        "/v1/evaluate": operation(
+            "evaluate_graph",
+            "Evaluate the graph that is in the request." + _BINARY.format(graph="`graph` (any model file), "),
+            [],
+            "GraphEvaluationRequest",
+            {"graph": _GRAPH_EXAMPLE, **_REQUEST_EXAMPLE},
+        ),
+        "/v1/models/{name}/evaluate": operation(
+            "evaluate_model",
+            "Evaluate a stored model, by default its newest version." + _BINARY.format(graph=""),
+            [name, in_query],
+            "EvaluationRequest",
+            _REQUEST_EXAMPLE,
+        ),
+        "/v2/models/{name}/infer": operation(
+            "infer", "Evaluate the newest version." + _INFERENCE_BINARY, [name], "InferenceRequest", _INFERENCE_EXAMPLE
+        ),
+        "/v2/models/{name}/versions/{version}/infer": operation(
+            "infer_version",
+            "Evaluate one version." + _INFERENCE_BINARY,
+            [name, in_path],
+            "InferenceRequest",
+            _INFERENCE_EXAMPLE,
+        ),
+    }
+
+
+def _complete(operation: dict[str, Any], method: str, path: str) -> None:
+    """Add the errors and the key that go with an operation's method and path."""
+    protocol, scope = path.startswith("/v2"), required_scope(method, path)
+    statuses = {403, 503}
+    if scope:
+        statuses.add(401)
+        operation["security"] = [{"apiKey": []}, {}]
+    if scope == "admin":
+        operation["description"] += "\n\nNeeds an admin key."
+        statuses.add(507)
+    if "{" in path:
+        statuses |= {404, 409, 422}
+    if "requestBody" in operation:
+        statuses |= {400, 408, 413, 415, 422, 429}
+    if protocol and statuses & {409, 422}:
+        statuses = statuses - {409, 422} | {400}
+    media, schema = ("application/json", "InferenceError") if protocol else ("application/problem+json", "Problem")
+    responses = {status: reply for status, reply in operation["responses"].items() if status.startswith("2")}
+    for status in sorted(statuses):
+        responses[str(status)] = {"description": _ERRORS[status], "content": {media: {"schema": _reference(schema)}}}
+        if status in (429, 503):
+            responses[str(status)]["headers"] = {"Retry-After": {"schema": {"type": "integer"}}}
+    operation["responses"] = responses
+    operation["summary"] = operation["operationId"].replace("_", " ").capitalize()
+    for parameter in operation.get("parameters", ()):
+        # A parameter is left out rather than null.
+        parameter["schema"] = _tidied(parameter["schema"].get("anyOf", [parameter["schema"]])[0])
+
+
+def _tidied(schema: Any) -> Any:
+    """Drop the titles that pydantic gives to fields: generators would name types after them, and they collide."""
+    if isinstance(schema, list):
+        return [_tidied(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _tidied(value)
+        for key, value in schema.items()
+        if not (key == "title" and isinstance(value, str)) and not (key == "default" and value is None)
+    }
+
+
+def _reference(name: str) -> dict[str, str]:
+    return {"$ref": f"#/components/schemas/{name}"}

@@ -1,0 +1,125 @@
+"""Tensors in binary: .npy parts of a multipart body in, an .npz file out. Nothing is ever unpickled."""
+
+import io
+import math
+import tokenize
+import warnings
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from graphmill.problems import Refusal
+from graphmill.wire.tensors import Array, check_shape, widened
+from graphmill_engine.errors import InputError
+
+_MOST_PARTS = 10_000
+
+
+def read_parts(body: bytes, content_type: bytes) -> dict[str, memoryview]:
+    """The parts of a multipart/form-data body by name, uncopied."""
+    boundary = parse_options_header(content_type)[1].get(b"boundary")
+    if not boundary:
+        raise Refusal(400, "The multipart Content-Type has no boundary. Let the HTTP client set it.", "malformed")
+    reader = _PartReader()
+    try:
+        parser = MultipartParser(
+            boundary,
+            {
+                "on_header_field": lambda data, start, end: reader.field.extend(data[start:end]),
+                "on_header_value": lambda data, start, end: reader.value.extend(data[start:end]),
+                "on_header_end": reader.end_header,
+                "on_part_data": lambda data, start, end: reader.pieces.append(memoryview(data)[start:end]),
+                "on_part_end": reader.end_part,
+                "on_end": reader.end,
+            },
+        )
+        parser.write(body)
+    except FormParserError as error:
+        raise Refusal(400, f"The multipart body is malformed: {error}.", "malformed") from None
+    if body and not reader.complete:
+        raise Refusal(400, "The multipart body stops before its closing boundary.", "malformed")
+    return reader.parts
+
+
+class _PartReader:
+    def __init__(self) -> None:
+        self.parts: dict[str, memoryview] = {}
+        self.field, self.value = bytearray(), bytearray()
+        self.pieces: list[memoryview] = []
+        self.complete = False
+        self._name = ""
+
+    def end_header(self) -> None:
+        if self.field.lower() == b"content-disposition":
+            name = parse_options_header(bytes(self.value))[1].get(b"name", b"")
+            self._name = name.decode(errors="replace").replace("%22", '"')
+        self.field.clear()
+        self.value.clear()
+
+    def end_part(self) -> None:
+        if self._name in self.parts:
+            raise Refusal(400, f"The multipart body has two parts called {self._name[:80]!r}.", "malformed")
+        if len(self.parts) == _MOST_PARTS:
+            raise Refusal(413, f"The multipart body has more than {_MOST_PARTS:,} parts.", "limit")
+        self.parts[self._name] = self.pieces[0] if len(self.pieces) == 1 else memoryview(b"".join(self.pieces))
+        self._name, self.pieces = "", []
+
+    def end(self) -> None:
+        self.complete = True
+
+
+def read_npy(content: bytes | memoryview, what: str) -> Array:
+    """The array in an .npy file. Its size is checked against the bytes that came, before anything is allocated."""
+    start = bytes(content[:12])
+    if start[:6] != b"\x93NUMPY" or len(start) < 12 or start[6] not in (1, 2, 3):
+        raise InputError(f"{what} must be an .npy file, as numpy.save writes, but it starts with {start!r}.")
+    end = 10 + int.from_bytes(start[8:10], "little") if start[6] == 1 else 12 + int.from_bytes(start[8:], "little")
+    try:
+        shape, fortran, dtype = _npy_header(bytes(content[: min(end, 4096)]))
+    except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError):
+        raise InputError(f"{what} is an .npy file with a damaged header.") from None
+    if dtype.kind not in "biufcU" or not dtype.itemsize:
+        raise InputError(f"{what} must hold numbers or text, but its dtype is {dtype}. Pickled objects are never read.")
+    check_shape(list(shape), what)
+    needed, found = math.prod(shape) * dtype.itemsize, len(content) - end
+    if needed != found:
+        raise InputError(f"{what} is {dtype.name} {list(shape)}, which needs {needed:,} bytes, but has {found:,}.")
+    array = np.frombuffer(content[end:], dtype).reshape(shape, order="F" if fortran else "C")
+    if dtype.kind == "U":
+        return _text(array, what)
+    return usable(array)
+
+
+def usable(array: Array) -> Array:
+    """An array over bytes from the network, as native code expects one."""
+    if array.dtype.kind == "b":
+        return np.asarray(array.view(np.uint8) != 0)
+    if array.flags.aligned and array.flags.c_contiguous and array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def write_npz(arrays: Mapping[str, Array]) -> memoryview:
+    file = io.BytesIO()
+    np.savez(file, allow_pickle=False, **{key: widened(array) for key, array in arrays.items()})
+    return file.getbuffer()
+
+
+@lru_cache(maxsize=256)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    file = io.BytesIO(header[8:])
+    read = np.lib.format.read_array_header_1_0 if header[6] == 1 else np.lib.format.read_array_header_2_0
+    with warnings.catch_warnings(action="ignore"):  # numpy warns of files that Python 2 wrote.
+        return read(file)
+
+
+def _text(array: Array, what: str) -> Array:
+    array = usable(array)
+    points = array.ravel().view(np.uint32)
+    if ((points > 0x10FFFF) | ((points >= 0xD800) & (points < 0xE000))).any():
+        raise InputError(f"{what} holds text that is not valid Unicode.")
+    return array.astype(object)

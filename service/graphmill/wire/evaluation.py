@@ -1,0 +1,173 @@
+"""Evaluations under /v1: from a JSON or multipart body to the engine's request, and from its result to a reply."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import graphmill_engine as gm
+from graphmill.wire import binary, json_text, schemas, tensors
+from graphmill_engine.errors import InputError, suggestion
+
+_PARTS = "request, graph, weights, state/KIND/NODE, and inputs/, lengths/, indices/, values/ or starts/ with a name"
+_BY_INPUT = ("inputs", "lengths", "indices", "values", "starts")
+
+
+@dataclasses.dataclass(slots=True)
+class Parsed:
+    """A request that is well formed, but has not yet been fitted to a graph."""
+
+    document: schemas.EvaluationRequest
+    graph: bytes | None
+    arrays: dict[str, tensors.Array]
+
+
+def parse(body: bytes, content_type: bytes, nesting: int, inline: bool) -> Parsed:
+    """Whatever is not multipart is JSON: `curl -d` calls its body a form, and many clients call it nothing."""
+    graph, arrays = None, {}
+    if content_type[:10].lower() == b"multipart/":
+        parts = binary.read_parts(body, content_type)
+        body = bytes(parts.pop("request", b""))
+        graph = bytes(parts.pop("graph")) if "graph" in parts else None
+        for name, content in parts.items():
+            if name != "weights" and not name.startswith((*(f"{kind}/" for kind in _BY_INPUT), "state/recurrent/")):
+                hint = suggestion(name, ["request", "graph", f"inputs/{name.rpartition('/')[2]}"])
+                raise InputError(f"The request has the unknown part {name[:80]!r}. Parts are {_PARTS}.{hint}")
+            arrays[name] = binary.read_npy(content, f"The part {name[:80]!r}")
+    value = json_text.loads(body, nesting) if body else {}
+    if not inline:
+        if graph is not None:
+            raise InputError("A stored model takes no 'graph'. Send a graph to /v1/evaluate.")
+        return Parsed(schemas.checked(schemas.EvaluationRequest, value), None, arrays)
+    if isinstance(value, dict) and "nodes" in value and "graph" not in value:
+        raise InputError('The body is a graph. Send it inside a request: {"graph": {...}, "inputs": {...}}.')
+    document = schemas.checked(schemas.GraphEvaluationRequest, value)
+    if (graph is None) == (document.graph is None):
+        raise InputError(
+            "The request needs one graph: graph JSON under the key 'graph', or a file in the part 'graph'."
+        )
+    if graph is None:
+        if not isinstance(document.graph, dict):
+            raise InputError(
+                "The request's graph should be an object in graph JSON. Nothing is fetched by name or URL."
+            )
+        graph = json.dumps(document.graph).encode()
+    return Parsed(document, graph, arrays)
+
+
+def decode(parsed: Parsed, graph: gm.Graph, defaults: gm.Options) -> gm.Request:
+    document = parsed.document
+    inputs = {
+        name: tensors.decode_value(value, graph.find(name), f"Input {name!r}")
+        for name, value in (document.inputs or {}).items()
+    }
+    if parsed.arrays:
+        _add_binary_inputs(inputs, parsed.arrays, graph)
+    request = gm.Request(inputs, document.outputs, options=with_options(defaults, document.options))
+    if document.reductions:
+        request.reductions = [_reduction(reduction) for reduction in document.reductions]
+    if gradients := document.gradients:
+        weights: Any = parsed.arrays.get("weights")
+        if gradients.weights is not None:
+            weights = tensors.decode_value(gradients.weights, graph.find(gradients.of), "The gradient's 'weights'")
+        elif weights is not None and "lengths/weights" in parsed.arrays:
+            weights = tensors.with_lengths(weights, parsed.arrays["lengths/weights"], "The part 'weights'")
+        request.gradients = gm.Gradients(gradients.of, gradients.wrt, weights)
+    elif "weights" in parsed.arrays:
+        raise InputError("The part 'weights' needs a request for 'gradients'.")
+    if document.state or parsed.arrays:
+        request.state = _state(document.state, parsed.arrays) or None
+    return request
+
+
+def with_options(defaults: gm.Options, options: schemas.Options | None) -> gm.Options:
+    return dataclasses.replace(defaults, **options.model_dump(exclude_none=True)) if options else defaults
+
+
+def size(result: gm.Result) -> int:
+    """The numbers in a result, which is what writing it costs."""
+    total = 0
+    for values in (result.outputs, result.reductions, result.gradients):
+        for value in values.values():
+            total += sum([np.size(item) + 8 for item in value]) if isinstance(value, list) else np.size(value)
+    return total
+
+
+def encode_json(result: gm.Result) -> bytes:
+    reply: dict[str, Any] = {
+        kind: {name: tensors.encode_value(value) for name, value in values.items()} for kind, values in _kinds(result)
+    }
+    if result.state:
+        reply["state"] = {
+            kind: {
+                node: int(value) if kind == "rngOffset" else tensors.encode_value(value)
+                for node, value in nodes.items()
+            }
+            for kind, nodes in result.state.items()
+        }
+    return json_text.dumps(reply)
+
+
+def encode_npz(result: gm.Result) -> memoryview:
+    arrays = {}
+    for kind, values in (*_kinds(result), *((f"state/{kind}", nodes) for kind, nodes in result.state.items())):
+        for name, value in values.items():
+            arrays[f"{kind}/{name}"], lengths = tensors.packed(value)
+            if lengths is not None:
+                arrays[f"lengths/{kind}/{name}"] = np.array(lengths, np.int64)
+    return binary.write_npz(arrays)
+
+
+def _kinds(result: gm.Result) -> Iterator[tuple[str, dict[str, Any]]]:
+    return zip(
+        ("outputs", "reductions", "gradients"), (result.outputs, result.reductions, result.gradients), strict=True
+    )
+
+
+def _reduction(reduction: schemas.Reduction) -> gm.Reduction:
+    axis = "all" if reduction.axis is None else reduction.axis
+    axes = tuple(axis) if isinstance(axis, list) else axis
+    return gm.Reduction(reduction.name, reduction.of, reduction.op, axes, reduction.keep_dimensions)
+
+
+def _add_binary_inputs(inputs: dict[str, Any], arrays: dict[str, tensors.Array], graph: gm.Graph) -> None:
+    by_input: dict[str, dict[str, tensors.Array]] = {}
+    for part, array in arrays.items():
+        kind, _, name = part.partition("/")
+        if kind in _BY_INPUT and not (part == "lengths/weights" and "weights" in arrays):
+            by_input.setdefault(name, {})[kind] = array
+    for name, parts in by_input.items():
+        what = f"Input {name[:80]!r}"
+        if (name in inputs) + ("inputs" in parts) + ("indices" in parts) > 1:
+            raise InputError(f"{what} is given twice.")
+        if "indices" in parts:
+            inputs[name] = tensors.sparse_rows(
+                parts["indices"], parts.get("values"), parts.get("starts"), graph.find(name), what
+            )
+        elif "values" in parts or "starts" in parts:
+            raise InputError(f"{what} has sparse values or row starts, but no part {f'indices/{name[:80]}'!r}.")
+        elif "inputs" in parts:
+            inputs[name] = parts["inputs"]
+        elif name not in inputs:
+            raise InputError(
+                f"{what} has lengths, but no value.{suggestion(name, [*inputs, *by_input.keys() - {name}])}"
+            )
+        if "lengths" in parts:
+            inputs[name] = tensors.with_lengths(inputs[name], parts["lengths"], what)
+
+
+def _state(given: schemas.InitialState | None, arrays: dict[str, tensors.Array]) -> dict[str, dict[str, Any]]:
+    state: dict[str, dict[str, Any]] = {}
+    if given and given.rng_offset is not None:
+        state["rngOffset"] = given.rng_offset
+    if given and given.recurrent is not None:
+        state["recurrent"] = {
+            node: tensors.decode_value(value, None, f"The state of {node[:80]!r}")
+            for node, value in given.recurrent.items()
+        }
+    for part, array in arrays.items():
+        if part.startswith("state/recurrent/"):
+            state.setdefault("recurrent", {})[part.removeprefix("state/recurrent/")] = array
+    return state

@@ -1,0 +1,292 @@
+"""Inference in the Open Inference Protocol: JSON, which the bytes of binary tensors may follow."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+import graphmill_engine as gm
+from graphmill.registry import ServedModel
+from graphmill.wire import binary, json_text, schemas, tensors
+from graphmill.wire.evaluation import with_options
+from graphmill.wire.inference_schemas import InferenceInput, InferenceRequest
+from graphmill.wire.tensors import Array
+from graphmill_engine.errors import InputError, UnsupportedError, listing
+
+_SPECIAL = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16", "string": "BYTES"}
+DTYPES = {_SPECIAL.get(name, name.upper()): dtype for name, dtype in tensors.DTYPES.items()}
+_DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
+_OPTIONS = frozenset(field.alias for field in schemas.Options.model_fields.values())
+_RNG_OFFSET = "rngOffset."
+LENGTHS = ".lengths"
+_INDICES = ".indices"
+
+
+@dataclasses.dataclass(slots=True)
+class Wanted:
+    """One tensor of the reply: the value of the variable `source`, or if `name` differs, its lengths."""
+
+    name: str
+    source: str
+    binary: bool
+    classes: int = 0
+
+
+@dataclasses.dataclass(slots=True)
+class Inference:
+    request: gm.Request
+    id: str | None = None
+    binary: bool = True
+    wanted: list[Wanted] | None = None
+    device: str | None = None
+    timeout: float | None = None
+    sequence_id: int | str | None = None
+    sequence_start: bool = False
+    sequence_end: bool = False
+
+
+def datatype_of(dtype: Any) -> str:
+    """A dtype that the protocol lacks goes as a wider one."""
+    if datatype := _DATATYPES.get(np.dtype(dtype)):
+        return datatype
+    if np.dtype(dtype).kind == "c":
+        raise UnsupportedError("The Open Inference Protocol has no complex numbers.")
+    return "BYTES" if np.dtype(dtype).kind in "US" else _DATATYPES[tensors.widened(np.zeros(0, dtype)).dtype]
+
+
+def full_shape(variable: gm.Variable) -> list[int]:
+    """The shape as it travels: the dynamic axes are one axis, and -1 is a size that may vary."""
+    if variable.shape is None:
+        return [-1]
+    return [-1] * bool(variable.dynamic_axes) + [-1 if size is None else size for size in variable.shape]
+
+
+def decode(body: bytes, json_length: bytes | None, graph: gm.Graph, defaults: gm.Options, nesting: int) -> Inference:
+    split = len(body)
+    if json_length is not None:
+        if not json_length.isdigit() or len(json_length) > 18 or int(json_length) > len(body):
+            raise InputError(
+                f"Inference-Header-Content-Length should be from 0 to the body's {len(body)} bytes, "
+                f"but is {json_length[:40].decode('latin-1')!r}."
+            )
+        split = int(json_length)
+        if split == 0:
+            return Inference(gm.Request(_raw_input(body, graph), options=defaults))
+    document = schemas.checked(InferenceRequest, json_text.loads(body[:split], nesting))
+    inputs: dict[str, Any] = {}
+    rest = memoryview(body)[split:]
+    for item in document.inputs:
+        if item.name in inputs:
+            raise InputError(f"Input {item.name[:80]!r} is given twice.")
+        inputs[item.name], rest = _input(item, rest)
+    if rest:
+        raise InputError(f"The body has {len(rest):,} bytes more than the inputs' binary_data_size values add up to.")
+    if any(name.endswith((LENGTHS, _INDICES)) for name in inputs):
+        _join_companions(inputs, graph)
+
+    inference = Inference(gm.Request(inputs, options=defaults), document.id, binary=False)
+    if document.parameters:
+        _apply_parameters(inference, document.parameters, graph, defaults)
+    if document.outputs:
+        inference.wanted = []
+        for output in document.outputs:
+            parameters = output.parameters or {}
+            source = output.name.removesuffix(LENGTHS) if _is_companion(output.name, LENGTHS, graph) else output.name
+            as_binary = _parameter(parameters, "binary_data", bool, inference.binary)
+            inference.wanted.append(
+                Wanted(output.name, source, as_binary, _parameter(parameters, "classification", int, 0))
+            )
+        inference.request.outputs = list(dict.fromkeys([wanted.source for wanted in inference.wanted]))
+    return inference
+
+
+def encode(inference: Inference, result: gm.Result, model: ServedModel) -> list[bytes | memoryview]:
+    """The reply's JSON, followed by the bytes of each binary output."""
+    wanted = inference.wanted or [Wanted(name, name, inference.binary) for name in result.outputs]
+    outputs: list[dict[str, Any]] = []
+    pieces: list[bytes | memoryview] = [b""]
+    listed = {item.name for item in wanted}
+
+    def add(name: str, array: Array, as_binary: bool) -> None:
+        datatype = datatype_of(array.dtype)
+        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
+        if as_binary:
+            pieces.append(_bytes_of(array, datatype))
+            output["parameters"] = {"binary_data_size": len(pieces[-1])}
+        else:
+            output["data"] = tensors.json_data(array)
+        outputs.append(output)
+
+    for item in {item.name: item for item in wanted}.values():
+        array, lengths = tensors.packed(result.outputs[item.source])
+        if item.name != item.source:
+            add(item.name, _lengths(item.source, array, lengths, model.graph), item.binary)
+            continue
+        add(item.name, _classes(item, array, model.graph) if item.classes else array, item.binary)
+        if lengths is not None and item.name + LENGTHS not in listed:
+            add(item.name + LENGTHS, np.array(lengths, np.int64), item.binary)
+
+    reply: dict[str, Any] = {"model_name": model.name, "model_version": str(model.version.number), "outputs": outputs}
+    if inference.id is not None:
+        reply["id"] = inference.id
+    if offsets := result.state.get("rngOffset"):
+        reply["parameters"] = {_RNG_OFFSET + node: int(offset) for node, offset in offsets.items()}
+    pieces[0] = json_text.dumps(reply)
+    return pieces
+
+
+def _input(item: InferenceInput, rest: memoryview) -> tuple[Array, memoryview]:
+    what = f"Input {item.name[:80]!r}"
+    dtype = DTYPES.get(item.datatype)
+    if dtype is None:
+        raise InputError(f"{what} has the unknown datatype {item.datatype[:40]!r}. Known: {listing(DTYPES, 20)}.")
+    size = _parameter(item.parameters, "binary_data_size", int, None) if item.parameters else None
+    if size is None:
+        if item.data is None:
+            raise InputError(f"{what} has neither 'data' nor a binary_data_size. Shared memory is not supported.")
+        data = _nulls_as_nan(item.data) if type(item.data) is list and dtype.kind in "fV" else item.data
+        return tensors.shaped(tensors.typed_array(data, dtype, what), item.shape, what), rest
+    if size > len(rest):
+        raise InputError(f"{what} has a binary_data_size of {size:,}, but only {len(rest):,} bytes are left for it.")
+    tensors.check_shape(item.shape, what)
+    if item.datatype == "BYTES":
+        return tensors.shaped(_read_strings(rest[:size], what), item.shape, what), rest[size:]
+    if size != (needed := math.prod(item.shape) * dtype.itemsize):
+        raise InputError(f"{what} is {item.datatype} {item.shape}, which needs {needed:,} bytes, but has {size:,}.")
+    return binary.usable(np.frombuffer(rest[:size], dtype).reshape(item.shape)), rest[size:]
+
+
+def _nulls_as_nan(data: list[Any]) -> list[Any]:
+    """KServe's client writes NaN as null. The depth of the lists has been checked."""
+    return [math.nan if item is None else _nulls_as_nan(item) if type(item) is list else item for item in data]
+
+
+def _raw_input(body: bytes, graph: gm.Graph) -> dict[str, Array]:
+    if len(graph.inputs) != 1:
+        raise InputError(f"A body without JSON is one tensor, but the model has {len(graph.inputs)} inputs.")
+    variable = graph.inputs[0]
+    name, shape = graph.key(variable), full_shape(variable)
+    if variable.dynamic_axes or (shape[:1] == [-1] and shape.count(-1) > 1):
+        shape[0] = 1
+    try:
+        return {name: binary.usable(np.frombuffer(body, variable.dtype).reshape(shape))}
+    except ValueError:
+        expected = f"{datatype_of(variable.dtype)} {shape}"
+        raise InputError(
+            f"Input {name!r} is {expected}, which a raw body of {len(body):,} bytes does not fit."
+        ) from None
+
+
+def _is_companion(name: str, suffix: str, graph: gm.Graph) -> bool:
+    """Whether the name is another's with a suffix, rather than a variable's own."""
+    if not name.endswith(suffix):
+        return False
+    try:
+        graph.find(name)
+    except InputError:
+        return True
+    return False
+
+
+def _join_companions(inputs: dict[str, Any], graph: gm.Graph) -> None:
+    for name in [name for name in inputs if _is_companion(name, _INDICES, graph)]:
+        base = name.removesuffix(_INDICES)
+        if base in inputs:
+            raise InputError(f"Input {base[:80]!r} is given twice.")
+        values, starts = inputs.pop(f"{base}.values", None), inputs.pop(f"{base}.starts", None)
+        inputs[base] = tensors.sparse_rows(inputs.pop(name), values, starts, graph.find(base), f"Input {base!r}")
+    for name in [name for name in inputs if _is_companion(name, LENGTHS, graph)]:
+        base = name.removesuffix(LENGTHS)
+        if base not in inputs:
+            raise InputError(f"The request has {name[:80]!r}, but no input {base[:80]!r}.")
+        inputs[base] = tensors.with_lengths(inputs[base], inputs.pop(name).ravel(), f"Input {base[:80]!r}")
+
+
+def _parameter(parameters: dict[str, Any], name: str, kind: type, default: Any) -> Any:
+    value = parameters.get(name)
+    if value is None:
+        return default
+    if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 1 << 64):
+        expected = {bool: "true or false", int: "an integer from 0 up", str: "a string"}[kind]
+        raise InputError(f"The parameter {name[:80]!r} should be {expected}, but is {repr(value)[:80]}.")
+    return value
+
+
+def _apply_parameters(inference: Inference, parameters: dict[str, Any], graph: gm.Graph, defaults: gm.Options) -> None:
+    request = inference.request
+    inference.binary = _parameter(parameters, "binary_data_output", bool, False)
+    if len(parameters) == 1 and "binary_data_output" in parameters:
+        return
+    inference.device = _parameter(parameters, "device", str, None)
+    inference.timeout = _parameter(parameters, "timeout", int, 0) / 1e6 or None
+    if options := {name: _parameter(parameters, name, bool, None) for name in parameters if name in _OPTIONS}:
+        request.options = with_options(defaults, schemas.Options.model_validate(options))
+    if nodes := [name for name in parameters if name.startswith(_RNG_OFFSET)]:
+        request.state = {
+            "rngOffset": {name[len(_RNG_OFFSET) :]: _parameter(parameters, name, int, 0) for name in nodes}
+        }
+
+    id_kind = str if isinstance(parameters.get("sequence_id"), str) else int
+    inference.sequence_id = _parameter(parameters, "sequence_id", id_kind, None) or None
+    inference.sequence_start = _parameter(parameters, "sequence_start", bool, False)
+    inference.sequence_end = _parameter(parameters, "sequence_end", bool, False)
+    if inference.sequence_id is None:
+        if inference.sequence_start or inference.sequence_end:
+            raise InputError("sequence_start and sequence_end need a sequence_id.")
+    elif len(str(inference.sequence_id)) > 256:
+        raise InputError("A sequence_id has at most 256 characters.")
+    else:
+        request.inputs = {name: _as_chunk(value, graph.find(name)) for name, value in request.inputs.items()}
+
+
+def _as_chunk(value: Any, variable: gm.Variable) -> Any:
+    """In a stream, rows without lengths are the next steps of one sequence."""
+    if isinstance(value, gm.Sequences) or not tensors.is_sequence(variable) or variable.shape is None:
+        return value
+    return gm.Sequences(value, np.array([len(value)])) if len(value.shape) == len(variable.shape) + 1 else value
+
+
+def _lengths(name: str, array: Array, lengths: list[int] | None, graph: gm.Graph) -> Array:
+    if lengths is not None:
+        return np.array(lengths, np.int64)
+    if not tensors.is_sequence(graph.find(name)):
+        raise InputError(f"{name!r} is not a sequence, so it has no lengths.")
+    return np.ones(len(array), np.int64)
+
+
+def _classes(wanted: Wanted, array: Array, graph: gm.Graph) -> Array:
+    """The largest entries of each sample, as "value:index"."""
+    if array.dtype.kind in "OUSc":
+        raise InputError(f"Classification needs real numbers, but {wanted.name!r} has none.")
+    variable = graph.find(wanted.source)
+    batched = bool(variable.dynamic_axes) or (array.ndim > 1 and full_shape(variable)[0] == -1)
+    rows = tensors.widened(array).reshape((len(array), math.prod(array.shape[1:])) if batched else (1, array.size))
+    # Inverting the bits reverses the order of integers without overflowing. NaN sorts last either way.
+    floating = rows.dtype.kind == "f"
+    order = np.argsort(-rows if floating else ~rows, axis=1, kind="stable")[:, : min(wanted.classes, rows.shape[1])]
+    values = np.take_along_axis(rows, order, axis=1)
+    pairs = zip(values.ravel().tolist(), order.ravel().tolist(), strict=True)
+    cells = np.array([f"{value:{'f' if floating else 'd'}}:{index}" for value, index in pairs], object)
+    return cells.reshape(order.shape) if batched else cells
+
+
+def _read_strings(content: memoryview, what: str) -> Array:
+    strings, position = [], 0
+    while position < len(content):
+        start = position + 4
+        position = start + int.from_bytes(content[position:start], "little")
+        if position > len(content):
+            raise InputError(f"{what} has a BYTES element that runs past its binary_data_size.")
+        try:
+            strings.append(str(content[start:position], "utf-8"))
+        except UnicodeDecodeError:
+            raise InputError(f"{what} has a BYTES element that is not UTF-8 text.") from None
+    return np.array(strings, object)
+
+
+def _bytes_of(array: Array, datatype: str) -> bytes | memoryview:
+    if datatype != "BYTES":
+        return array.astype(DTYPES[datatype], copy=False).ravel().view(np.uint8).data
+    cells = [cell if isinstance(cell, bytes) else str(cell).encode() for cell in array.ravel().tolist()]
+    return b"".join([len(cell).to_bytes(4, "little") + cell for cell in cells])

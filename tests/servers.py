@@ -1,0 +1,104 @@
+"""Real servers on loopback, for tests."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import uvicorn
+
+from graphmill.catalog import Catalog
+from graphmill.server import configure, listen
+from graphmill.settings import Settings
+from graphmill.web.app import create_app
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+COMMAND = [sys.executable, "-m", "graphmill"]
+# Making an SSL context takes longer than most tests do.
+_NO_TLS = httpx.create_ssl_context(verify=False)
+
+
+@dataclass
+class Server:
+    url: str
+    client: httpx.Client
+    store: Path
+    process: subprocess.Popen | None = None
+    log: Path | None = None
+
+    @property
+    def address(self):
+        return self.url.partition("://")[2]
+
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
+
+    def log_lines(self):
+        return [json.loads(line) for line in self.log.read_text().splitlines(keepends=True) if line.endswith("\n")]
+
+
+def connect(url):
+    return httpx.Client(base_url=url, timeout=60, verify=_NO_TLS, trust_env=False)
+
+
+def eventually(condition, seconds=30):
+    """Wait for a true value, and return it."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.01)
+    return value
+
+
+@contextmanager
+def start_server(folder, **settings):
+    """A server on a thread of this process, with its store in `folder`."""
+    settings = Settings(**{"port": 0, "store": folder / "store", "device": ["cpu"], "log_level": "error", **settings})
+    with tempfile.TemporaryDirectory() as scratch, listen(settings) as listener:
+        Catalog(settings, Path(scratch)).open()
+        server = uvicorn.Server(configure(settings, create_app(settings, Path(scratch))))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        url = f"{'https' if settings.tls_certificate else 'http'}://127.0.0.1:{listener.getsockname()[1]}"
+        thread.start()
+        try:
+            eventually(lambda: server.started)
+            with connect(url) as client:
+                yield Server(url, client, settings.store)
+        finally:
+            server.should_exit = True
+            thread.join(60)
+
+
+@contextmanager
+def spawn_server(folder, *flags, environment=None, **popen):
+    """`graphmill serve` as a process, with its store and its log in `folder`."""
+    store = folder / "store"
+    command = [*COMMAND, "serve", "--port", "0", "--store", store, "--device", "cpu", *flags]
+    with tempfile.NamedTemporaryFile(dir=folder, suffix=".log", delete=False) as log:
+        variables = {**os.environ, "TMPDIR": str(folder), **(environment or {})}
+        process = subprocess.Popen([str(word) for word in command], stderr=log, env=variables, **popen)
+    log = Path(log.name)
+
+    def announced():
+        assert process.poll() is None, log.read_text()
+        return log.read_text().partition("Serving on ")[2].partition('"')[0]
+
+    try:
+        url = eventually(announced, 60)
+        with connect(url) as client:
+            eventually(lambda: client.get("/v2/health/ready").status_code == 200)
+            yield Server(url, client, store, process, log)
+    finally:
+        process.terminate()
+        try:
+            process.wait(60)
+        finally:
+            process.kill()
