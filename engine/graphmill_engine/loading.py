@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from graphmill_engine.cntk.model_file import read_model
+from graphmill_engine.cntk.protobuf import is_dictionary
 from graphmill_engine.errors import ModelError
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.limits import Limits
+from graphmill_engine.onnx.wire import is_onnx
 
 
 def load(source: str | os.PathLike[str] | bytes | Mapping[str, Any], *, limits: Limits | None = None) -> Graph:
@@ -23,4 +26,10 @@ def load(source: str | os.PathLike[str] | bytes | Mapping[str, Any], *, limits: 
             source = path.read_bytes()
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot read {str(path)[:200]!r}: {getattr(error, 'strerror', error)}.") from None
+    if isinstance(source, bytes) and is_onnx(source):
+        from graphmill_engine.onnx.importer import load_onnx  # The onnx package is slow to import.
+
+        return load_onnx(source, path and path.parent, limits)
+    if isinstance(source, bytes) and is_dictionary(source):
+        return read_model(source, limits)
     raise ModelError("Expected a CNTK model, an ONNX model or graph JSON, but the content is none of these.")

@@ -3,6 +3,6 @@
 It knows no format and no back end. Importing the package registers all its ops.
 """
 
-from graphmill_engine.core import calls, elementwise, indexing, movement, products, reductions, sequences
+from graphmill_engine.core import calls, control, elementwise, indexing, movement, products, reductions, sequences
 
-__all__ = ["calls", "elementwise", "indexing", "movement", "products", "reductions", "sequences"]
+__all__ = ["calls", "control", "elementwise", "indexing", "movement", "products", "reductions", "sequences"]

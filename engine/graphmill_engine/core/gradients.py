@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from graphmill_engine.core import control
 from graphmill_engine.core.calls import RESULT
 from graphmill_engine.core.elementwise import is_float, select
 from graphmill_engine.core.movement import broadcast, full
@@ -52,6 +53,8 @@ def _walk_back(
         with made_for(node.origin):
             if node.op is SCAN:
                 collect(_through_scan(node, cotangents[node], reached, start_from_zeros))
+            elif node.op is RESULT and (through := control.GRADIENTS.get(node.inputs[0].op)):
+                collect(through(node, cotangents[node], reached, gradients))
             elif node.op is RESULT and node.inputs[0] in reached:
                 raise UnsupportedError(f"The node {node.origin!r} has no gradient.")
             elif node.op.gradient:

@@ -20,7 +20,7 @@ def _unmark(node: Node) -> Node | None:
 
 def _fold_small(node: Node) -> Node | None:
     """Later passes match on the values of scalars. Large constants wait for `fold_constants`."""
-    if not node.needs or node.dtype == SEVERAL or not all(need.is_constant for need in node.needs):
+    if not (node.needs and node.fixed) or node.dtype == SEVERAL or not all(need.is_constant for need in node.needs):
         return None
     if all(sizes.product(part.shape) <= SMALL for part in (node, *node.inputs)):
         return constant(evaluate(node), node.dtype)

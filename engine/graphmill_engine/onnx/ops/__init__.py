@@ -1,0 +1,31 @@
+"""Lowerings from ONNX ops to the core, by family. Importing the package registers them all."""
+
+from graphmill_engine.onnx.ops import (
+    arithmetic,
+    casts,
+    control,
+    detection,
+    indexing,
+    layers,
+    movement,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    signals,
+)
+
+__all__ = [
+    "arithmetic",
+    "casts",
+    "control",
+    "detection",
+    "indexing",
+    "layers",
+    "movement",
+    "products",
+    "recurrent",
+    "reductions",
+    "resampling",
+    "signals",
+]

@@ -1,0 +1,221 @@
+"""If, Loop and Scan; and sequences and optionals, which exist only while a model is being lowered."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphmill_engine.core import sizes
+from graphmill_engine.core.control import Iteration, branch, repeat
+from graphmill_engine.core.elementwise import cast, checked
+from graphmill_engine.core.indexing import gather
+from graphmill_engine.core.movement import concatenate, drop_axes, expand_axes, move_axis, reshape, slice_axis
+from graphmill_engine.core.node import BOOL, INT64, Node, Size, constant
+from graphmill_engine.core.reductions import flip
+from graphmill_engine.errors import ModelError, UnsupportedError
+from graphmill_engine.onnx.model import Subgraph
+from graphmill_engine.onnx.ops.movement import join, lengths_of, split_exactly
+from graphmill_engine.onnx.registry import Context, Empty, Value, op
+from graphmill_engine.onnx.shapes import axis_in, integers_of, known, scalar, settled, size_of
+
+Items = tuple[Node, ...]
+_FOR_EVER = 2**63 - 1
+
+
+def _tensors(values: Sequence[Value | None]) -> list[Node]:
+    found = [value for value in values if isinstance(value, Node)]
+    if len(found) < len(values):
+        raise UnsupportedError("Only tensors can pass through a loop, or a condition that is decided at run time.")
+    return found
+
+
+def _outer(context: Context) -> list[Node]:
+    values = map(context.scope.find, context.step.captures)
+    return [x for value in values for x in (value if isinstance(value, tuple) else [value]) if isinstance(x, Node)]
+
+
+def _flag(value: Node, name: str) -> Node:
+    return settled(cast(scalar(value, name), BOOL))
+
+
+@op("If")
+def conditional(condition: Node, *, then_branch: Subgraph, else_branch: Subgraph, context: Context) -> list[Any]:
+    condition = _flag(condition, "cond")
+    if (decided := known(condition)) is not None:
+        return context.scope.run(then_branch if decided else else_branch, ())
+    # A branch may make no sense for the shapes that the model declares, and then it must never be taken.
+    sides: dict[bool, list[Node]] = {}
+    for side, graph in (True, then_branch), (False, else_branch):
+        try:
+            sides[side] = _tensors(context.scope.run(graph, ()))
+        except ModelError as error:
+            if isinstance(error, UnsupportedError) or not (side or sides):
+                raise
+            reason = f"It takes a branch that cannot be evaluated: {error}"
+    if len(sides) == 2:
+        return branch(condition, sides[True], sides[False], _outer(context))
+    ((side, values),) = sides.items()
+    checks = sizes.require(condition if side else ~condition, reason.replace("{}", "{ }"))
+    return [checked(value, checks=checks) for value in values]
+
+
+@op("Loop")
+def loop(
+    most: Node | None = None, start: Node | None = None, *initials: Value, body: Subgraph, context: Context
+) -> list[Node]:
+    def advance(number: Node, carried: list[Node]) -> Iteration:
+        # The body gets its two flags in the shape that it declares: exporters often write [1].
+        ranks = (len(body.declared[name].shape or ()) for name in body.inputs[:2])
+        own = [reshape(x, (1,) * rank) for x, rank in zip((number, constant(True)), ranks, strict=True)]
+        proceed, *found = _tensors(context.scope.run(body, [*own, *carried]))
+        proceed = constant(True) if start is None else _flag(proceed, "the body's condition")
+        return Iteration(proceed, found[: len(carried)], found[len(carried) :])
+
+    count = _FOR_EVER if most is None else size_of(most, "M")
+    proceed = constant(True) if start is None else _flag(start, "cond")
+    return repeat(count, proceed, _tensors(initials), advance, _outer(context), context.scope.lowering.limits)
+
+
+def _scan(
+    context: Context, body: Subgraph, initials: Sequence[Node], inputs: Sequence[Node], outer: Sequence[Node]
+) -> list[Node]:
+    """Forwards along the first axis."""
+    checks: list[Node] = []
+    count = inputs[0].shape[0]
+    for x in inputs:
+        count = sizes.unify(count, x.shape[0], checks, "Cannot scan {} and {} steps together.", count, x.shape[0])
+    inputs = [checked(x, checks=checks) for x in inputs]
+
+    def advance(number: Node, carried: list[Node]) -> Iteration:
+        found = _tensors(context.scope.run(body, [*carried, *(gather(x, number) for x in inputs)]))
+        return Iteration(constant(True), found[: len(carried)], found[len(carried) :])
+
+    found = repeat(count, constant(True), initials, advance, [*outer, *inputs], context.scope.lowering.limits)
+    return found[: len(initials)] + [reshape(x, (count, *x.shape[1:])) for x in found[len(initials) :]]
+
+
+@op("Scan")
+def scan(
+    *operands: Node | None, body: Subgraph, num_scan_inputs: int, context: Context, **lists: Sequence[int]
+) -> list[Node]:
+    if context.opset < 9 and operands[0] is not None:
+        raise UnsupportedError("The sequence_lens of opset 8 are not supported.")
+    given = _tensors(operands[context.opset < 9 :])
+    if not 0 < num_scan_inputs <= len(given):
+        raise ModelError(f"Expected num_scan_inputs from 1 to {len(given)}, but got {num_scan_inputs}.")
+    carried = len(given) - num_scan_inputs
+
+    def settings(values: Sequence[Node], *names: str) -> Any:
+        return zip(values, *(lists.get(name) or [0] * len(values) for name in names), strict=True)
+
+    def scan_one(values: Sequence[Node]) -> list[Node]:
+        directions = "directions" if context.opset < 9 else "scan_input_directions"
+        inputs = []
+        for x, axis, backwards in settings(values[carried:], "scan_input_axes", directions):
+            x = move_axis(x, axis_in(axis, x.rank), 0)
+            inputs.append(flip(x, 0) if backwards else x)
+        found = _scan(context, body, values[:carried], inputs, _outer(context))
+        return found[:carried] + [
+            move_axis(flip(x, 0) if backwards else x, 0, axis_in(axis, x.rank))
+            for x, axis, backwards in settings(found[carried:], "scan_output_axes", "scan_output_directions")
+        ]
+
+    if context.opset >= 9:
+        return scan_one(given)
+
+    def advance(entry: Node, nothing: list[Node]) -> Iteration:
+        return Iteration(constant(True), (), scan_one([gather(x, entry) for x in given]))
+
+    # In opset 8 everything has a batch axis.
+    return repeat(
+        given[0].shape[0], constant(True), (), advance, _outer(context) + given, context.scope.lowering.limits
+    )
+
+
+def _position(position: Node, count: int, extra: int = 0) -> int:
+    (index,) = integers_of(scalar(position, "position"), "position")
+    if not -count <= index < count + extra:
+        raise ModelError(f"Expected a position from {-count} to {count + extra - 1}, but got {index}.")
+    return index + count if index < 0 else index
+
+
+@op("SequenceEmpty")
+def no_items(*, dtype: int = 0) -> Items:
+    return ()
+
+
+@op("SequenceConstruct")
+def items_of(*items: Node) -> Items:
+    return items
+
+
+@op("SequenceInsert")
+def insert_item(items: Items, item: Node, position: Node | None = None) -> Items:
+    index = len(items) if position is None else _position(position, len(items), 1)
+    return (*items[:index], item, *items[index:])
+
+
+@op("SequenceErase")
+def erase_item(items: Items, position: Node | None = None) -> Items:
+    index = _position(constant(-1) if position is None else position, len(items))
+    return items[:index] + items[index + 1 :]
+
+
+@op("SequenceAt")
+def item_at(items: Items, position: Node) -> Node:
+    if known(position) is None and len({item.shape for item in items}) == 1:
+        index = cast(scalar(position, "position"), INT64)
+        return gather(join_items(items, axis=0, new_axis=1), index + cast(index < 0, INT64) * len(items))
+    return items[_position(position, len(items))]
+
+
+@op("SequenceLength")
+def item_count(items: Items) -> Node:
+    return constant(len(items), INT64)
+
+
+@op("ConcatFromSequence")
+def join_items(items: Items, *, axis: int, new_axis: int) -> Node:
+    if not new_axis:
+        return join(*items, axis=axis)
+    axis = axis_in(axis, items[0].rank + 1)
+    return concatenate([expand_axes(item, [axis]) for item in items], axis)
+
+
+@op("SplitToSequence")
+def split_into_items(x: Node, split: Node | None = None, *, axis: int, keepdims: int, context: Context) -> Items:
+    axis = axis_in(axis, x.rank)
+    if split is not None and split.rank:
+        return tuple(split_exactly(x, axis, lengths_of(split)))
+    size = x.shape[axis]
+    each: Size = 1 if split is None else size_of(split, "split")
+    count = sizes.ceiling_divide(size, each) if isinstance(each, int) else sizes.exact_quotient(size, each)
+    if not isinstance(count, int):
+        raise UnsupportedError("A sequence's length must be known at load, but it depends on the model's inputs.")
+    context.scope.spend(count)
+    starts = [index * each for index in range(count)]
+    items = [slice_axis(x, axis, start, sizes.smaller(each, size - start)) for start in starts]
+    return tuple(items if keepdims or split is not None else (drop_axes(item, [axis]) for item in items))
+
+
+@op("SequenceMap")
+def map_items(*operands: Items | Node, body: Subgraph, context: Context) -> list[Items]:
+    count = len(operands[0])  # type: ignore[arg-type]
+    columns = [operand if isinstance(operand, tuple) else (operand,) * count for operand in operands]
+    rows = [_tensors(context.scope.run(body, row)) for row in zip(*columns, strict=True)]
+    return [tuple(row[index] for row in rows) for index in range(len(body.outputs))]
+
+
+@op("Optional")
+def optional(value: Value | None = None, *, type: Any = None) -> Value:
+    return Empty() if value is None else value
+
+
+@op("OptionalHasElement")
+def has_element(value: Value | None = None) -> Node:
+    return constant(value is not None and not isinstance(value, Empty))
+
+
+@op("OptionalGetElement")
+def get_element(value: Value) -> Value:
+    if isinstance(value, Empty):
+        raise ModelError("The optional value is empty.")
+    return value

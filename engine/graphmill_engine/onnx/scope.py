@@ -1,0 +1,141 @@
+"""Lowering nodes to the core: by a rule, or by expanding a function in place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from collections import ChainMap
+from dataclasses import dataclass, field, replace
+
+from graphmill_engine.core.node import Node, constant
+from graphmill_engine.errors import InputError, ModelError, UnsupportedError
+from graphmill_engine.graph.lowering import Lowering
+from graphmill_engine.graph.variables import Function
+from graphmill_engine.onnx import ops
+from graphmill_engine.onnx.model import Attribute, Declared, Model, Routine, Step, Subgraph
+from graphmill_engine.onnx.registry import RULES, Context, Value
+from graphmill_engine.onnx.schemas import find_schema
+from graphmill_engine.onnx.shapes import settled
+
+__all__ = ["Scope", "missing_ops", "ops"]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The values that a node can name, and the call that it is part of."""
+
+    model: Model
+    lowering: Lowering
+    function: Function
+    """The node of the main graph that all this is part of."""
+    opsets: Mapping[str, int]
+    declared: Mapping[str, Declared]
+    values: MutableMapping[str, Value]
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    depth: int = 0
+
+    def find(self, name: str) -> Value:
+        if name not in self.values:
+            raise ModelError(f"The value {name!r} is used, but nothing before that defines it.")
+        return self.values[name]
+
+    def spend(self, nodes: int) -> None:
+        """Count nodes that the file does not list one by one: a small model can expand into very many."""
+        notes = self.lowering.notes
+        notes[Scope] = notes.get(Scope, 0) + nodes
+        self.lowering.limits.check("nodes", notes[Scope], "The number of nodes in expanded functions and subgraphs")
+
+    def run(self, graph: Subgraph, arguments: Sequence[Value | None]) -> list[Value]:
+        """The outputs of a subgraph, which can see this scope's values."""
+        if len(arguments) != len(graph.inputs):
+            raise ModelError(f"Expected a subgraph with {len(arguments)} inputs, but it has {len(graph.inputs)}.")
+        scope = self._enter(graph, arguments, self.values)
+        return [scope.find(name) for name in graph.outputs]
+
+    def apply(self, step: Step, operands: Sequence[Value | None]) -> list[Value | None]:
+        """A value for each of the node's outputs; None for an omitted one."""
+        operands = list(operands)
+        while operands and operands[-1] is None:
+            operands.pop()
+        attributes = {
+            name: self.attributes[attribute.reference] if attribute.reference else attribute
+            for name, attribute in step.attributes.items()
+            if not attribute.reference or attribute.reference in self.attributes
+        }
+        results = self._results(step, operands, attributes)
+        results += [None] * (len(step.outputs) - len(results))
+        for name, result in zip(step.outputs, results, strict=False):
+            if name and result is None:
+                raise ModelError(f"With these inputs and attributes it has no output for {name!r}.")
+            if isinstance(result, Node):
+                self.lowering.limits.check("rank", result.rank, f"The rank of {name!r}")
+        return [settled(result) if isinstance(result, Node) else result for result in results[: len(step.outputs)]]
+
+    def _results(self, step: Step, operands: list[Value | None], given: dict[str, Attribute]) -> list[Value | None]:
+        if routine := self.model.routines.get((step.domain, step.op, step.overload)):
+            return self._call(routine, operands, given)
+        opset = self.opsets.get(step.domain, 0)
+        schema, rule = find_schema(step.domain, step.op, opset), RULES.get((step.domain, step.op))
+        if schema is None or not (rule or schema.has_body):
+            raise UnsupportedError(f"The op {step.op} is not supported.")
+        schema.check(operands, given, len(step.outputs))
+        attributes = schema.defaults | given
+        if rule is None:
+            return self._call(schema.routine(step, operands, attributes), operands, attributes)
+        arguments = {name: attribute.value for name, attribute in attributes.items()}
+        if rule.takes_context:
+            arguments["context"] = Context(step, opset, self)
+        try:
+            found = rule.lower(*operands, **arguments)
+        except (ValueError, IndexError, ArithmeticError) as error:
+            # Lowerings unpack shapes and zip per-axis lists strictly, rather than test each rank and length.
+            shapes = ", ".join(repr(list(map(_shown, x.shape))) for x in operands if isinstance(x, Node))
+            raise ModelError(f"Its attributes and its inputs, of shapes {shapes}, do not fit together.") from error
+        return found if isinstance(found, list) else [found]
+
+    def _call(self, routine: Routine, operands: list[Value | None], given: dict[str, Attribute]) -> list[Value | None]:
+        if len(operands) > len(routine.body.inputs):
+            raise ModelError(f"Expected at most {len(routine.body.inputs)} inputs, but got {len(operands)}.")
+        caller = replace(self, opsets={**self.opsets, **routine.opsets}, attributes={**routine.defaults, **given})
+        scope = caller._enter(routine.body, operands + [None] * (len(routine.body.inputs) - len(operands)), {})
+        return [scope.values.get(name) for name in routine.body.outputs]
+
+    def _enter(self, graph: Subgraph, arguments: Sequence[Value | None], outer: MutableMapping[str, Value]) -> Scope:
+        """Lower a body's nodes in a new scope."""
+        self.lowering.limits.check("nesting", self.depth + 1, "The depth of subgraphs and function calls")
+        self.spend(len(graph.steps) + 1)
+        values: dict[str, Value] = {name: constant(array) for name, array in graph.initializers.items()}
+        values.update(zip(graph.inputs, arguments, strict=True))  # type: ignore[arg-type]
+        scope = replace(self, values=ChainMap(values, outer), declared=graph.declared, depth=self.depth + 1)
+        for step in graph.steps:
+            try:
+                results = scope.apply(step, [scope.find(name) if name else None for name in step.inputs])
+            except (ModelError, InputError) as error:
+                kind = type(error) if isinstance(error, ModelError) else ModelError
+                raise kind(f"in {step.label!r} ({step.op}): {error}") from error.__cause__
+            values.update((name, x) for name, x in zip(step.outputs, results, strict=True) if name and x is not None)
+        return scope
+
+
+def _shown(size: object) -> int | None:
+    return size if isinstance(size, int) else None
+
+
+def missing_ops(model: Model) -> list[str]:
+    """Every op that the model uses and that cannot be lowered."""
+    missing: dict[str, None] = {}
+    pending, seen = [(model.graph, model.opsets)], set()
+    while pending:
+        graph, opsets = pending.pop()
+        for step in graph.steps:
+            pending += [(subgraph, opsets) for subgraph in step.subgraphs]
+            if routine := model.routines.get((step.domain, step.op, step.overload)):
+                if routine not in seen:
+                    seen.add(routine)
+                    pending.append((routine.body, {**opsets, **routine.opsets}))
+                continue
+            opset, known = opsets.get(step.domain, 0), (step.domain, step.op) in RULES
+            schema = find_schema(step.domain, step.op, opset)
+            if schema is None or not (known or schema.has_body):
+                name = f"{step.domain}.{step.op}".lstrip(".")[:80]
+                missing[f"{name} (in opset {opset})" if known else name] = None
+    return sorted(missing)
