@@ -82,6 +82,7 @@ def declare(
     outputs: str = "output",
     count_outputs: Callable[[int, Mapping[str, Any]], int] | None = None,
     lower_cycle: Callable[[Lowering, Sequence[Function]], None] | None = None,
+    prepare: Callable[[Lowering, Function], None] | None = None,
 ) -> Callable[[Rule], Rule]:
     """Declare the op that the decorated `rule(call, *operand_tensors)` lowers. Names are separated by spaces."""
 
@@ -92,7 +93,7 @@ def declare(
 
         assert name not in DECLARATIONS, f"{name} is declared twice."
         by_name = {attribute.name: attribute for attribute in attributes}
-        definition = Definition(lower, lower_cycle)
+        definition = Definition(lower, lower_cycle, prepare)
         DECLARATIONS[name] = Declaration(
             name, doc, tuple(operands.split()), by_name, tuple(outputs.split()), definition, count_outputs
         )

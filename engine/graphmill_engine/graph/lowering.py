@@ -63,6 +63,9 @@ class Lowering:
     _dimensions: dict[str, Node] = field(default_factory=dict)
 
     def lower(self, components: Iterable[list[Function]]) -> None:
+        for function in self.functions:
+            if function.definition.prepare:
+                function.definition.prepare(self, function)
         for component in components:
             try:
                 if is_cycle(component):
@@ -133,12 +136,14 @@ class Lowering:
         self.states.append(State(kind, variable, current, initial))
         return self.states[-1]
 
+    def initial_value(self, variable: Variable) -> Any:
+        """A parameter's or constant's array."""
+        return variable.redraw(1) if self.mode.constant_seed and variable.redraw else variable.value
+
     def _leaf(self, variable: Variable) -> Tensor:
         self.limits.check("rank", len(variable.shape or ()), f"The rank of {variable.label!r}")
         if variable.kind in ("parameter", "constant"):
-            value = variable.redraw(1) if self.mode.constant_seed and variable.redraw else variable.value
-            assert value is not None
-            return Tensor(constant(value))
+            return Tensor(constant(self.initial_value(variable)))
         if variable.shape is None:
             raise ModelError(f"The input {variable.label!r} has no declared shape, not even a rank.")
         names = variable.dimension_names or (None,) * len(variable.shape)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from graphmill_engine.graph.operators import Arithmetic
 from graphmill_engine.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ Kind = Literal["input", "parameter", "constant", "placeholder", "output"]
 
 
 @dataclass(eq=False, repr=False)
-class Variable:
+class Variable(Arithmetic):
     """An input, parameter, constant, placeholder, or the output of its `owner`.
 
     `shape` is that of one sample, in numpy order, with None for a free dimension. An output's shape, dtype and
@@ -58,14 +59,16 @@ class Definition:
 
     `lower(lowering, function, operands)` gives a tensor for each output; an omitted operand is None.
     `lower_cycle(lowering, functions)`, on an op that may close a cycle, lowers all the functions in one.
+    `prepare(lowering, function)` runs before anything is lowered, for an op that changes what its operands mean.
     """
 
     lower: Callable[[Lowering, Function, Sequence[Any]], Sequence[Tensor]]
     lower_cycle: Callable[[Lowering, Sequence[Function]], None] | None = None
+    prepare: Callable[[Lowering, Function], None] | None = None
 
 
 @dataclass(eq=False, repr=False)
-class Function:
+class Function(Arithmetic):
     """A node of the user's graph. It can stand wherever a variable can, and means its first output."""
 
     op: str

@@ -1,0 +1,31 @@
+"""CNTK's ops: each one's declaration and its lowering to the core, by family. Importing this declares them all."""
+
+from graphmill_engine.cntk.ops import (
+    convolution,
+    custom,
+    elementwise,
+    images,
+    losses,
+    products,
+    recurrence,
+    reductions,
+    rnn_stack,
+    sequences,
+    shapes,
+    stateful,
+)
+
+__all__ = [
+    "convolution",
+    "custom",
+    "elementwise",
+    "images",
+    "losses",
+    "products",
+    "recurrence",
+    "reductions",
+    "rnn_stack",
+    "sequences",
+    "shapes",
+    "stateful",
+]
