@@ -1,5 +1,8 @@
 """Load CNTK, ONNX and JSON tensor graphs, and evaluate them."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from graphmill_engine.errors import (
     BusyError,
     CancelledError,
@@ -15,9 +18,13 @@ from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.variables import Function, Variable
 from graphmill_engine.limits import Cancellation, Limits
 from graphmill_engine.loading import load
+from graphmill_engine.pool import Pool
 from graphmill_engine.program import Program, compile
 from graphmill_engine.request import Gradients, Options, Reduction, Request, Result, Sequences
 from graphmill_engine.sparse import Sparse
+
+if TYPE_CHECKING:
+    from graphmill_engine import data as data
 
 __all__ = [
     "BusyError",
@@ -34,6 +41,7 @@ __all__ = [
     "Limits",
     "ModelError",
     "Options",
+    "Pool",
     "Program",
     "Reduction",
     "Request",
@@ -45,3 +53,10 @@ __all__ = [
     "compile",
     "load",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`data` loads when it is first used."""
+    if name == "data":
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

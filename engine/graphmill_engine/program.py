@@ -90,7 +90,7 @@ class Program:
     def memory(self) -> int:
         """The bytes that it holds between runs: weights, their prepared forms, and buffers."""
         weights = sum(variable.value.nbytes for variable in self.graph.variables if variable.value is not None)
-        return weights + self._backend.constants.memory + sum(plan.held_bytes for plan in list(self._plans.values()))
+        return weights + self._backend.memory + sum(plan.held_bytes for plan in list(self._plans.values()))
 
     def _usual_plan(self, outputs: Sequence[str] | None) -> Plan:
         query = Query(self.graph, Question((), _strings(outputs), (), None, (), False, self.options))
@@ -111,9 +111,10 @@ class Program:
     def _prepare(self, request: Request) -> _Prepared:
         wanted = request.gradients
         gradient = (wanted.of, _strings(wanted.wrt), wanted.weights is not None) if wanted else (None, (), False)
-        key = (tuple(request.inputs), _strings(request.outputs), tuple(request.reductions), *gradient, request.options)
-        if (prepared := self._prepared.get(key)) is None:
-            prepared = _Prepared(Query(self.graph, Question(*key[:-1], request.options or self.options)))  # type: ignore[arg-type]
+        asked = (tuple(request.inputs), _strings(request.outputs), tuple(request.reductions), *gradient)
+        streaming = request.state is not None and "recurrent" in request.state
+        if (prepared := self._prepared.get(key := (asked, request.options, streaming))) is None:
+            prepared = _Prepared(Query(self.graph, Question(*asked, request.options or self.options, streaming)))
             _remember(self._prepared, key, prepared)
         return prepared
 
@@ -135,13 +136,23 @@ class Program:
         return target.result(self._backend.execute(plan, [bound[node] for node in target.parameters], run))
 
     def _bind_state(self, query: Query, given: Mapping[str, Mapping[str, Any]], bound: Bound) -> None:
-        values = {(kind, self.graph.find(text)): value for kind in given for text, value in given[kind].items()}
+        # An op that is a recurrence by itself keeps its state in variables that are not the graph's.
+        hidden = {state.variable.uid: state.variable for state in query.lowering.states}
+        find = self.graph.find
+        values = {
+            (kind, hidden.get(text) or find(text)): value for kind in given for text, value in given[kind].items()
+        }
         known = {(state.kind, state.variable) for state in query.lowering.states}
         for kind, variable in values:
             if (kind, variable) not in known and given is not self._state:
                 holders = listing(self.graph.key(holder) for other, holder in known if other == kind)
                 raise InputError(f"{variable.label!r} has no state of the kind {kind!r}. These have: {holders}.")
         for state, slot in query.states.items():
+            if state.kind == "recurrent" and given["recurrent"] and (state.kind, state.variable) not in values:
+                raise InputError(
+                    f"The recurrent state lacks {self.graph.key(state.variable)!r}. Pass back all that the chunk "
+                    "before returned, and ask for the same outputs in every chunk."
+                )
             slot.bind(values.get((state.kind, state.variable), state.initial), bound)
 
     def _plan(self, target: Target, options: Options, cancellation: Cancellation | None) -> Plan:

@@ -19,6 +19,7 @@ from graphmill_engine.graph.lowering import Mode
 from graphmill_engine.graph.reductions import reduce_tensor
 from graphmill_engine.graph.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.variables import Variable
+from graphmill_engine.passes.causality import require_causal
 from graphmill_engine.passes.cleanup import clean_up
 from graphmill_engine.request import Options, Reduction, Result
 
@@ -33,6 +34,7 @@ class Question(NamedTuple):
     wrt: tuple[str, ...]
     weighted: bool
     options: Options
+    streaming: bool = False
 
 
 class _Answer(NamedTuple):
@@ -80,7 +82,10 @@ class Query:
         reduced = [graph.find(reduction.of) for reduction in question.reductions]
         if len({reduction.name for reduction in question.reductions}) < len(reduced):
             raise InputError("Two reductions have the same name.")
-        mode = Mode(options.training, options.force_constant_random_seed, frozenset(self._wrt.values()))
+        if question.streaming:
+            self._require_streamable()
+        probed = frozenset(self._wrt.values())
+        mode = Mode(options.training, options.force_constant_random_seed, probed, question.streaming)
         self.lowering = graph._lowered(mode)
         asked = [*self._outputs.values(), *reduced, *self._wrt.values(), *([self._of] if self._of else [])]
         for variable in asked:
@@ -93,9 +98,15 @@ class Query:
         self.states = {
             state: Slot(f"State {state.kind} of {state.variable.label!r}", Tensor(state.current))
             for state in self.lowering.states
-            if state.variable in needed or state.writer in functions
+            if state.variable in needed or (state.writer or state.variable.owner) in functions
         }
         self._updated = [state for state in self.states if (state.writer or state.variable.owner) in functions]
+
+    def _require_streamable(self) -> None:
+        if self._of is not None:
+            raise InputError("Gradients need whole sequences, so they cannot be asked for with recurrent state.")
+        whole = Query(self.graph, self.question._replace(streaming=False))
+        require_causal([slot.tensor for slot in whole.slots], [(key, tensor) for _, key, tensor in whole.tensors()])
 
     def sources(self) -> list[str | None]:
         """For each slot, its key among the inputs; None for an input that is left at its default."""
@@ -144,8 +155,12 @@ class Query:
                 raise _ambiguous(slot)
         return Target(parameters, outputs, answers)
 
+    def tensors(self) -> list[tuple[str, str, Tensor]]:
+        """Everything in the result, with its section and key."""
+        return self._tensors(set(), False)
+
     def acts_along(self, axis: SequenceAxis) -> bool:
-        return axis.packing.lengths in in_order(tensor.node for _, _, tensor in self._tensors(set(), False))
+        return axis.packing.lengths in in_order(tensor.node for _, _, tensor in self.tensors())
 
     def _tensors(self, plain: set[SequenceAxis | None], plain_weights: bool) -> list[tuple[str, str, Tensor]]:
         found = [("outputs", key, self.lowering.tensor(variable)) for key, variable in self._outputs.items()]

@@ -1,5 +1,7 @@
 """Back ends turn core graphs into plans. `reference` is the plain one that the others are tested against."""
 
+import re
+
 from graphmill_engine.backends.reference import Backend
 from graphmill_engine.errors import DeviceError, suggestion
 
@@ -9,5 +11,10 @@ def open_backend(device: str, threads: int | None) -> Backend:
         raise DeviceError(f"Expected at least 1 thread, but got {threads}.")
     if device in ("numpy", "cpu"):
         return Backend()
+    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device):
+        from graphmill_engine.backends.cuda.backend import CudaBackend
+        from graphmill_engine.backends.cuda.cards import open_card
+
+        return CudaBackend(open_card(int(match[1] or 0)))
     hint = suggestion(device, ["cpu", "numpy", "cuda:0"])
     raise DeviceError(f"Expected the device 'cpu', 'numpy' or 'cuda:N', but got {device!r}.{hint}")

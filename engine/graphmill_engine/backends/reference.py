@@ -117,6 +117,11 @@ class Backend:
     def __init__(self) -> None:
         self.constants = ConstantFolder()
 
+    @property
+    def memory(self) -> int:
+        """The bytes that it holds between runs, besides its plans' own."""
+        return self.constants.memory
+
     def plan(self, parameters: Sequence[Node], outputs: Sequence[Node], compilation: Compilation) -> Plan:
         """A plan that computes the outputs from values for the placeholders `parameters`."""
         outputs = self.optimise(outputs, compilation)

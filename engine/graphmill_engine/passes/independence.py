@@ -7,11 +7,11 @@ fact that relates its value for the whole to its values for the parts. An op wit
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import Body
-from graphmill_engine.core.node import Node, Size, as_node, nodes_in
+from graphmill_engine.core.node import INT64, Node, Size, as_node, nodes_in
 from graphmill_engine.core.sequences import _locate_rows
 from graphmill_engine.core.walk import in_order
 
@@ -25,8 +25,10 @@ class Whole(Enum):
     """Some other function of the sizes alone. Only a check may use it."""
     CHECKED = auto()
     """A check that passes for the whole only if it would for every part."""
-    LOCATED = auto()
-    """The bookkeeping of a packing whose sequences each lie within one part."""
+    CALLED = auto()
+    """A host call that treats each sequence alone, on sequences that each lie within one part."""
+    LATEST = auto()
+    """The value for the last part."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,19 @@ class Mixed:
 
 
 Fact: TypeAlias = Whole | Joined | Mixed
-SHARED, COUNT, SIZES, CHECKED, LOCATED = Whole
+SHARED, COUNT, SIZES, CHECKED, CALLED, LATEST = Whole
+
+MOST_ROWS = 1 << 24
+"""The facts hold for a whole with fewer rows than this, since a float32 may hold a row's position."""
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_PER_SEQUENCE: set[object] = {_locate_rows}
+
+
+def per_sequence(function: _Function) -> _Function:
+    """Declare that a host function treats each sequence alone, and returns arrays in the sequences' order."""
+    _PER_SEQUENCE.add(function)
+    return function
 
 
 class Proof:
@@ -83,11 +97,10 @@ class Proof:
             return self.facts[node.inputs[0]]
         if name == "require":
             return self._require(node)
-        if name in ("polynomial", "distinct") and self._is_count(node):
+        if self._is_count(node):
             return COUNT
-        if name == "host" and node["function"] is _locate_rows:
-            lengths, rows = node.inputs[0], dict(node["parameters"])["rows"]
-            return LOCATED if self.facts[lengths] == Joined(0) and self.of(rows) is COUNT else None
+        if name == "host" and node["function"] in _PER_SEQUENCE:
+            return CALLED if all(self.facts[x] == Joined(0) for x in node.inputs) else None
         counted = [axis for axis, size in enumerate(node.shape) if self.of(size) is not SHARED]
         if not counted:
             from_sizes = all(fact in (SHARED, COUNT, SIZES, CHECKED) for fact in known)
@@ -114,7 +127,12 @@ class Proof:
         return CHECKED if fact in (SHARED, SIZES) or (isinstance(fact, Joined) and fact.offset is None) else None
 
     def _is_count(self, node: Node) -> bool:
-        terms = [node.inputs] if node.op.name == "distinct" else list(sizes.terms_of(node))
+        name = node.op.name
+        if name == "reduce" and node["kind"] == "sum" and node.dtype == INT64 and node.shape == (1,):
+            return self.facts[node.inputs[0]] == Joined(0)  # Such as the rows that some lengths add up to.
+        if name not in ("polynomial", "distinct", "reshape") or node.shape:
+            return False
+        terms = list(sizes.terms_of(node)) if name == "polynomial" else [node.inputs]
         return all([self.facts[size] for size in term if self.facts[size] is not SHARED] == [COUNT] for term in terms)
 
 
@@ -136,6 +154,9 @@ def _elementwise(proof: Proof, node: Node, axis: int) -> Joined | None:
     name, facts = node.op.name, [proof.joined(operand) or Joined(axis) for operand in node.inputs]
     if all(fact.offset is None for fact in facts):
         return Joined(axis)
+    if name in ("cast", "rint", "floor") and node.dtype.itemsize >= 4:
+        # CNTK hands positions around as floats, where a user's arithmetic can reach them.
+        return Joined(axis, facts[0].offset)
     if len(facts) < 2 or (name == "select" and facts[0].offset is not None):
         return None
     left, right = facts[-2:]
@@ -160,8 +181,10 @@ def _iota(proof: Proof, node: Node, axis: int) -> Joined:
 
 def _located(proof: Proof, node: Node, axis: int) -> Joined | None:
     (call,) = node.inputs
-    if proof.facts[call] is not LOCATED:
+    if proof.facts[call] is not CALLED:
         return None
+    if call["function"] is not _locate_rows:
+        return Joined(0)
     starts_then_owners = dict(call["parameters"])["rows"], call.inputs[0].shape[0]
     return Joined(0, starts_then_owners[node["index"]], packed=True) if node["index"] < 2 else Joined(0)
 

@@ -17,7 +17,7 @@ from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import BROADCAST, RESHAPE, broadcast, iota, pad_axis, reshape
 from graphmill_engine.core.node import FLOAT32, DType, Node, Shape, as_node, constant, is_scalar, placeholder
 from graphmill_engine.core.sequences import Recurrence, per_row, shift, state
-from graphmill_engine.errors import ModelError, UnavailableError, UnsupportedError, listing
+from graphmill_engine.errors import ModelError, UnavailableError, listing
 from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.variables import Function, Variable
@@ -72,10 +72,10 @@ class _Edge:
 
     def _streamed(self) -> Node:
         if self.reverse:
-            raise UnsupportedError("It looks ahead, so a sequence cannot be streamed through it in chunks.")
+            raise UnavailableError("It looks ahead, so a sequence cannot be streamed through it in chunks.")
         batch, shape = self.packing.batch, self.like.sample_shape
         if not all(isinstance(size, int) for size in shape):
-            raise UnsupportedError("Its state has a free dimension, so it cannot be streamed.")
+            raise UnavailableError("Its state has a free dimension, so it cannot be streamed.")
         kept = shape if self.offset == 1 else (self.offset, *shape)
         given = sizes.symbol()
         nothing = np.zeros((0, *kept), self.like.node.dtype)  # type: ignore[arg-type]

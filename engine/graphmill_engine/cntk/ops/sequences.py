@@ -27,6 +27,7 @@ from graphmill_engine.core.sequences import Packing, check_lengths
 from graphmill_engine.errors import InputError, ModelError
 from graphmill_engine.graph.tensor import SequenceAxis, Tensor
 from graphmill_engine.limits import Limits
+from graphmill_engine.passes.independence import per_sequence
 
 
 def _parse_dynamic_axes(value: Any) -> tuple[str, ...]:
@@ -62,6 +63,7 @@ def _scalars(x: Tensor, what: str) -> Node:
     return reshape_samples(x, ())
 
 
+@per_sequence
 def _repeat_steps(condition: Array, lengths: Array, limits: Limits, single: bool) -> tuple[Array, Array]:
     """The steps that Where yields, and how many for each sequence."""
     check_lengths(lengths, len(condition))

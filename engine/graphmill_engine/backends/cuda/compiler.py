@@ -1,0 +1,74 @@
+"""From CUDA C to functions that can be launched.
+
+This calls NVRTC itself: CuPy's RawKernel would flush subnormal numbers to zero, and needs a card to compile.
+"""
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from importlib.resources import files
+from typing import Any
+
+THREADS = 256
+"""The threads in every block of every kernel."""
+
+PRELUDE = files(__package__).joinpath("prelude.cuh").read_text(encoding="ascii")
+_KERNELS_PER_MODULE = 24
+
+
+class Kernel:
+    """A kernel's source, and its function once it is loaded.
+
+    Every parameter is a pointer or a `long long`, so that all arguments can be passed as Python integers.
+    """
+
+    def __init__(self, parameters: Iterable[str], body: str) -> None:
+        rest = f"({', '.join(parameters)}) {{\n{body}\n}}\n"
+        self.name = "kernel_" + hashlib.sha256(rest.encode()).hexdigest()[:24]
+        self.source = f'extern "C" __global__ void __launch_bounds__({THREADS}) {self.name}{rest}'
+        self.function: Any = None
+
+
+def compile_source(nvrtc: Any, source: str, capability: int) -> bytes:
+    """A cubin for this compute capability, or PTX for the driver to finish if the card is newer than NVRTC."""
+    supported = [known for known in nvrtc.getSupportedArchs() if known <= capability]
+    if not supported:
+        raise RuntimeError(f"This version of CUDA cannot compile for compute capability {capability / 10}.")
+    exact = capability in supported
+    target = f"sm_{capability}" if exact else f"compute_{max(supported)}"
+    program = nvrtc.createProgram(source, "graphmill.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, (f"--gpu-architecture={target}", "--std=c++17"))
+        return nvrtc.getCUBIN(program) if exact else nvrtc.getPTX(program)  # type: ignore[no-any-return]
+    except nvrtc.NVRTCError:
+        raise RuntimeError(f"A generated kernel does not compile: {nvrtc.getProgramLog(program)[:2000]}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+class Compiler:
+    """Loads kernels onto one card. Programs that generate the same kernel share it while any of them lives."""
+
+    def __init__(self, cupy: Any, capability: int) -> None:
+        self._cuda, self._capability = cupy.cuda, capability
+        self._kernels: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def kernel(self, parameters: Iterable[str], body: str) -> Kernel:
+        kernel = Kernel(parameters, body)
+        with self._lock:
+            return self._kernels.setdefault(kernel.name, kernel)
+
+    def load(self, kernels: Iterable[Kernel], check: Callable[[], None] = lambda: None) -> None:
+        """Compile those that are new, many to a module. The card must be current. `check` may raise, to stop early."""
+        new = [kernel for kernel in dict.fromkeys(kernels) if kernel.function is None]
+        for start in range(0, len(new), _KERNELS_PER_MODULE):
+            check()
+            part = new[start : start + _KERNELS_PER_MODULE]
+            source = "\n".join([PRELUDE, *(kernel.source for kernel in part)])
+            module = self._cuda.Module()
+            module.load(compile_source(self._cuda.nvrtc, source, self._capability))
+            for kernel in part:
+                # A recording may hold the function that a racing thread loaded first, so that one stays.
+                kernel.function = kernel.function or module.get_function(kernel.name)

@@ -1,0 +1,125 @@
+// What the generated kernels call. The semantics are numpy's. It includes no header, so NVRTC alone compiles it.
+
+#define INLINE __device__ __forceinline__
+#define THREADS 256
+typedef unsigned long long bits64;
+
+// A float16 is stored as its bits and computed on as a float.
+#ifdef __CUDACC_RTC__
+INLINE float from_half(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+INLINE unsigned short to_half(double value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(value));
+  return bits;
+}
+INLINE unsigned short to_half(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
+
+template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> INLINE T smaller(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> INLINE T sign_of(T a) { return a > T(0) ? T(1) : a < T(0) ? T(-1) : a == T(0) ? T(0) : a; }
+
+template <class T> INLINE T sigmoid(T a) {
+  const T small = exp(-fabs(a));
+  return (a >= T(0) ? T(1) : small) / (T(1) + small);
+}
+
+template <class T> INLINE T float_remainder(T a, T b) {
+  const T rest = fmod(a, b);
+  if (rest == T(0)) return copysign(T(0), b);
+  return (rest < T(0)) != (b < T(0)) ? rest + b : rest;
+}
+
+template <class T> INLINE T float_floor_divide(T a, T b) {
+  if (b == T(0)) return a / b;
+  const T rest = fmod(a, b);
+  const T quotient = (a - rest) / b - T(rest != T(0) && (rest < T(0)) != (b < T(0)));
+  return quotient == T(0) ? copysign(T(0), a / b) : rint(quotient);
+}
+
+// Dividing the most negative integer by -1 overflows, so that divisor is taken apart.
+template <class T> INLINE bool is_minus_one(T b) { return T(-1) < T(0) && b == T(-1); }
+
+template <class T> INLINE T integer_remainder(T a, T b) {
+  if (b == T(0) || is_minus_one(b)) return T(0);
+  const T rest = a % b;
+  return rest != T(0) && (rest < T(0)) != (b < T(0)) ? T(rest + b) : rest;
+}
+
+template <class T> INLINE T integer_floor_divide(T a, T b) {
+  if (b == T(0)) return T(0);
+  if (is_minus_one(b)) return T(bits64(0) - bits64(a));
+  return T(a / b - (a % b != T(0) && (a < T(0)) != (b < T(0))));
+}
+
+template <class T> INLINE T integer_power(T a, T b) {
+  if (b < T(0)) return a == T(1) || is_minus_one(a) ? (b & T(1) ? a : T(1)) : T(0);
+  bits64 result = 1, square = bits64(a);
+  for (bits64 rest = bits64(b); rest; rest >>= 1, square *= square)
+    if (rest & 1) result *= square;
+  return T(result);
+}
+
+template <class T> INLINE T shift_left(T a, T b) { return bits64(b) < 8 * sizeof(T) ? T(bits64(a) << b) : T(0); }
+template <class T> INLINE T shift_right(T a, T b) {
+  return bits64(b) < 8 * sizeof(T) ? T(a >> b) : a < T(0) ? T(-1) : T(0);
+}
+
+// Only the first failure of a run is kept: which check it was, and two numbers for its message.
+INLINE void report(bits64* errors, long long check, long long first, long long second) {
+  if (atomicCAS(errors, bits64(0), bits64(check)) == 0) {
+    errors[1] = bits64(first);
+    errors[2] = bits64(second);
+  }
+}
+
+// The ways to combine two values. A `Best` whose place is negative stands for no element at all.
+template <class T> struct Best {
+  T value;
+  long long place;
+};
+struct Sum {
+  template <class T> static INLINE T of(T a, T b) { return T(a + b); }
+};
+struct Prod {
+  template <class T> static INLINE T of(T a, T b) { return T(a * b); }
+};
+struct Max {
+  template <class T> static INLINE T of(T a, T b) { return larger(a, b); }
+};
+struct Min {
+  template <class T> static INLINE T of(T a, T b) { return smaller(a, b); }
+};
+template <bool largest> struct Arg {
+  template <class T> static INLINE Best<T> of(Best<T> a, Best<T> b) {
+    if (a.place < 0 || b.place < 0) return a.place < 0 ? b : a;
+    const bool a_is_nan = a.value != a.value, b_is_nan = b.value != b.value;
+    if (a_is_nan != b_is_nan) return a_is_nan ? a : b;
+    if (a_is_nan || a.value == b.value) return a.place < b.place ? a : b;
+    return (a.value > b.value) == largest ? a : b;
+  }
+};
+
+// A block is divided into teams of `team` threads (a power of two), whose members lie `stride` apart. This gives
+// each thread its team's combined value, in a fixed order. Every thread of the block must call it.
+template <class How, class T> INLINE T combine(T value, int member, int team, int stride) {
+  __shared__ T values[THREADS];
+  if (team == 1) return value;
+  values[threadIdx.x] = value;
+  __syncthreads();
+  for (int half = team / 2; half > 0; half /= 2) {
+    if (member < half) values[threadIdx.x] = How::of(values[threadIdx.x], values[threadIdx.x + half * stride]);
+    __syncthreads();
+  }
+  value = values[threadIdx.x - member * stride];
+  __syncthreads();
+  return value;
+}

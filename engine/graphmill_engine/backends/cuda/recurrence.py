@@ -1,0 +1,56 @@
+"""A recurrence: the host walks through time, and every value stays on the card."""
+
+from collections.abc import Sequence
+
+from graphmill_engine.backends.cuda.context import current_context
+from graphmill_engine.backends.cuda.steps import DeviceStep, Sizes, is_host_scalar, shape_of
+from graphmill_engine.backends.plan import Plan, Run, SizeOf, StepInfo, bytes_of
+from graphmill_engine.core.node import Array, Node, Type
+
+CELL_ROWS = 8
+"""The fused cell reads the weights once for each sequence. With more sequences than this, cuBLAS is used."""
+
+
+class RecurrenceStep(DeviceStep):
+    """`body` computes one time step. `cell`, where there is one, does the same in a single kernel."""
+
+    def __init__(self, node: Node, body: Plan, cell: Plan | None) -> None:
+        super().__init__([node], [node])
+        self._body, self._cell = body, cell
+
+    def run(self, run: Run, values: dict[Node, Array], known: Sizes) -> Sequence[Array]:
+        context, (node,) = current_context(), self.nodes
+        delays, cut = node["delays"], 1 + len(node["delays"]) + node["stepped"]
+        counts = context.host(values[node.inputs[0]]).tolist()
+        by_time = [context.device(values[operand]) for operand in node.inputs[1:cut]]
+        initials, blocks = by_time[: len(delays)], by_time[len(delays) :]
+        captured = [values[operand] for operand in node.inputs[cut:]]
+        stored = [context.empty(shape_of(shape, known), dtype) for dtype, shape in node["results"]]
+        outer_targets, starts = context.targets, [0]
+        for step, count in enumerate(counts):
+            if run.cancellation:
+                run.cancellation.check()
+            here = slice(starts[step], starts[step] + count)
+            states = [
+                update[starts[step - delay] : starts[step - delay] + count] if step >= delay else initial[here]
+                for update, initial, delay in zip(stored, initials, delays, strict=False)
+            ]
+            plan = self._cell if self._cell and count <= CELL_ROWS else self._body
+            targets = [array[here] for array in stored]
+            context.targets = {
+                output: target
+                for output, target in zip(plan.outputs, targets, strict=True)
+                if not is_host_scalar(output)
+            }
+            found = plan.run([count, *states, *(block[here] for block in blocks), *captured], run)
+            for target, value in zip(targets, found, strict=True):
+                context.copy(target, context.device(value))
+            starts.append(here.stop)
+        context.targets = outer_targets
+        return [stored]
+
+    def explain(self) -> list[StepInfo]:
+        return [*super().explain(), *(self._cell or self._body).explain()]
+
+    def kept_bytes(self, node: Node, size_of: SizeOf) -> int:
+        return sum(bytes_of(Type(*result), size_of) for result in node["results"])

@@ -1,0 +1,96 @@
+"""What the pool needs of a device, and the devices that this machine has."""
+
+import os
+import platform
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from graphmill_engine.backends.cuda import cards
+from graphmill_engine.errors import DeviceError
+from graphmill_engine.graph.graph import Graph
+from graphmill_engine.limits import Limits
+from graphmill_engine.program import Program, compile
+
+
+class Device:
+    """A place to run programs. Its programs raise MemoryError when it is full, and DeviceError when it has failed."""
+
+    host = True
+    """Whether runs use the machine's own cores."""
+
+    def __init__(self, name: str, description: str, memory: int, workers: int) -> None:
+        self.name = name
+        self.description = description
+        self.memory = memory
+        """The default budget, in bytes, for resident models."""
+        self.workers = workers
+
+    @property
+    def disabled_kernels(self) -> tuple[str, ...]:
+        return ()
+
+    def load(self, graph: Graph, threads: int, limits: Limits) -> Program:
+        return compile(graph, self.name, threads, limits=limits)
+
+    def release(self) -> None:
+        """Give back memory that is cached but unused."""
+
+
+class _Gpu(Device):
+    host = False
+
+    def __init__(self, index: int) -> None:
+        self._card = cards.open_card(index)
+        # Two streams let one run's copies overlap another's kernels. More would only shrink the batches.
+        super().__init__(f"cuda:{index}", self._card.description, self._card.memory * 4 // 5, workers=2)
+
+    @property
+    def disabled_kernels(self) -> tuple[str, ...]:
+        return tuple(sorted(self._card.disabled))
+
+    def release(self) -> None:
+        self._card.release()
+
+
+def find_devices(wanted: Iterable[str | Device], cores: int) -> list[Device]:
+    """The devices that these names stand for, each once."""
+    found: dict[str, Device] = {}
+    for item in wanted:
+        for device in [item] if isinstance(item, Device) else _named(item, cores):
+            found.setdefault(device.name, device)
+    if not found:
+        raise DeviceError("A pool needs at least one device.")
+    return list(found.values())
+
+
+def _named(name: str, cores: int) -> list[Device]:
+    if name == "auto":
+        return [_Gpu(index) for index in range(cards.count())] or _named("cpu", cores)
+    if name in ("cpu", "numpy"):
+        description = f"{platform.machine()}, {cores} core{'s' * (cores > 1)}" if name == "cpu" else "numpy reference"
+        # At least two workers, so that one long run or compilation does not hold up every other model.
+        return [Device(name, description, host_memory() // 2, workers=min(max(2, cores // 2), 8))]
+    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name):
+        return [_Gpu(int(match[1] or 0))]
+    raise DeviceError(f"Unknown device {name[:80]!r}: expected 'auto', 'cpu', 'numpy' or 'cuda:N'.")
+
+
+def host_cores() -> int:
+    """The cores that this process may use, under its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(1, round(quota / period)))
+    return cores
+
+
+def host_memory() -> int:
+    """The machine's memory in bytes, or its container's if that is less."""
+    memory = 16 << 30  # where the system does not say
+    with suppress(AttributeError, OSError, ValueError):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory

@@ -1,0 +1,81 @@
+"""A request on its way through the pool."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+
+from graphmill_engine.errors import CancelledError
+from graphmill_engine.limits import Cancellation
+from graphmill_engine.pool.batching import describe
+from graphmill_engine.pool.models import Model
+from graphmill_engine.request import Request, Result
+
+
+@dataclass(eq=False, slots=True)
+class Outcome:
+    """A result, and how it came about."""
+
+    result: Result
+    device: str
+    queue_seconds: float
+    compute_seconds: float
+    batch_size: int
+    """The number of requests that shared the run."""
+
+
+class Job:
+    __slots__ = ("device", "faults", "future", "model", "request", "run", "signature", "size", "submitted", "thread")
+
+    def __init__(
+        self, model: Model, request: Request, device: str | None, future: Future[Outcome] | asyncio.Future[Outcome]
+    ) -> None:
+        self.model = model
+        self.request = request
+        self.device = device
+        self.future = future
+        self.signature, self.size = describe(request)
+        self.thread = threading.get_ident()
+        self.submitted = time.perf_counter()
+        self.faults = 0
+        """How many devices have failed while running it."""
+        self.run: tuple[Cancellation, list[Job]] | None = None
+        """While it runs: what stops the run, and the jobs that share it."""
+
+    @property
+    def deterministic(self) -> bool:
+        options = self.request.options
+        return options is not None and options.force_deterministic_algorithms
+
+    @property
+    def stopped(self) -> bool:
+        """Whether nobody waits for the answer any more."""
+        cancellation = self.request.cancellation
+        return self.future.done() or (cancellation is not None and cancellation.cancelled)
+
+    def stop(self) -> None:
+        """Answer that it was cancelled, and stop its run unless a neighbour still needs that."""
+        cancellation = self.request.cancellation
+        expired = cancellation is not None and cancellation.expired
+        if (run := self.run) and all(job is self or job.stopped for job in run[1]):
+            run[0].cancel()
+        self.settle(CancelledError("The deadline passed." if expired else "The run was cancelled."))
+
+    def settle(self, answer: Outcome | BaseException) -> None:
+        """Deliver the answer, from any thread. The first answer wins."""
+        if threading.get_ident() == self.thread or not isinstance(self.future, asyncio.Future):
+            self._deliver(answer)
+        else:
+            with suppress(RuntimeError):  # the caller's event loop has closed
+                self.future.get_loop().call_soon_threadsafe(self._deliver, answer)
+
+    def _deliver(self, answer: Outcome | BaseException) -> None:
+        try:
+            if isinstance(answer, Outcome):
+                self.future.set_result(answer)
+            else:
+                self.future.set_exception(answer)
+        except (InvalidStateError, asyncio.InvalidStateError):
+            pass

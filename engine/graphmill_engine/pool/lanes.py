@@ -1,0 +1,196 @@
+"""One device's share of the pool: its queue, its resident models, and how it runs a batch."""
+
+import gc
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from graphmill_engine.errors import DeviceError, LimitError
+from graphmill_engine.limits import Cancellation, Limits
+from graphmill_engine.pool.batching import Merger
+from graphmill_engine.pool.devices import Device
+from graphmill_engine.pool.jobs import Job, Outcome
+from graphmill_engine.pool.models import Model, Resident
+from graphmill_engine.program import Program, compile
+from graphmill_engine.request import Request, Result
+
+_Value = TypeVar("_Value")
+
+BatchObserver = Callable[[str, str, int, float], None]
+"""Is told the model's name, the device's name, the number of requests and the seconds of each run."""
+
+
+class DeviceFullError(DeviceError):
+    """The device works, but has no room for this run."""
+
+
+@dataclass(frozen=True)
+class DeviceStatus:
+    name: str
+    description: str
+    state: Literal["ready", "failed", "closed"]
+    error: str | None
+    workers: int
+    running: int
+    queued: int
+    queue_limit: int
+    memory_used: int
+    memory_budget: int
+    models: tuple[str, ...]
+    """The resident models, least recently used first."""
+    disabled_kernels: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Lane:
+    """`lock` is the whole pool's. It guards the queue, the counts and the residents, and is never held during a run."""
+
+    device: Device
+    lock: threading.Lock
+    workers: int
+    queue_limit: int
+    budget: int
+    cores: int
+    limits: Limits
+    on_batch: BatchObserver | None
+
+    def __post_init__(self) -> None:
+        self.wake = threading.Condition(self.lock)
+        self.queue: deque[Job] = deque()
+        self.running = 0
+        self.error: str | None = None
+        self.residents: OrderedDict[Model, Resident] = OrderedDict()
+
+    @property
+    def load(self) -> int:
+        return self.running + len(self.queue)
+
+    @property
+    def memory_used(self) -> int:
+        return sum(resident.memory for resident in self.residents.values())
+
+    def status(self, closed: bool) -> DeviceStatus:
+        return DeviceStatus(
+            name=self.device.name,
+            description=self.device.description,
+            state="failed" if self.error else "closed" if closed else "ready",
+            error=self.error,
+            workers=self.workers,
+            running=self.running,
+            queued=len(self.queue),
+            queue_limit=self.queue_limit,
+            memory_used=self.memory_used,
+            memory_budget=self.budget,
+            models=tuple(model.name for model in self.residents if not model.transient),
+            disabled_kernels=self.device.disabled_kernels,
+        )
+
+    def use(self, model: Model, action: Callable[[Program], _Value]) -> _Value:
+        """Act on the model's program, loading it if need be. Out of memory, evict the others and try once more."""
+        with self.lock:
+            resident = self.residents.get(model) or self.residents.setdefault(model, Resident(model.weight_bytes))
+            self.residents.move_to_end(model)
+            resident.users += 1
+        try:
+            try:
+                return action(self._program(model, resident))
+            except MemoryError:
+                pass  # Leaving this block frees what the failed attempt still holds.
+            self._evict(down_to=0)
+            gc.collect()
+            self.device.release()
+            try:
+                return action(self._program(model, resident))
+            except MemoryError as error:
+                raise DeviceFullError(f"The device {self.device.name!r} is out of memory. {error}".strip()) from None
+        finally:
+            self._leave(model, resident)
+
+    def _program(self, model: Model, resident: Resident) -> Program:
+        if resident.program is None:
+            with resident.loading:
+                if resident.program is None:
+                    self._evict(down_to=self.budget)
+                    resident.program = self.device.load(model.graph, self.cores, self.limits)
+        return resident.program
+
+    def _leave(self, model: Model, resident: Resident) -> None:
+        before = resident.memory
+        if resident.program is not None:
+            resident.memory = max(resident.program.memory, model.weight_bytes)
+        grew = resident.memory > before
+        with self.lock:
+            resident.users -= 1
+            if resident.program is None and not resident.users and self.residents.get(model) is resident:
+                del self.residents[model]
+        if grew:
+            self._evict(down_to=self.budget, spare=model)
+
+    def _evict(self, down_to: int, spare: Model | None = None) -> None:
+        """Drop idle models, least recently used first, until the rest fit in `down_to` bytes."""
+        with self.lock:
+            excess = self.memory_used - down_to
+            idle = [model for model, resident in self.residents.items() if not resident.users and model is not spare]
+            evicted = []
+            for model in idle:
+                if excess <= 0 and down_to:
+                    break
+                evicted.append(self.residents.pop(model))
+                excess -= evicted[-1].memory
+        if evicted:
+            evicted.clear()
+            self.device.release()
+
+    def check_fits(self, model: Model) -> None:
+        if model.weight_bytes > self.budget:
+            raise LimitError(
+                f"The weights of {model.name!r} take {model.weight_bytes:,} bytes, but the limit 'device_memory' "
+                f"of {self.device.name!r} is {self.budget:,}.",
+                "device_memory",
+            )
+
+    def run(
+        self, jobs: list[Job], merger: Merger | None, threads: int, stop: Cancellation, inline: bool = False
+    ) -> list[Outcome]:
+        """Evaluate jobs of one signature in one run. Several jobs need a merger."""
+        first, count = jobs[0], len(jobs)
+        started = time.perf_counter()
+        requests = [job.request for job in jobs]
+        asked, rows = merger.merge(requests) if merger and count > 1 else (first.request, [])
+        request = Request(
+            asked.inputs, asked.outputs, asked.reductions, asked.gradients, asked.options, asked.state, stop
+        )
+        if inline and (resident := self.residents.get(first.model)) and resident.program:
+            with self.lock, suppress(KeyError):
+                self.residents.move_to_end(first.model)
+            result = resident.program.evaluate(request, threads=threads)
+        else:
+            result = self._evaluate(first, request, threads)
+        results = merger.split(result, rows) if merger and count > 1 else [result]
+        seconds = time.perf_counter() - started
+        if resident := self.residents.get(first.model):
+            resident.record(first.signature, sum(job.size for job in jobs) / count, seconds / count)
+        if self.on_batch:
+            self.on_batch(first.model.name, self.device.name, count, seconds)
+        return [
+            Outcome(result, self.device.name, started - job.submitted, seconds, count)
+            for job, result in zip(jobs, results, strict=True)
+        ]
+
+    def _evaluate(self, job: Job, request: Request, threads: int) -> Result:
+        model = job.model
+        first_time, model.evaluated = not model.evaluated, True
+        if first_time and model.transient and self.device.name == "cpu" and _suits_the_reference(job):
+            return compile(model.graph, "numpy", limits=self.limits).evaluate(request)
+        return self.use(model, lambda program: program.evaluate(request, threads=threads))
+
+
+def _suits_the_reference(job: Job) -> bool:
+    """Whether interpreting a graph is quicker than compiling it, and nobody asked for one device's exact bits."""
+    if job.device or job.deterministic:
+        return False
+    return len(job.model.graph.functions) <= 256 and job.model.weight_bytes <= 4 << 20 and job.size <= 1 << 16
