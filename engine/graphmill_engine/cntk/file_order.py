@@ -98,7 +98,7 @@ def _convolution(attributes: dict[str, Any], stored: Mapping[str, Any], weights_
     if isinstance(kernel, list) and kernel:
         count: int | None = len(kernel) - 1
     elif isinstance(strides, list) and len(strides) > 1:
-        count = len(strides) - 1 if weights_rank in (None, len(strides)) else weights_rank - 2  # type: ignore[operator]
+        count = len(strides) - 1 if weights_rank in (None, len(strides)) else weights_rank - 2
     else:
         count = None
     _fit_lists(attributes, count if count is None else max(count, 0))

@@ -102,7 +102,7 @@ def _fields(data: memoryview) -> Iterator[tuple[int, Any]]:
 def _bytes(value: Any) -> memoryview:
     if isinstance(value, int):
         raise damaged("a number stands where text or a message belongs")
-    return memoryview(b"") if value is None else value  # type: ignore[no-any-return]
+    return memoryview(b"") if value is None else value
 
 
 def _integer(value: Any) -> int:

@@ -95,7 +95,7 @@ class Stream:
         return words ^ (words >> np.uint64(43))
 
     def peek_uniform(self, count: int) -> Floats:
-        return self._peek(count) * 2.0**-64
+        return self._peek(count).astype(np.float64) * 2.0**-64
 
     def skip(self, count: int) -> None:
         """Use up outputs that have been peeked at."""

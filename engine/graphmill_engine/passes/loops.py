@@ -112,9 +112,12 @@ class _Closer:
         return map_nodes(attribute, convert)
 
     def by_time(self, node: Node) -> Node:
-        if node.op is BROADCAST and not any(map(self.counts_rows, node.inputs[0].shape)):
-            return node
-        return gather(node, self.order)
+        return node if self.repeats_over_rows(node) else gather(node, self.order)
+
+    def repeats_over_rows(self, node: Node) -> bool:
+        """Whether it is a broadcast with the same value in every row. Its source may have rows under another size."""
+        pairs = zip(reversed(node.inputs[0].shape), reversed(node.shape), strict=False) if node.inputs else ()
+        return node.op is BROADCAST and all(own == 1 or not self.counts_rows(size) for own, size in pairs)
 
     def enter(self, node: Node) -> Node:
         """The body's view of a value from outside: one step's rows of it, or all of it if it has no rows."""
@@ -122,7 +125,7 @@ class _Closer:
         if not axes:
             self.outer.append(node)
             return node
-        if node.op is BROADCAST:
+        if self.repeats_over_rows(node):
             return broadcast(self.enter(node.inputs[0]), self.per_step(node.shape))
         front = move_axis(node, axes[0], 0)
         each = sizes.exact_quotient(front.shape[0], self.rows)

@@ -10,7 +10,7 @@ from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import CAST, cast, checked, equal, is_float, stop_gradient, with_gradient
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import broadcast, reshape
-from graphmill_engine.core.node import FLOAT32, INT64, Node, Shape, show_shape
+from graphmill_engine.core.node import FLOAT32, INT64, Node, Op, Shape, Type, show_shape
 from graphmill_engine.core.sequences import Packing
 from graphmill_engine.errors import ModelError, UnsupportedError
 from graphmill_engine.graph.tensor import Tensor
@@ -139,6 +139,20 @@ def align(*tensors: Tensor) -> tuple[Tensor, list[Node]]:
 def differentiated_as(call: Call, value: Node, surrogate: Callable[[], Node]) -> Node:
     """`value`, with the gradient of another expression. That is built only if a gradient is wanted."""
     return with_gradient(value, surrogate()) if call.lowering.mode.probed else value
+
+
+_SURROGATE = Op(
+    "surrogate",
+    lambda value, *operands, rule: Type(value.dtype, value.shape),
+    lambda xp, value, *operands, rule: value,
+    lambda node, cotangent: [None, *node["rule"](cotangent, *node.inputs[1:])],
+)
+"""It is only ever differentiated, so no back end sees it."""
+
+
+def with_rule(call: Call, value: Node, operands: Sequence[Node], rule: Callable[..., Sequence[Node | None]]) -> Node:
+    """`value`, for which `rule(cotangent, *operands)` gives each operand's gradient."""
+    return differentiated_as(call, value, lambda: _SURROGATE(stop_gradient(value), *operands, rule=rule))
 
 
 def with_slopes(call: Call, value: Node, slopes: Callable[[], Sequence[tuple[Node, Node]]]) -> Node:

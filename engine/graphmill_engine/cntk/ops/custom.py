@@ -6,16 +6,15 @@ A model only ever picks among those, by name.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from graphmill_engine.cntk.attributes import BOOLEAN, DATA_TYPE, NUMBER, REQUIRED, SHAPE, TEXT, Attribute, integer
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import along, floating, widest
+from graphmill_engine.cntk.ops.common import along, floating, widest, with_rule
 from graphmill_engine.core.calls import host_call, result
-from graphmill_engine.core.elementwise import stop_gradient, with_gradient
-from graphmill_engine.core.node import FLOAT32, Array, Node, Op, Type, constant
+from graphmill_engine.core.node import FLOAT32, Array, Node, constant
 from graphmill_engine.errors import GraphmillError, InputError, ModelError, UnavailableError, suggestion
 from graphmill_engine.graph.tensor import Tensor
 
@@ -48,8 +47,12 @@ class _Use:
     def forward(self, *arrays: Array) -> list[Array]:
         return self._call("forward", InputError, [_read_only(array) for array in arrays])
 
-    def backward(self, cotangent: Array, *arrays: Array, index: int) -> list[Array]:
+    def _backward(self, cotangent: Array, *arrays: Array, index: int) -> list[Array]:
         return self._call("backward", InputError, [_read_only(array) for array in arrays], index, _read_only(cotangent))
+
+    def gradients(self, index: int, cotangent: Node, *operands: Node) -> list[Node]:
+        found = host_call(self._backward, cotangent, *operands, index=index)
+        return [result(found, place, operand.dtype, operand.shape) for place, operand in enumerate(operands)]
 
 
 def _read_only(array: Array) -> Array:
@@ -57,21 +60,6 @@ def _read_only(array: Array) -> Array:
     view = array.view()
     view.flags.writeable = False
     return view
-
-
-def _backward(node: Node, cotangent: Node) -> list[Node | None]:
-    _, *operands = node.inputs
-    found = host_call(node["use"].backward, cotangent, *operands, index=node["index"])
-    return [None, *(result(found, place, x.dtype, x.shape) for place, x in enumerate(operands))]
-
-
-_DIFFERENTIATED_BY_KERNEL = Op(
-    "kernel_gradient",
-    lambda value, *operands, use, index: Type(value.dtype, value.shape),
-    lambda xp, value, *_, **__: value,
-    _backward,
-)
-"""Only ever a surrogate for `with_gradient`, so no back end sees it."""
 
 
 @declare(
@@ -109,8 +97,8 @@ def _custom(call: Call, *operands: Tensor) -> list[Tensor]:
     for index, shape in enumerate(shapes):
         sample = [None if size == -1 else size for size in shape]
         value = result(found, index, dtype, (*like.node.shape[: like.batched], *sample))
-        if call.lowering.mode.probed and hasattr(use.kernel, "backward"):
-            value = with_gradient(value, _DIFFERENTIATED_BY_KERNEL(stop_gradient(value), *nodes, use=use, index=index))
+        if hasattr(use.kernel, "backward"):
+            value = with_rule(call, value, nodes, partial(use.gradients, index))
         outputs.append(like.holding(value))
     return outputs
 

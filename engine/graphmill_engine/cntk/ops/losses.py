@@ -5,6 +5,7 @@ from graphmill_engine.cntk.declarations import Call, declare
 from graphmill_engine.cntk.ops import scoring
 from graphmill_engine.cntk.ops.common import (
     along,
+    as_rows,
     differentiated_as,
     flat_rows,
     from_rows,
@@ -13,6 +14,7 @@ from graphmill_engine.cntk.ops.common import (
     packing_of,
     spread,
     widest,
+    with_rule,
 )
 from graphmill_engine.cntk.ops.elementwise import clamped_log
 from graphmill_engine.core import sizes
@@ -20,8 +22,8 @@ from graphmill_engine.core.calls import host, host_call, result
 from graphmill_engine.core.compositions import log_softmax, mean, softmax
 from graphmill_engine.core.elementwise import cast, checked, equal, sqrt, stop_gradient
 from graphmill_engine.core.indexing import gather, gather_along
-from graphmill_engine.core.movement import broadcast, concatenate, iota, positions, reshape
-from graphmill_engine.core.node import Node
+from graphmill_engine.core.movement import broadcast, concatenate, full, iota, positions, reshape
+from graphmill_engine.core.node import INT64, Node
 from graphmill_engine.core.reductions import argreduce, reduce
 from graphmill_engine.errors import ModelError
 from graphmill_engine.graph.tensor import Tensor
@@ -149,16 +151,17 @@ def _ndcg(call: Call, *operands: Tensor) -> Tensor:
 @declare(
     "LambdaRank",
     "score gain group",
-    "100 * samples * (1 - the mean NDCG), for groups as in NDCG. The scores' gradient is LambdaRank's surrogate.",
+    "100 * samples * (1 - the mean NDCG), for groups as in NDCG. The scores' gradient is LambdaRank's surrogate, "
+    "which, as in CNTK, is not scaled by what is done with the result.",
 )
 def _lambda_rank(call: Call, *operands: Tensor) -> Tensor:
     score, gain, group = _ranking(operands)
 
-    def linear() -> Node:
-        pulls = host(scoring.lambdas, score.dtype, score.shape, score, gain, group, limits=call.lowering.limits)
-        return _total(score * stop_gradient(pulls))
+    def pulls(cotangent: Node, *nodes: Node) -> list[Node | None]:
+        return [host(scoring.lambdas, score.dtype, nodes[0].shape, *nodes, limits=call.lowering.limits), None, None]
 
-    return Tensor(differentiated_as(call, host(scoring.lambda_rank, score.dtype, (), score, gain, group), linear))
+    value = host(scoring.lambda_rank, score.dtype, (), score, gain, group)
+    return Tensor(with_rule(call, value, (score, gain, group), pulls))
 
 
 @declare(
@@ -174,7 +177,7 @@ def _lambda_rank(call: Call, *operands: Tensor) -> Tensor:
 def _edit_distance(call: Call, *operands: Tensor) -> Tensor:
     outside_loops(*operands)
     tokens = [argreduce(flat_rows(operand), kind="max", axis=1) for operand in operands]
-    lengths = [packing_of(operand).lengths for operand in operands]
+    lengths = [x.sequence.packing.lengths if x.sequence else full(as_rows(x).shape[:1], 1, INT64) for x in operands]
     costs = tuple(call[name + "Penalty"] for name in ("Substitution", "Insertion", "Deletion"))
     settings = {"costs": costs, "squash": call["SquashInputs"], "ignored": call["TokensToIgnore"]}
     dtype = matching(*operands)[0].node.dtype

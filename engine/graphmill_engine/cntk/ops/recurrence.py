@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 import numpy as np
 
@@ -76,9 +77,9 @@ class _Edge:
         batch, shape = self.packing.batch, self.like.sample_shape
         if not all(isinstance(size, int) for size in shape):
             raise UnavailableError("Its state has a free dimension, so it cannot be streamed.")
-        kept = shape if self.offset == 1 else (self.offset, *shape)
+        kept: tuple[Any, ...] = shape if self.offset == 1 else (self.offset, *shape)
         given = sizes.symbol()
-        nothing = np.zeros((0, *kept), self.like.node.dtype)  # type: ignore[arg-type]
+        nothing = np.zeros((0, *kept), self.like.node.dtype)
         self.state = self.call.lowering.add_state("recurrent", self.variable, nothing, (given, *kept))
         message = "Expected the recurrent state of {} sequences, but got that of {}."
         checks = sizes.require(equal(given, 0) | equal(given, as_node(batch)), message, batch, given)
@@ -217,7 +218,7 @@ class _Cycle:
 
     def _first_guess(self, delay: Function) -> _Form:
         initial = self.outer.get(delay.operands[-1]) if delay.operands[-1] else None
-        guesses = (_recorded(delay.outputs[0]), _recorded(_delayed(delay)), initial and initial.sample_shape, ())
+        guesses = (_recorded(delay.outputs[0]), _recorded(_delayed(delay)), initial.sample_shape if initial else ())
         return replace(self.blank, shape=next(shape for shape in guesses if shape is not None))
 
     def _form_of(self, update: Tensor | None, guess: _Form) -> _Form:

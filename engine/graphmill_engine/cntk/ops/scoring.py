@@ -129,6 +129,6 @@ def ctc(labels: Array, logs: Array, lengths: Array, blank: int, delay: int, limi
         forward = _paths(emitted, _skips(states)) + emitted
         backward = _paths(emitted[::-1, ::-1], _skips(states[::-1]))[::-1, ::-1]
         total = np.logaddexp.reduce(forward[-1, -2:])
-        np.add.at(posterior, (slice(None), states), np.exp(forward + backward - total))
+        np.add.at(posterior.T, states, np.exp(forward + backward - total).T)
         loss -= total
     return loss, posteriors

@@ -48,7 +48,7 @@ _DYNAMIC_AXES = Kind(
 
 def new_sequence(call: Call, lengths: Node, rows: Any = None) -> SequenceAxis:
     """The sequence axis that a node makes. Nodes that compute the same lengths share the packing."""
-    named = call["newDynamicAxes"] or ()
+    named: tuple[str, ...] = call["newDynamicAxes"] or ()
     name = named[1] if len(named) > 1 else f"sequence:{call['sequenceAxis'] or ''}{call.function.uid}"
     rows = reshape(reduce(lengths, "sum", [0]), ()) if rows is None else rows
     packing = call.lowering.notes.setdefault(("packing", lengths), Packing(lengths, sizes.distinct(rows)))

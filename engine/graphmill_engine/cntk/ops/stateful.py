@@ -87,7 +87,7 @@ def _fill(stream: Stream, kind: str, arguments: tuple[float, ...], extent: tuple
         "randomDistributionArgs",
         list_of(NUMBER),
         None,
-        "(low, high), (mean, deviation) or (location, scale), by default (0, 1); or Bernoulli's (mean), by default 0.5.",
+        "(low, high), (mean, deviation) or (location, scale), by default (0, 1); or Bernoulli's (mean), 0.5.",
     ),
     Attribute("newShape", COUNTS, None, "The shape, if there is no operand."),
     Attribute("newDataType", DATA_TYPE, None, "The data type: by default the operand's, or float32."),
