@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from graphmill_engine.builder import bind, constant, input, normal, op, parameter, placeholder, times, uniform
+from graphmill_engine.cntk.catalogue import op_catalogue
 from graphmill_engine.errors import (
     BusyError,
     CancelledError,
@@ -16,6 +18,7 @@ from graphmill_engine.errors import (
 )
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.variables import Function, Variable
+from graphmill_engine.graph_json import graph_schema
 from graphmill_engine.limits import Cancellation, Limits
 from graphmill_engine.loading import load
 from graphmill_engine.pool import Pool
@@ -50,8 +53,19 @@ __all__ = [
     "Sparse",
     "UnsupportedError",
     "Variable",
+    "bind",
     "compile",
+    "constant",
+    "graph_schema",
+    "input",
     "load",
+    "normal",
+    "op",
+    "op_catalogue",
+    "parameter",
+    "placeholder",
+    "times",
+    "uniform",
 ]
 
 

@@ -1,5 +1,6 @@
 """A graph of named nodes, and how a string finds one."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -86,6 +87,12 @@ class Graph:
         """The keys of the graph's own outputs in a result: each one's name if unique among them, else its uid."""
         counts = Counter(output.name for output in self.outputs)
         return tuple(output.name if output.name and counts[output.name] == 1 else output.uid for output in self.outputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as graph JSON that evaluates the same. The file appears whole or not at all."""
+        from graphmill_engine.graph_json import save_graph  # That package is built on this one.
+
+        save_graph(self, path)
 
     def _lowered(self, mode: Mode) -> Lowering:
         return self._inference if mode == self._inference.mode else self._lower(mode)

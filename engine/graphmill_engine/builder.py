@@ -1,0 +1,147 @@
+"""Building a graph in Python. The variables and ops are those of graph JSON, and so is the Graph that comes of them."""
+
+import secrets
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from graphmill_engine.cntk.catalogue import make_named_function
+from graphmill_engine.errors import ModelError
+from graphmill_engine.graph.graph import Graph, as_variable
+from graphmill_engine.graph.inference import infer_types
+from graphmill_engine.graph.variables import Function, Kind, Variable
+from graphmill_engine.graph_json.reading import Leaves
+from graphmill_engine.limits import Limits
+
+Operand = Variable | Function | ArrayLike
+
+_users: weakref.WeakKeyDictionary[Variable, weakref.WeakSet[Function]] = weakref.WeakKeyDictionary()
+"""For each placeholder, the functions that must be given what it is bound to."""
+_bound: weakref.WeakKeyDictionary[Variable, Variable] = weakref.WeakKeyDictionary()
+
+
+def input(
+    shape: int | Sequence[int | None],
+    *,
+    name: str = "",
+    dtype: DTypeLike = "float32",
+    dynamic_axes: Sequence[str] = ("batch",),
+    sparse: bool = False,
+) -> Variable:
+    """A value that each run supplies. `shape` is that of one sample, with None for a free dimension."""
+    return _leaf("input", name, dtype, shape=shape, dynamicAxes=dynamic_axes, sparse=sparse)
+
+
+def parameter(
+    value: ArrayLike | None = None,
+    *,
+    shape: int | Sequence[int] | None = None,
+    init: Mapping[str, Any] | None = None,
+    name: str = "",
+    dtype: DTypeLike = "float32",
+) -> Variable:
+    """A learned value: a copy of `value`, which fills `shape` if it is one number, or else drawn by `init`."""
+    return _leaf("parameter", name, dtype, value=value, shape=shape, init=init)
+
+
+def constant(
+    value: ArrayLike, *, shape: int | Sequence[int] | None = None, name: str = "", dtype: DTypeLike = "float32"
+) -> Variable:
+    """A fixed value: a copy of `value`, which fills `shape` if it is one number."""
+    return _leaf("constant", name, dtype, value=value, shape=shape)
+
+
+def uniform(range: float, seed: int = 1) -> dict[str, Any]:
+    """An `init` that draws from [-range, range]."""
+    return {"type": "uniform", "range": range, "seed": seed}
+
+
+def normal(std_dev: float, seed: int = 1) -> dict[str, Any]:
+    """An `init` that draws from a normal distribution with mean 0."""
+    return {"type": "normal", "stdDev": std_dev, "seed": seed}
+
+
+def placeholder(
+    shape: int | Sequence[int | None],
+    *,
+    name: str = "",
+    dtype: DTypeLike = "float32",
+    dynamic_axes: Sequence[str] = ("batch", "sequence"),
+) -> Variable:
+    """Stands for a variable that does not exist yet, as in a recurrence. If it is never bound, it is an input."""
+    variable = input(shape, name=name, dtype=dtype, dynamic_axes=dynamic_axes)
+    variable.kind = "placeholder"
+    return variable
+
+
+def bind(placeholder: Variable, value: Variable | Function) -> None:
+    """Put `value` wherever the placeholder is used. Do so before making a Graph of anything that uses it."""
+    variable = _resolved(as_variable(value))
+    if placeholder.kind != "placeholder" or placeholder in _bound or placeholder is variable:
+        raise ModelError(f"Expected an unbound placeholder and another variable, but got {placeholder} and {variable}.")
+    if variable.shape is not None and _type_of(variable) != _type_of(placeholder):
+        raise ModelError(f"Expected a value like {placeholder}, but got {variable}.")
+    _bound[placeholder] = variable
+    for function in _users.pop(placeholder, ()):
+        function.operands = [variable if operand is placeholder else operand for operand in function.operands]
+        _note_placeholders(function)
+
+
+def op(op: str, /, *operands: Operand, name: str = "", **attributes: Any) -> Variable:
+    """The first output of any op of graph JSON; `.owner.outputs` has them all. Its shape is known at once.
+
+    Numbers and arrays become constants, with the dtype of the first variable among the operands.
+    """
+    given = [as_variable(operand) for operand in operands if isinstance(operand, Variable | Function)]
+    dtype = given[0].dtype if given else "float32"
+    variables = [
+        _resolved(as_variable(operand)) if isinstance(operand, Variable | Function) else constant(operand, dtype=dtype)
+        for operand in operands
+    ]
+    function = make_named_function(op, variables, attributes, name, "" if name else _new_uid(op))
+    if all(variable.shape is not None for variable in variables):
+        try:
+            infer_types(function, Limits())
+        except ModelError:
+            # The whole graph decides: it either gives the types or raises the real error.
+            Graph(function)
+    _note_placeholders(function)
+    return function.outputs[0]
+
+
+def times(x: Operand, weights: Operand, output_rank: int = 1, *, name: str = "") -> Variable:
+    """The product of each sample of `x` with `weights`, whose last `output_rank` axes are kept."""
+    return op("Times", x, weights, outputRank=output_rank, name=name)
+
+
+def _leaf(kind: Kind, name: str, dtype: DTypeLike, **fields: Any) -> Variable:
+    try:
+        type_name = np.dtype(dtype).name
+    except TypeError:
+        type_name = str(dtype)
+    identity = {"name": name} if name else {"uid": _new_uid(kind.capitalize())}
+    return Leaves(Limits()).read(kind, {**identity, "dtype": type_name, **fields})
+
+
+def _new_uid(prefix: str) -> str:
+    """Not a counter, which would repeat the uids of a graph that an earlier process saved and this one extends."""
+    return f"{prefix}_{secrets.token_hex(6)}"
+
+
+def _resolved(variable: Variable) -> Variable:
+    while variable in _bound:
+        variable = _bound[variable]
+    return variable
+
+
+def _type_of(variable: Variable) -> tuple[Any, ...]:
+    return variable.shape, variable.dtype, variable.dynamic_axes
+
+
+def _note_placeholders(function: Function) -> None:
+    for operand in function.operands:
+        if operand and operand.kind == "placeholder":
+            _users.setdefault(operand, weakref.WeakSet()).add(function)

@@ -1,0 +1,66 @@
+"""Every op that a person can write, and their description for other programs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphmill_engine.cntk import convenience, ops  # noqa: F401  (they declare the ops)
+from graphmill_engine.cntk.attributes import REQUIRED, Attribute
+from graphmill_engine.cntk.declarations import CUSTOM_ATTRIBUTES, DECLARATIONS, make_function
+from graphmill_engine.graph.variables import Function, Variable
+
+
+def make_named_function(
+    op: str, operands: Sequence[Variable | None], attributes: Mapping[str, Any], name: str, uid: str = ""
+) -> Function:
+    """Like `make_function`, but with no uid the outputs go by the name alone: `name`, `name:1` and so on."""
+    function = make_function(op, operands, attributes, uid or name, name)
+    if not uid:
+        for index, output in enumerate(function.outputs):
+            output.uid = output.name = f"{name}:{index}" if index else name
+    return function
+
+
+def op_catalogue() -> list[dict[str, Any]]:
+    """The ops of graph JSON with their operands, attributes and outputs, as JSON values, by name."""
+    return [
+        {
+            "name": name,
+            "description": declaration.doc,
+            "operands": [
+                {"name": operand.rstrip(".?"), "optional": operand.endswith("?"), "repeated": "..." in operand}
+                for operand in declaration.operands
+            ],
+            "attributes": [_describe(attribute) for attribute in (*declaration.attributes.values(), CUSTOM_ATTRIBUTES)],
+            "outputs": list(declaration.outputs),
+        }
+        for name, declaration in sorted(DECLARATIONS.items())
+    ]
+
+
+def plain(value: Any) -> Any:
+    """An attribute as strict JSON has it: lists for tuples, and names for the numbers that are not finite."""
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value
+
+
+def _describe(attribute: Attribute) -> dict[str, Any]:
+    required = attribute.default is REQUIRED
+    return {
+        "name": attribute.name,
+        "description": attribute.doc,
+        "type": attribute.kind.description,
+        "schema": plain(attribute.kind.schema),
+        "required": required,
+        "default": None if required else plain(attribute.default),
+        "inert": attribute.inert,
+    }
