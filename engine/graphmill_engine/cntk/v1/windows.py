@@ -1,0 +1,117 @@
+"""The translations of convolutions and poolings."""
+
+import math
+from typing import Any
+
+from graphmill_engine.cntk.v1.site import Site, sizes_of
+from graphmill_engine.errors import ModelError, UnsupportedError
+from graphmill_engine.graph.variables import Variable
+
+_PER_AXIS = {"strides": 1, "autoPadding": False, "lowerPad": 0, "upperPad": 0}
+
+
+def _per_axis(site: Site, rank: int, skipped: int = 0, **more: Any) -> dict[str, Any]:
+    """The lists with an item for each axis but the first `skipped`. A short one repeats for the leading axes."""
+    lists = {name: site.node.fields.get(name) or (default,) for name, default in {**_PER_AXIS, **more}.items()}
+    return {name: (items[:1] * rank + items)[len(items) + skipped :] for name, items in lists.items()}
+
+
+def _image(x: Variable) -> tuple[int, int, int]:
+    shape = sizes_of(x)
+    if len(shape) != 3:
+        raise ModelError(f"Expected an image with three axes, but got the shape {list(shape)}.")
+    return shape[0], shape[1], shape[2]
+
+
+def _to_planes(site: Site, x: Variable) -> Variable:
+    """An image in the old channels-last layout as (channels, width, height).
+
+    Its shape says (height, width, channels), but CNTK's kernels took the height for the faster of the two axes.
+    """
+    height, width, channels = _image(x)
+    return site.part("TransposeAxes", site.reshaped(x, (width, height, channels)), axisVec=(2, 0, 1))
+
+
+def _from_planes(site: Site, x: Variable) -> Variable:
+    channels, width, height = _image(x)
+    return site.result("Reshape", site.part("TransposeAxes", x, axisVec=(1, 2, 0)), newShape=(height, width, channels))
+
+
+def _channels_last_convolution(site: Site, weights: Variable, x: Variable) -> Variable:
+    if not site["planar"] or site["transpose"] or len(site["kernel"]) != 3:
+        raise UnsupportedError("In the legacy image layout, only a plain convolution over two axes is supported.")
+    planes, lists = _to_planes(site, x), _per_axis(site, 3, 1)
+    channels, *extents = _image(planes)
+    window, strides = site["kernel"][:0:-1], lists["strides"][::-1]
+    lower, upper = [0, 0], [0, 0]
+    if lists["autoPadding"][-1] and all(strides):
+        lower = [size // 2 for size in window]
+        ends = [(extent - 1) // stride * stride - extent for extent, stride in zip(extents, strides, strict=True)]
+        upper = [max(0, end + size - before) for end, size, before in zip(ends, window, lower, strict=True)]
+    kernels = site.part("TransposeAxes", site.reshaped(weights, (channels, *window, -1)), axisVec=(3, 0, 1, 2))
+    attributes = {"strides": strides, "autoPadding": False, "lowerPad": lower, "upperPad": upper}
+    return _from_planes(site, site.part("Convolution", kernels, planes, **attributes))
+
+
+def convolution(site: Site, weights: Variable, x: Variable) -> Variable:
+    if site["channelsLast"]:
+        return _channels_last_convolution(site, weights, x)
+    shape, kernel = sizes_of(x), site["kernel"]
+    rank = len(shape)
+    if site["planar"]:
+        kernel = (_image(x)[0], *kernel[-2:])
+    elif not site["transpose"]:
+        kernel = (*shape[: max(0, rank - len(kernel))], *kernel)
+    if len(kernel) != rank or not rank or not all(kernel):
+        raise ModelError(f"The kernel {list(kernel)} does not fit the shape {list(shape)}.")
+    if not all(site.node.fields.get("sharing", ())):
+        raise UnsupportedError("Kernels that are not shared cannot be read from a v1 file.")
+    if site["transpose"]:
+        target = site["outputShape"] if all(site["outputShape"]) else None
+        kernels = site.reshaped(weights, (shape[0], *kernel))
+        lists = _per_axis(site, rank, 1, dilation=1)
+        return site.result("Convolution", kernels, x, transpose=True, outputShape=target or None, **lists)
+
+    maps = math.prod(sizes_of(weights)) // math.prod(kernel)
+    lists = _per_axis(site, rank, dilation=1)
+    slides = lists["strides"][0] < shape[0] and (kernel[0] < shape[0] or lists["autoPadding"][0])
+    if rank > 1 and (site["planar"] or not slides) and shape[0] % kernel[0] == 0:
+        kernels, groups = site.reshaped(weights, (maps, *kernel)), shape[0] // kernel[0]
+        return site.result("Convolution", kernels, x, groups=groups, **_per_axis(site, rank, 1, dilation=1))
+    # The kernel moves along every axis, so there are no channels, and each map's result is stacked on the first axis.
+    stacked = site.part(
+        "Convolution", site.reshaped(weights, (maps, 1, *kernel)), site.reshaped(x, (1, *shape)), **lists
+    )
+    return site.result("Reshape", stacked, newShape=(-1,), beginAxis=0, endAxis=2)
+
+
+def _pooled_axes(site: Site) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """The window and the lists, without the leading axes along which nothing happens."""
+    window = site["kernel"]
+    lists = _per_axis(site, len(window))
+    idle = 0
+    while idle < len(window) - 1 and window[idle] == lists["strides"][idle] == 1:
+        if lists["lowerPad"][idle] or lists["upperPad"][idle]:
+            break
+        idle += 1
+    return window[idle:], _per_axis(site, len(window), idle)
+
+
+def pooling(site: Site, x: Variable) -> Variable:
+    window, lists = _pooled_axes(site)
+    modes = {name: site[name] for name in ("poolingType", "ceilOutDim", "includePad")}
+    return site.result("Pooling", x, poolingWindowShape=window, **modes, **lists)
+
+
+def unpooling(site: Site, pooled: Variable, x: Variable) -> Variable:
+    window, lists = _pooled_axes(site)
+    return site.result("Unpooling", pooled, x, unpoolingWindowShape=window, **lists)
+
+
+def old_pooling(site: Site, x: Variable) -> Variable:
+    kind = "max" if site.node.type == "MaxPooling" else "average"
+    window, strides = site["window"], site["strides"]
+    if not site["channelsLast"]:
+        return site.result("Pooling", x, poolingType=kind, poolingWindowShape=window, strides=strides)
+    attributes = {"poolingType": kind, "poolingWindowShape": window[::-1], "strides": strides[::-1]}
+    return _from_planes(site, site.part("Pooling", _to_planes(site, x), **attributes))
