@@ -7,13 +7,15 @@ from typing import Annotated
 import typer
 
 import graphmill_engine as gm
-from graphmill.commands import convert, inspect, run, serve
+from graphmill.commands import convert, evaluate, inspect, run, serve
 from graphmill.problems import Refusal
 from graphmill.store import StoreError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# Plain help, since the framed kind cuts long flags short.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("serve")(serve.serve)
 app.command("run")(run.run)
+app.command("eval")(evaluate.evaluate)
 app.command("inspect")(inspect.inspect)
 app.command("convert")(convert.convert)
 

@@ -11,16 +11,6 @@ from pydantic.fields import FieldInfo
 from graphmill.settings import Settings, spelled
 from graphmill_engine.errors import InputError
 
-# The first setting under each heading of the help.
-_HEADINGS = {
-    "host": "Server",
-    "device": "Devices",
-    "force_deterministic_algorithms": "Defaults for requests",
-    "max_body_size": "Limits",
-    "keys": "Security",
-    "log_level": "Logs and traces",
-}
-
 
 def serve(**flags: Any) -> None:
     """Serve models over HTTP. Each flag is also a variable: --max-nodes is GRAPHMILL_MAX_NODES."""
@@ -54,10 +44,9 @@ def shown_default(field: FieldInfo) -> str:
 
 
 def _parameters() -> list[inspect.Parameter]:
-    parameters, heading = [], ""
+    parameters = []
     for name, field in Settings.model_fields.items():
-        heading = _HEADINGS.get(name, heading)
-        flag = name.replace("_", "-")
+        flag, default = name.replace("_", "-"), shown_default(field)
         kind: Any = str
         declaration, metavar = f"--{flag}", "SIZE" if "ByteSize" in str(field.annotation) else "VALUE"
         if isinstance(field.default, bool):
@@ -66,13 +55,12 @@ def _parameters() -> list[inspect.Parameter]:
             kind = list[str]
         detail = typer.Option(
             declaration,
-            help=field.description,
+            help=f"{field.description} [default: {default}]" if default else field.description,
             metavar=None if kind is bool else metavar,
-            show_default=shown_default(field) or False,
-            rich_help_panel=heading,
+            show_default=False,
         )
         if name == "files":
-            kind, detail = list[Path], typer.Argument(help=field.description, metavar="[FILE]...", show_default=False)
+            kind, detail = list[Path], typer.Argument(help=field.description, metavar="FILE", show_default=False)
         annotation = Annotated[kind | None, detail]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     return parameters

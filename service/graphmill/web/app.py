@@ -17,7 +17,7 @@ from graphmill.problems import Refusal
 from graphmill.service import Service
 from graphmill.settings import Settings
 from graphmill.store import StoreError, UnknownModelError
-from graphmill.web import openapi, routes_v1, routes_v2
+from graphmill.web import openapi, routes_data, routes_v1, routes_v2
 from graphmill.web.access import Access
 from graphmill.web.exchange import Exchange
 from graphmill.web.gateway import Gateway, failure
@@ -27,7 +27,7 @@ from graphmill_engine.errors import InputError
 if TYPE_CHECKING:
     from graphmill.telemetry.traces import Traces
 
-ROUTERS = [routes_v1.router, routes_v2.router]
+ROUTERS = [routes_v1.router, routes_data.router, routes_v2.router]
 
 
 def create_app(settings: Settings, scratch: Path) -> ASGIApp:

@@ -19,7 +19,10 @@ router = APIRouter()
 
 Name = Annotated[str, Path(description="The model's name.", json_schema_extra={"pattern": NAME_PATTERN})]
 VersionQuery = Annotated[int | None, Query(ge=1, description="By default the newest.")]
-_FILE = {"required": True, "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+FILE_BODY = {
+    "required": True,
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+}
 
 
 @router.get("/v1/models", tags=["models"])
@@ -32,7 +35,7 @@ async def list_models(service: ServiceDependency) -> schemas.ModelList:
     )
 
 
-@router.put("/v1/models/{name}", tags=["models"], status_code=201, openapi_extra={"requestBody": _FILE})
+@router.put("/v1/models/{name}", tags=["models"], status_code=201, openapi_extra={"requestBody": FILE_BODY})
 async def upload_model(name: Name, request: Request, response: Response) -> schemas.ModelDescription:
     """Store a model file (CNTK, ONNX or graph JSON) as the next version.
 

@@ -1,0 +1,85 @@
+"""How the evaluation of a data set is asked for and reported, on the command line and over HTTP."""
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+import graphmill_engine as gm
+from graphmill.wire import schemas, tensors
+from graphmill_engine.errors import InputError
+
+if TYPE_CHECKING:
+    from graphmill_engine.data import Summary
+
+REDUCTION_HELP = (
+    "A reduction, as [NAME=]OP[:NODE][@AXIS,...]: Mean, Max:z@batch, Argmax@-1. Repeats. "
+    "Over the batch axis, or by default all axes, it covers the whole set; any other is written like an output."
+)
+BIND_HELP = "INPUT=STREAM, where neither a name nor a dimension settles it. Repeats."
+LABELS_HELP = "The stream of labels, or 'none'. By default one is found by its name or its shape."
+LOSS_HELP = "CrossEntropyWithSoftmax, CrossEntropy, Logistic or SquaredError. By default the model suggests one."
+
+
+class DataSummary(schemas.Told):
+    """What a whole data set comes to."""
+
+    sequences: schemas.Size
+    samples: schemas.Size
+    bindings: dict[str, str] = Field(description="The stream that fed each input.")
+    reductions: dict[str, schemas.Tensor] = Field(description="Those over the whole set, and the model's own totals.")
+    labels: str | None = Field(None, description="The stream of labels, if there is one.")
+    loss_name: str | None = None
+    loss: schemas.Element = Field(None, description="The mean over the labelled samples.")
+    error_rate: float | None = Field(None, description="From 0 to 1, if the labels are classes.")
+    skipped: dict[str, int] = Field(description="How many records were left out, for each cause.")
+    warnings: list[str]
+
+
+def decode_reduction(text: str) -> gm.Reduction:
+    if not (found := re.fullmatch(r"(?:([^=:@]+)=)?([A-Za-z]+)(?::(.+?))?(?:@([-\w, ]+))?", text, re.ASCII)):
+        raise InputError(f"Expected a reduction such as Mean, Max:z@batch or best=Argmax@-1, but got {text[:80]!r}.")
+    name, op, node, axes = found.groups()
+    words = [axis.strip() for axis in (axes or "all").split(",")]
+    axis = tuple(int(word) if re.fullmatch(r"-?\d{1,9}", word) else word for word in words)
+    known = {reduction.lower(): reduction for reduction in schemas.REDUCTIONS}
+    return gm.Reduction(name or text, node or "", known.get(op.lower(), op), axis)
+
+
+def decode_pairs(texts: Iterable[str] | None, form: str) -> dict[str, str]:
+    pairs = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not equals or not name or name in pairs:
+            raise InputError(f"Expected {form}, once for each name, but got {text[:80]!r}.")
+        pairs[name] = value
+    return pairs
+
+
+def decode_labels(text: str | None) -> str | bool:
+    return True if text is None else text != "none" and text
+
+
+def printable(text: str) -> str:
+    """Text from a file need not be valid Unicode."""
+    return text.encode(errors="replace").decode()
+
+
+def encode_summary(summary: "Summary") -> dict[str, Any]:
+    """A DataSummary, ready for `json_text.dumps`."""
+    from graphmill_engine.data.writers import plain
+
+    document = {
+        "sequences": summary.sequences,
+        "samples": summary.samples,
+        "bindings": {key: printable(stream) for key, stream in summary.bindings.items()},
+        "reductions": {name: tensors.encode_value(value) for name, value in summary.reductions.items()},
+        "labels": summary.labels and printable(summary.labels),
+        "lossName": summary.loss_name,
+        "loss": None if summary.loss is None else plain(summary.loss),
+        "errorRate": summary.error_rate,
+        "skipped": {printable(cause): count for cause, count in summary.skipped.items()},
+        "warnings": list(map(printable, summary.warnings)),
+    }
+    return {key: value for key, value in document.items() if value is not None}

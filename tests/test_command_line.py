@@ -1,0 +1,122 @@
+"""`graphmill run`, `inspect`, `convert`, and the flags of `serve`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from graphmill import cli, server
+from graphs import SEQUENCE, X, Z, embedding, graph, node, scaled, upload, values
+from servers import EXAMPLES
+
+AFFINE_FILE = EXAMPLES / "affine.json"
+
+
+@pytest.fixture
+def graphmill(monkeypatch, capfd, tmp_path):
+    """Run the program in a folder of its own. Gives its output, or with `fails` its one line of error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["graphmill", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        assert bool(stop.value.code) == fails, (stop.value.code, capfd.readouterr())
+        assert not fails or "\n" not in stop.value.code
+        return stop.value.code if fails else capfd.readouterr().out
+
+    return run
+
+
+def test_run_takes_npy_files_json_files_and_json(graphmill):
+    np.save("x.npy", np.float32(X))
+    Path("x.json").write_text(json.dumps(X), encoding="utf-16")
+    for argument in ("x=x.npy", "x.npy", "x=x.json", f"x={X}"):
+        assert values(json.loads(graphmill("run", AFFINE_FILE, "-i", argument))["outputs"]["z"]) == Z
+
+
+def test_run_with_sequences_a_request_and_a_binary_result(graphmill):
+    np.save("x.npy", np.ones((3, 2)))
+    Path("request.json").write_text('{"reductions": [{"name": "total", "of": "sum", "op": "Sum"}]}')
+    model = EXAMPLES / "running_sum.json"
+    graphmill("run", model, "-i", "x=x.npy", "-l", "x=[2,1]", "-o", "before", "-r", "request.json", "--save", "out.npz")
+    assert {key: array.tolist() for key, array in np.load("out.npz").items()} == {
+        "outputs/before": [[0, 0], [1, 1], [0, 0]],
+        "lengths/outputs/before": [2, 1],
+        "reductions/total": 8,
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.model"], "absent.model"),
+        (["run", AFFINE_FILE, "-i", "x=absent.npy"], "absent.npy: No such file"),
+        (["run", AFFINE_FILE, "-i", "x=[[1, 2]]"], "[batch, 3]"),
+        (["run", AFFINE_FILE, "-i", "x=[[1, 2"], "Input 'x' should be an .npy file or JSON"),
+        (["run", AFFINE_FILE, "--device", "tpu"], "'tpu'"),
+        (["inspect", __file__], "Expected"),
+        (["convert", AFFINE_FILE, AFFINE_FILE], "the model itself"),
+        (["serve", "--host", "0.0.0.0"], "--allow-anonymous"),
+        (["serve", "--port", "eighty"], "--port (GRAPHMILL_PORT) should be a valid integer, but is 'eighty'."),
+        (["serve", "--max-body-size", "lots"], "a size such as"),
+    ],
+)
+def test_errors_are_one_line(graphmill, arguments, message):
+    assert message in graphmill(*arguments, fails=True)
+
+
+def test_flags_come_before_variables(graphmill, monkeypatch):
+    seen = []
+    monkeypatch.setattr(server, "serve", seen.append)
+    variables = {"DEVICE": "cpu, numpy", "WORKERS": "3", "TRAINING": "1", "MAX_NODES": "5", "PORT": "tcp://10.0.0.1:80"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"GRAPHMILL_{name}", value)
+    graphmill("serve")
+    graphmill(
+        "serve", "a,b.json", "--device", "cuda:0", "--device", "cuda:1", "--no-training", "--max-body-size", "1MiB"
+    )
+    assert [(each.device, each.workers, each.options.training, each.limits.nodes, each.port) for each in seen] == [
+        (["cpu", "numpy"], 3, True, 5, 8000),
+        (["cuda:0", "cuda:1"], 3, False, 5, 8000),
+    ]
+    assert (seen[1].files, seen[1].max_body_size) == ([Path("a,b.json")], 1 << 20)
+
+
+def test_inspect(graphmill):
+    rows = [line.split() for line in graphmill("inspect", AFFINE_FILE).splitlines()]
+    assert rows[0] == ["affine.json:", "json,", "2", "nodes,", "8", "parameters"]
+    assert ["x", "float32", "[3]", "batch"] in rows
+    assert ["xW", "float32", "[2]", "batch", "Times"] in rows
+    assert json.loads(graphmill("inspect", AFFINE_FILE, "--json"))["parameterCount"] == 8
+
+
+def test_names_stay_text_in_the_terminal(graphmill):
+    Path("m.json").write_text(
+        json.dumps(graph([{"name": "[red]\x1b[2J", "shape": [1]}], node("y", "Exp", "[red]\x1b[2J")))
+    )
+    printed = graphmill("inspect", "m.json")
+    assert "[red]\\x1b[2J" in printed and "\x1b" not in printed
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.parametrize("model", [scaled(2, [3]), scaled(2, [3, 32, 32], dynamicAxes=SEQUENCE), embedding(SEQUENCE)])
+def test_the_request_that_inspect_prints_works(graphmill, server, model):
+    Path("pasted.json").write_text(json.dumps(model))
+    upload(server.client, "pasted", model)
+    commands = graphmill("inspect", "pasted.json").partition("`\n")[2].replace("http://127.0.0.1:8000", server.url)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    pasted = subprocess.run(
+        ["sh", "-e"], input=commands, capture_output=True, text=True, env={"PATH": path}, check=True
+    )
+    assert set(json.loads(pasted.stdout)["outputs"]["y"]["data"]) == {0}
+
+
+def test_convert(graphmill):
+    graphmill("convert", AFFINE_FILE, "copy.json")
+    assert values(json.loads(graphmill("run", "copy.json", "-i", f"x={X}"))["outputs"]["z"]) == Z

@@ -1,0 +1,211 @@
+"""Storing models: versions, restarts, replicas, crashes and a full disk."""
+
+import hashlib
+import json
+import os
+import resource
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from graphmill.store import Store, StoreError
+from graphs import AFFINE, evaluate, graph, node, problem, scaled, upload
+from servers import eventually, spawn_server, start_server
+
+
+def factor(client, name, **query):
+    reply = client.post(f"/v1/models/{name}/evaluate", json={"inputs": {"x": [[1]]}}, params=query)
+    return reply.json()["outputs"]["y"]["data"][0] if reply.is_success else reply.status_code
+
+
+def put(store, name, content):
+    with store.upload() as incoming:
+        incoming.write(content)
+        return store.add(name, incoming)
+
+
+def test_versions(client):
+    assert [upload(client, "versions", scaled(n))["version"] for n in (10, 20, 30)] == [1, 2, 3]
+    assert [factor(client, "versions", version=n) for n in (1, 2, 3, 4, "x")] == [10, 20, 30, 404, 422]
+    assert factor(client, "versions") == 30
+    assert client.delete("/v1/models/versions?version=3").status_code == 204
+    assert factor(client, "versions") == 20
+    assert upload(client, "versions", scaled(40))["version"] == 4
+    assert client.delete("/v1/models/versions").status_code == 204
+    assert factor(client, "versions") == client.delete("/v1/models/versions").status_code == 404
+
+
+def test_description(client):
+    content = json.dumps(AFFINE).encode("utf-16")
+    client.put("/v1/models/described", content=content)
+    model = client.get("/v1/models/described?nodes=true").json()
+    assert (model["format"], model["parameterCount"], model["state"]) == ("json", 8, "ready")
+    assert (model["sha256"], model["size"]) == (hashlib.sha256(content).hexdigest(), len(content))
+    assert [(each["key"], each["shape"], each["dynamicAxes"]) for each in model["inputs"]] == [("x", [3], ["batch"])]
+    assert [(each["key"], each["op"]) for each in model["nodes"]] == [("xW", "Times"), ("z", "Plus")]
+    assert {"affine", "described"} <= {each["name"] for each in client.get("/v1/models").json()["models"]}
+
+
+def test_a_bad_upload_leaves_the_old_version_serving(server):
+    upload(server.client, "kept", scaled(2))
+    for content in (b"", b"\x00\x01not a model", json.dumps(scaled(3)).encode()[:-9]):
+        problem(server.client.put("/v1/models/kept", content=content), 422)
+    assert "-T FILE" in problem(server.client.put("/v1/models/kept", files={"file": b"{}"}), 415)
+    assert factor(server.client, "kept") == 2
+    assert not list((server.store / "incoming").iterdir())
+
+
+def test_a_model_with_a_missing_kernel_still_gives_its_other_nodes(client):
+    nodes = node("minus", "Negate", "x"), node("y", "CustomProxyOp", "minus", customOp="Absent")
+    (warning,) = upload(client, "custom", graph([{"name": "x", "shape": [1]}], *nodes))["warnings"]
+    assert "Absent" in warning
+    assert evaluate(client, "custom", inputs={"x": [[1]]}, outputs=["minus"])["outputs"]["minus"]["data"] == [-1]
+    assert factor(client, "custom") == 422
+
+
+@pytest.mark.parametrize("name", ["%2e%2e", ".hidden", "a%20b", "a%00", "a%0a", "%C3%A9", "a%5Cb", "stats", "n" * 129])
+def test_bad_names(client, name):
+    problem(client.put(f"/v1/models/{name}", json=AFFINE), 422)
+    problem(client.get(f"/v1/models/{name}"), 404)
+
+
+def test_names_are_not_paths_and_equal_content_is_kept_once(tmp_path):
+    store = Store(tmp_path)
+    for name in ("Model", "model", "CON"):
+        version = put(store, name, b"same")
+    assert not [path for path in tmp_path.rglob("*") if path.stem in ("Model", "model", "CON")]
+    assert os.listdir(tmp_path / "blobs") == [version.sha256]
+    store.remove("Model")
+    store.remove("model")
+    assert store.content(version) == b"same"
+    store.remove("CON")
+    assert os.listdir(tmp_path / "blobs") == []
+
+
+def test_writers_never_take_the_same_number(tmp_path):
+    with ThreadPoolExecutor(4) as threads:
+        versions = list(threads.map(lambda n: put(Store(tmp_path), "m", b"%d" % n), range(8)))
+    assert sorted(version.number for version in versions) == list(range(1, 9))
+    assert set(Store(tmp_path).record("m").versions) == set(versions)
+
+
+def test_a_sweep_spares_an_upload_in_progress(tmp_path):
+    store = Store(tmp_path)
+    with store.upload() as incoming:
+        incoming.write(b"alive")
+        (tmp_path / "incoming" / "dead.part").write_bytes(b"half")
+        Store(tmp_path).sweep()
+        assert store.content(store.add("m", incoming)) == b"alive"
+    assert os.listdir(tmp_path / "incoming") == []
+
+
+def test_a_store_of_format_1_opens_and_a_later_one_is_refused(tmp_path):
+    digest = hashlib.sha256(b"content").hexdigest()
+    version = {"number": 2, "sha256": digest, "size": 7, "created": "2026-01-01T00:00:00Z", "origin": "upload"}
+    files = {
+        "format.json": '{"format": "graphmill-store", "version": 1}',
+        f"blobs/{digest}": "content",
+        f"models/{hashlib.sha256(b'm').hexdigest()}.json": json.dumps({"name": "m", "versions": [version], "last": 3}),
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    store = Store(tmp_path)
+    assert store.content(store.record("m").version(None)) == b"content"
+    assert put(store, "m", b"next").number == 4
+    (tmp_path / "format.json").write_text('{"format": "graphmill-store", "version": 2}')
+    with pytest.raises(StoreError, match="'version': 2"):
+        Store(tmp_path)
+
+
+def test_a_restart_keeps_models_and_does_not_serve_a_damaged_one(tmp_path):
+    with start_server(tmp_path) as server:
+        upload(server.client, "good", scaled(2))
+        blob = server.store / "blobs" / upload(server.client, "damaged", scaled(3))["sha256"]
+    blob.write_bytes(blob.read_bytes().replace(b"3", b"4"))
+    with start_server(tmp_path) as server:
+        assert [factor(server.client, name) for name in ("good", "damaged")] == [2, 503]
+        assert [model["state"] for model in server.client.get("/v1/models").json()["models"]] == ["failed", "ready"]
+        upload(server.client, "damaged", scaled(3))
+        assert factor(server.client, "damaged") == 3
+
+
+def test_replicas_see_each_others_changes_at_once(tmp_path):
+    with start_server(tmp_path) as one, start_server(tmp_path) as other:
+        for number in (2, 3):
+            upload(one.client, "m", scaled(number))
+            assert factor(other.client, "m") == number
+        one.client.delete("/v1/models/m")
+        upload(one.client, "m", scaled(4))
+        assert factor(other.client, "m") == factor(other.client, "m", version=1) == 4
+        one.client.delete("/v1/models/m")
+        assert factor(other.client, "m") == 404
+        eventually(lambda: other.client.get("/v1/devices").json()["devices"][0]["memoryUsed"] == 0)
+
+
+def test_a_served_file_joins_the_store_only_with_an_upload(tmp_path):
+    file = tmp_path / "my model.json"
+    file.write_text(json.dumps(scaled(2)))
+    with start_server(tmp_path, files=[file]) as server:
+        assert factor(server.client, "my_model") == 2
+        assert not server.store.exists()
+        assert upload(server.client, "my_model", scaled(3))["version"] == 2
+        assert factor(server.client, "my_model", version=1) == 2
+    with start_server(tmp_path, files=[file]) as server:
+        assert factor(server.client, "my_model") == 3
+    file.write_text(json.dumps(scaled(4)))
+    with start_server(tmp_path, files=[file]) as server:
+        assert factor(server.client, "my_model") == factor(server.client, "my_model", version=3) == 4
+
+
+def begin_upload(server, name):
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    head = f"PUT /v1/models/{name} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {8 << 20}\r\n\r\n"
+    # What has been sent is a whole model already, so only the missing bytes tell that it is not the file.
+    connection.sendall(head.encode() + json.dumps(scaled(9)).encode().ljust(3 << 20))
+    eventually(lambda: any(path.stat().st_size > 1 << 20 for path in (server.store / "incoming").iterdir()))
+    return connection
+
+
+def test_an_abandoned_upload_leaves_nothing(server):
+    upload(server.client, "abandoned", scaled(2))
+    begin_upload(server, "abandoned").close()
+    eventually(lambda: not list((server.store / "incoming").iterdir()))
+    assert factor(server.client, "abandoned") == 2
+
+
+def test_a_write_error_and_a_kill_lose_nothing(tmp_path):
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4 << 20, 4 << 20))
+
+    with spawn_server(tmp_path, preexec_fn=small_disk) as server:
+        upload(server.client, "m", scaled(2))
+        too_large = json.dumps(scaled(3)).encode().ljust(5 << 20)
+        assert "Cannot write" in problem(server.client.put("/v1/models/m", content=too_large), 507)
+        upload(server.client, "other", scaled(4))
+        with begin_upload(server, "m"):
+            server.process.kill()
+            server.process.wait()
+    with start_server(tmp_path) as server:
+        assert [factor(server.client, name) for name in ("m", "other")] == [2, 4]
+        assert os.listdir(server.store / "incoming") == []
+
+
+@pytest.mark.parametrize("failing_call", range(1, 5))
+def test_a_full_disk_at_any_step_leaves_a_whole_store(tmp_path, monkeypatch, failing_call):
+    store = Store(tmp_path)
+    put(store, "m", b"old")
+    calls = iter(range(1, 100))
+
+    def fsync(descriptor):
+        if next(calls) == failing_call:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(StoreError, match="No space"):
+        put(store, "m", b"new")
+    versions = Store(tmp_path).record("m").versions
+    assert [store.content(version) for version in versions] in ([b"old"], [b"old", b"new"])
+    assert len(os.listdir(tmp_path / "blobs")) == len(versions)
+    assert os.listdir(tmp_path / "incoming") == []
