@@ -22,11 +22,11 @@ def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
     return archive.open(member)
 
 
-def unpack(path: Path, folder: Path, most_bytes: int, cancellation: Cancellation) -> list[str]:
+def unpack(content: IO[bytes], folder: Path, most_bytes: int, cancellation: Cancellation) -> list[str]:
     """Write a zip's members into `folder` as plain files, and return their names. A link becomes a file of text."""
     names = []
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(content) as archive:
             members = archive.infolist()
             # A member is never read past its stated size, so the sum is a true bound.
             if (total := sum(member.file_size for member in members)) > most_bytes or len(members) > MOST_MEMBERS:

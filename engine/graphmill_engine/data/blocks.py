@@ -20,6 +20,7 @@ Record = tuple[str, Mapping[str, Rows]]
 
 BLOCK_BYTES = 4 << 20
 BLOCK_RECORDS = 1024
+BATCH_BYTES = 256 << 20
 
 
 def offsets(counts: Any) -> Array:
@@ -136,6 +137,10 @@ class Block:
     def __len__(self) -> int:
         return len(self.keys)
 
+    @cached_property
+    def size(self) -> int:
+        return sum(size(column.rows) for column in self.columns.values())
+
     def records(self) -> Iterator[Record]:
         for key, *sequences in zip(self.keys, *self.columns.values(), strict=True):
             yield key, dict(zip(self.columns, sequences, strict=True))
@@ -182,7 +187,7 @@ def batches(blocks: Iterable[Block], samples: int) -> Iterator[Block]:
                 held.append(block.slice(start, stop))
                 room -= int(ends[stop] - ends[start])
                 start = stop
-            if start < len(block) or room <= 0:
+            if start < len(block) or room <= 0 or sum(part.size for part in held) > BATCH_BYTES:
                 yield Block.join(held)
                 held, room = [], samples
     if held:

@@ -39,7 +39,7 @@ READERS: dict[str, Callable[[Config, Source], Iterator[Block]]] = {
     "npz": arrays.read_npz,
 }
 MOST_READERS = 64
-_FILE_OPTIONS = ("file", "scp", "mlf", "ark", "rx")
+FILE_OPTIONS = ("file", "scp", "mlf", "ark", "rx")
 
 
 def _expand(readers: Readers, source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -53,7 +53,7 @@ def _expand(readers: Readers, source: Source) -> Iterator[tuple[str, dict[str, A
         named = config.find("type", str)
         options = {name: value for name, value in config.options.items() if name != "type"}
         if named is None:
-            options = detect(config.path(*_FILE_OPTIONS), source, "state_list" not in config) | options
+            options = detect(config.path(*FILE_OPTIONS), source, "state_list" not in config) | options
             named = options.pop("type")
         kind = resolve_type(named, [*READERS, "composite"], "reader")
         if kind == "composite":
@@ -86,7 +86,7 @@ def read_blocks(readers: Readers, source: Source) -> Iterator[Block]:
     opened = []
     for kind, options in _expand(readers, source):
         config = Config(options, f"the {kind} reader")
-        opened.append((config.path(*_FILE_OPTIONS), READERS[kind](config, source)))
+        opened.append((config.path(*FILE_OPTIONS), READERS[kind](config, source)))
     if not opened:
         raise DataError("Expected at least one reader, but the list is empty.")
     return opened[0][1] if len(opened) == 1 else join(opened, source)

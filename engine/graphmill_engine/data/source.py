@@ -83,6 +83,8 @@ class Hints:
     dims: dict[str, int] = field(default_factory=dict)
     """The dimension of each stream, once it is bound."""
     dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.float32))
+    probing: bool = False
+    """Only the start is read, to bind the streams: a sparse dimension that is not known stays unbounded."""
 
 
 @dataclass

@@ -199,7 +199,8 @@ class _Section:
 def _sections(file: Bytes) -> tuple[int, dict[str, int], dict[str, _Section]]:
     """The number of records, and the dimension and place of each section that has a value for every record."""
     dims: dict[str, int] = {}
-    sections, pending, seen, records = {}, [0], set(), 0
+    seen: set[int] = set()
+    sections, pending, records = {}, [0], 0
     while pending:
         if (offset := pending.pop()) in seen or len(seen) > 1000:
             raise file.fault("the sections form a cycle, or there are over 1000")

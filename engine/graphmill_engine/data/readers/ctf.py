@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.data.blocks import Array, Block, Column, Rows, join_rows, numbered, size, sparse_rows, to_float
+from graphmill_engine.data.blocks import Array, Block, Column, Rows, join_rows, numbered, sparse_rows, to_float
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
 from graphmill_engine.data.readers.scanner import Fields, Kind, scan
 from graphmill_engine.data.source import Source, encoded, natural, number, numbers, shown
@@ -99,8 +99,8 @@ def _streams(config: Config, source: Source, start: bytes) -> dict[str, Stream]:
     configured, name = config.streams("field", "alias"), config.path("file")
     found = {} if configured and all("dim" in c and "sparse" in c for c in configured.values()) else _survey(start)
     if not configured:
-        names = (field.decode(errors="surrogateescape") for field in found)
-        configured = {key: Config({}, name) for key in names if not source.hints.dims or key in source.hints.dims}
+        names = [field.decode(errors="surrogateescape") for field in found]
+        configured = {key: Config({}, name) for key in [key for key in names if key in source.hints.dims] or names}
     if not configured:
         raise DataError(f"{name}, line 1: expected fields such as '|name 1 2 3', but got {shown(start.strip())}.")
     streams = {}
@@ -115,6 +115,8 @@ def _streams(config: Config, source: Source, start: bytes) -> dict[str, Stream]:
         streams[key] = Stream(field, dim or seen.dim or 1, options.get("sparse", seen.sparse), guessed=dim is None)
         if dim is None:
             source.guessed.add(key)
+            if source.hints.probing and streams[key].sparse:
+                streams[key].dim = LARGEST_DIMENSION
     return streams
 
 
@@ -284,7 +286,7 @@ class _Grouper:
     def _hold(self, part: Block, damaged: bool) -> None:
         self.held.append(part)
         self.held_damaged |= bool(damaged)
-        self.held_bytes += sum(size(column.rows) for column in part.columns.values())
+        self.held_bytes += part.size
         self.source.reserve(self.held_bytes, f"{self.name}, sequence {part.keys[0]}")
 
     def finish(self) -> Iterator[Block]:

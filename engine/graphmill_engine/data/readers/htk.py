@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphmill_engine.data.blocks import Array, Block, Record, gather
+from graphmill_engine.data.blocks import Array, Block, Column, Record, gather
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
 from graphmill_engine.data.source import Bytes, Source, natural, number, shown
 from graphmill_engine.errors import DataError
@@ -109,7 +109,7 @@ class Classes:
     """The dimension of a stream of labels: from the configuration, a list, the model, or else the labels so far."""
 
     def __init__(self, name: str, options: Config, source: Source, listed: int | None = None) -> None:
-        self.name = name
+        self.name, self.probing = name, source.hints.probing
         self.dim = options.count("dim") or listed or source.hints.dims.get(name)
         if listed and self.dim and listed > self.dim:
             raise options.wrong("dim", f"at least {listed}, the length of the list of labels")
@@ -121,9 +121,9 @@ class Classes:
         """With no known dimension, the first block sets it. Until then, rows have the dimension `limit`."""
         for block in blocks:
             column = block.columns[self.name]
-            if self.dim is None and isinstance(rows := column.rows, Sparse):
+            if self.dim is None and not self.probing and isinstance(rows := column.rows, Sparse):
                 self.dim = self.limit = int(rows.indices.max(initial=0)) + 1
-                block.columns[self.name] = type(column)(
+                block.columns[self.name] = Column(
                     Sparse(rows.indices, rows.values, rows.starts, self.dim), column.lengths
                 )
             yield block

@@ -52,8 +52,7 @@ def _resize_rows(image: Array, count: int, interpolation: str) -> Array:
     weights = kernel(np.abs(centres - taps))
     weights = (weights / weights.sum(0)).astype(np.float32)
     rows = taps.clip(0, len(image) - 1)
-    result: Array = sum(image[row] * weight[:, None, None] for row, weight in zip(rows, weights, strict=True))
-    return result
+    return np.asarray(sum(image[row] * weight[:, None, None] for row, weight in zip(rows, weights, strict=True)))
 
 
 def _centre(image: Array, height: int, width: int) -> Array:

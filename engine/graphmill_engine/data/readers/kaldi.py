@@ -184,7 +184,8 @@ Posteriors = tuple[list[int], list[int], list[float]]
 
 
 def _binary_posteriors(file: Bytes) -> Posteriors:
-    counts, states, weights = [], [], []
+    counts, states = [], []
+    weights: list[float] = []
     for _ in range(_count(file, "the number of frames")):
         counts.append(_count(file, "the number of states in a frame"))
         for _ in range(counts[-1]):

@@ -68,7 +68,8 @@ def read_table(config: Config, source: Source) -> Iterator[Block]:
     )  # fmt: skip
     name, dtype = config.path("file"), config.dtype(source.hints.dtype)
     lines = source.lines(name, main=True, blank=True)
-    start, characters = [], 0
+    start: list[tuple[int, str]] = []
+    characters = 0
     for line in lines:
         if start or line[1].strip():
             start.append(line)
@@ -172,12 +173,11 @@ def _arrange(config: Config, dialect: Dialect, source: Source, name: str) -> tup
         if len(named) == dim:
             streams[key] = _Stream(named)
             free = [column for column in free if column not in named]
-    # A model that includes its loss has an input for the labels too.
-    left = [dim for key, dim in dims.items() if key not in streams]
-    if len(left) == 2 and source.hints.classes in left:
-        left.remove(source.hints.classes or 0)
-    wanted = sum(left) if dims else None
-    if label is None and len(free) != wanted:
+    wanted = sum(dim for key, dim in dims.items() if key not in streams) if dims else None
+    vector = [c for c in free if names and LABEL_NAME.fullmatch(re.sub(r"[ _.]?\d+$|\[\d+\]$", "", names[c]))]
+    if label is None and len(vector) > 1 and len(free) != wanted:
+        streams["labels"], free = _Stream(vector), [column for column in free if column not in vector]
+    elif label is None and len(free) != wanted:
         label = _label_column(free, wanted, dialect, source, name)
         free = [column for column in free if column != label]
     if wanted not in (None, 0, len(free)):

@@ -1,0 +1,108 @@
+"""Runs a job on a Dask cluster.
+
+The client reads the data and sends it in ranges of batches, so the workers need no shared files, and every format
+splits alike. The scheduler keeps a range until its result is back, and gives it to another worker if one dies.
+"""
+
+import hashlib
+import threading
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from graphmill_engine.data.blocks import Block
+from graphmill_engine.data.job import Job, Progress
+from graphmill_engine.errors import DeviceError
+from graphmill_engine.limits import Cancellation, Limits
+from graphmill_engine.loading import load
+from graphmill_engine.program import Program, compile
+
+RANGE_BYTES, RANGE_BATCHES = 4 << 20, 16
+WAIT_SECONDS = 60
+"""How long a cluster may have no scheduler or no worker."""
+
+_programs: dict[Any, Program] = {}
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    threads: int | None
+    limits: Limits
+
+
+def _evaluate_range(
+    content: bytes, digest: str, placement: Placement, job: Job, blocks: Iterable[Block]
+) -> tuple[Block, Progress]:
+    """On a worker, which keeps the last model compiled. Dask runs a task on each core, so each takes one thread."""
+    with _loading:
+        if (program := _programs.get((digest, placement))) is None:
+            _programs.clear()
+            graph = load(content, limits=placement.limits)
+            program = compile(graph, placement.device, placement.threads or 1, limits=placement.limits)
+            _programs[digest, placement] = program
+    outputs, total = [], Progress()
+    for block in blocks:
+        written, progress = job.run(block, program.evaluate)
+        outputs.append(written)
+        total.extend(progress)
+    return Block.join(outputs), total
+
+
+def _ranges(batches: Iterable[Block]) -> Iterator[list[Block]]:
+    held: list[Block] = []
+    for block in batches:
+        held.append(block)
+        if sum(part.size for part in held) >= RANGE_BYTES or len(held) == RANGE_BATCHES:
+            yield held
+            held = []
+    if held:
+        yield held
+
+
+def run_on_cluster(
+    address: str, content: bytes, placement: Placement, job: Job, batches: Iterable[Block], cancellation: Cancellation
+) -> Iterator[tuple[Block, Progress]]:
+    """The outputs and totals of each range, in order."""
+    try:
+        import distributed
+    except ImportError:
+        raise DeviceError("Evaluating on a cluster needs Dask: pip install 'graphmill[dask]'.") from None
+    dask: Any = distributed
+
+    def submit(*arguments: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return client.submit(*arguments, pure=False)
+
+    def wait(future: Any) -> tuple[Block, Progress]:
+        alone = 0
+        while True:
+            cancellation.check()
+            try:
+                result: tuple[Block, Progress] = future.result(timeout=1)
+                return result
+            except TimeoutError:
+                alone = 0 if client.nthreads() else alone + 1
+                if alone > WAIT_SECONDS:
+                    raise DeviceError(f"The Dask cluster at {address} has no workers.") from None
+            except (dask.KilledWorker, dask.CancelledError, OSError) as error:
+                raise DeviceError(f"The Dask cluster at {address} failed: {error}") from None
+
+    try:
+        client = dask.Client(address, timeout=WAIT_SECONDS / 6, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise DeviceError(f"There is no Dask scheduler at {address}: {error}") from None
+    with client:
+        # A task, where scattered data would be lost with its worker.
+        model, digest = submit(bytes, content), hashlib.sha256(content).hexdigest()
+        pending: deque[Any] = deque()
+        for blocks in _ranges(batches):
+            pending.append(submit(_evaluate_range, model, digest, placement, job, blocks))
+            while len(pending) > 2 * max(1, sum(client.nthreads().values())):
+                yield wait(pending.popleft())
+        while pending:
+            yield wait(pending.popleft())

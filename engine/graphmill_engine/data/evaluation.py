@@ -1,0 +1,201 @@
+"""Evaluates a model on a whole data set."""
+
+import dataclasses
+import itertools
+import math
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from graphmill_engine.data.binding import Binding
+from graphmill_engine.data.blocks import Array, Block, Column, batches
+from graphmill_engine.data.job import Progress
+from graphmill_engine.data.planning import Plan, Task
+from graphmill_engine.data.reading import Readers, read_blocks
+from graphmill_engine.data.roles import Roles
+from graphmill_engine.data.source import Hints, Source
+from graphmill_engine.data.writers import json_lines
+from graphmill_engine.data.writing import Writer, write_blocks
+from graphmill_engine.errors import DataError, InputError
+from graphmill_engine.graph.graph import Graph
+from graphmill_engine.limits import Cancellation, Limits
+from graphmill_engine.loading import load
+from graphmill_engine.program import compile
+from graphmill_engine.request import Options, Reduction
+from graphmill_engine.sparse import Sparse
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a whole data set comes to. The loss and the error rate are means over the labelled samples."""
+
+    sequences: int
+    samples: int
+    bindings: dict[str, str]
+    """The stream that fed each input."""
+    reductions: dict[str, Array]
+    labels: str | None
+    loss_name: str | None
+    loss: float | None
+    error_rate: float | None
+    skipped: dict[str, int]
+    """How many records were left out, for each cause."""
+    warnings: list[str]
+
+
+class Evaluation:
+    """One pass over a data set. The caller runs the job on each of `batches`, and gives the totals back to `add`."""
+
+    def __init__(self, graph: Graph, readers: Readers, task: Task, source: Source) -> None:
+        roles = Roles(graph)
+        prediction = graph.find(task.prediction) if task.prediction else roles.prediction()
+        shapes = {graph.key(v): roles.shape(v) for v in roles.inputs if v not in roles.predictions and roles.size(v)}
+        hints = Hints(
+            {key: tuple(size or 0 for size in shape) for key, shape in shapes.items()},
+            roles.size(prediction) if prediction else None,
+            dtype=np.dtype(np.float64 if any(v.dtype.itemsize == 8 for v in roles.inputs) else np.float32),
+        )
+        probe = dataclasses.replace(source, hints=dataclasses.replace(hints, probing=True))
+        if not (start := list(itertools.islice(read_blocks(readers, probe), 2))):
+            raise _empty(probe)
+        self._plan = Plan(roles, Binding(roles, Block.join(start), probe.guessed), task)
+        self.source = dataclasses.replace(source, hints=dataclasses.replace(hints, dims=self._plan.dims))
+        self.job, self.progress = self._plan.job, Progress()
+        self.batches = batches(map(self._screen, read_blocks(readers, self.source)), self._plan.batch_size)
+
+    def _screen(self, block: Block) -> Block:
+        """Keep the streams that the job uses, and reject the sequences that it cannot take."""
+        columns = {name: block.columns[name] for name in self._plan.dims}
+        faults: dict[int, str] = {}
+        first_on_axis: dict[str | None, str] = {}
+        for name, column in columns.items():
+            for at in np.flatnonzero(column.lengths == 0).tolist():
+                faults.setdefault(at, f"it has no sample of the stream {name!r}")
+        for feed in self.job.feeds:
+            if feed.whole:
+                self.source.reserve(8 * math.prod(columns[feed.stream].rows.shape), f"The stream {feed.stream!r}")
+                continue
+            lengths = columns[feed.stream].lengths
+            other = first_on_axis.setdefault(feed.axis, feed.stream)
+            expected = columns[other].lengths if feed.axis or self.job.frames else np.ones_like(lengths)
+            for at in np.flatnonzero(lengths != expected).tolist():
+                faults.setdefault(at, f"expected {expected[at]} samples of {feed.stream!r}, but got {lengths[at]}")
+        for name, count in self._plan.classes.items():
+            columns[name] = _as_labels(name, columns[name], count, faults)
+        for at in sorted(faults):
+            self.source.reject(f"Sequence {block.keys[at][:80]!r}", faults[at])
+        block = Block(block.keys, columns)
+        return block.where(~np.isin(np.arange(len(block)), list(faults))) if faults else block
+
+    def add(self, progress: Progress) -> None:
+        self.progress.extend(progress)
+
+    def summary(self) -> Summary:
+        if not self.progress.sequences:
+            raise _empty(self.source)
+        plan, source, subtotals = self._plan, self.source, self.progress.subtotals
+        loss, error_rate, *_ = [float(subtotal.value()) for subtotal in subtotals[plan.reduction_count :]] + [None] * 2
+        return Summary(
+            self.progress.sequences,
+            self.progress.samples,
+            {feed.key: feed.stream for feed in self.job.feeds},
+            {subtotal.total.name: subtotal.value() for subtotal in subtotals[: plan.reduction_count]},
+            plan.labels,
+            plan.loss,
+            loss,
+            error_rate,
+            dict(source.skipped),
+            [*plan.notes, *source.errors],
+        )
+
+
+def _empty(source: Source) -> DataError:
+    causes = [f"Left out {cause}: {count}." for cause, count in source.skipped.items()]
+    return DataError(" ".join(["The data has no sequences.", *causes, *source.errors[:1]]))
+
+
+def _as_labels(name: str, column: Column, count: int, faults: dict[int, str]) -> Column:
+    """Make class numbers one-hot. Two classes may be -1 and 1, as in LibSVM's files."""
+    numbers = np.asarray(column.rows).ravel()
+    numbers = np.where(numbers == -1, 0, numbers) if count <= 2 else numbers
+    valid = (numbers >= 0) & (numbers < max(count, 2)) & (numbers == np.floor(numbers))
+    for row in np.flatnonzero(~valid).tolist():
+        cause = f"expected a class from 0 to {max(count, 2) - 1} in the stream {name!r}, but got {numbers[row]:g}"
+        faults.setdefault(int(np.searchsorted(column.starts, row, "right")) - 1, cause)
+    classes = np.where(valid, numbers, 0).astype(np.int64)
+    return Column(Sparse.one_hot(classes, count) if count > 1 else classes[:, None].astype(np.float32), column.lengths)
+
+
+def evaluate(
+    model: Graph | bytes | str | os.PathLike[str],
+    readers: Readers,
+    root: str | os.PathLike[str] = ".",
+    *,
+    outputs: Sequence[str] | None = None,
+    reductions: Sequence[Reduction] = (),
+    write: Writer | Callable[[bytes], object] | None = None,
+    bind: Mapping[str, str] | None = None,
+    labels: str | bool = True,
+    prediction: str | None = None,
+    loss: str | None = None,
+    batch_size: int | None = None,
+    max_errors: int = 0,
+    device: str = "cpu",
+    threads: int | None = None,
+    dask: str | None = None,
+    options: Options | None = None,
+    limits: Limits | None = None,
+    cancellation: Cancellation | None = None,
+    progress: Callable[[float, int], object] | None = None,
+) -> Summary:
+    """Evaluate a model on every sequence that `readers` give.
+
+    `outputs`, and the `reductions` that stay within a sequence, go to `write` in input order: a writer, or a function
+    that takes JSON Lines. Reductions over the batch axis cover the whole set; one with an empty `of` reduces the
+    prediction. `bind` maps inputs to streams. `labels` names the stream to compare with the node `prediction`, or says
+    whether to look for one. `dask` is a scheduler's address. `progress` gets the share read and the sequences done.
+    """
+    limits, cancellation = limits or Limits(), cancellation or Cancellation()
+    if dask and isinstance(model, Graph):
+        raise InputError("Dask's workers load the model themselves, so give its path or its bytes, not a Graph.")
+    graph = model if isinstance(model, Graph) else load(model, limits=limits)
+    task = Task(
+        outputs, reductions, bind or {}, labels, prediction, loss, batch_size, options or Options(), write is not None
+    )
+    evaluation = Evaluation(graph, readers, task, Source(Path(root), False, max_errors, limits, cancellation))
+    job, summaries = evaluation.job, []
+
+    def results() -> Iterable[tuple[Block, Progress]]:
+        if dask and not isinstance(model, Graph):
+            from graphmill_engine.data.cluster import Placement, run_on_cluster
+
+            content = model if isinstance(model, bytes) else Path(model).expanduser().read_bytes()
+            return run_on_cluster(
+                dask, content, Placement(device, threads, limits), job, evaluation.batches, cancellation
+            )
+        program = compile(graph, device, threads, limits=limits)
+        return (job.run(block, program.evaluate, cancellation) for block in evaluation.batches)
+
+    def blocks() -> Generator[Block, None, None]:
+        for block, totals in results():
+            evaluation.add(totals)
+            if progress:
+                progress(evaluation.source.progress(), evaluation.progress.sequences)
+            if block.columns:
+                yield block
+        # Still inside the writer, so that an error here leaves no file.
+        summaries.append(evaluation.summary())
+
+    with closing(blocks()) as pending:
+        if write is None or callable(write):
+            for block in pending:
+                write(json_lines(block))  # type: ignore[misc]
+        elif job.outputs or job.reductions:
+            write_blocks(write, pending, Path())
+        else:
+            raise InputError("There is nothing to write: no output has a value for each sequence.")
+    return summaries[0]

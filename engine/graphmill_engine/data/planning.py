@@ -1,0 +1,212 @@
+"""Turns what a caller asks of a data set into a job."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphmill_engine.data.binding import Binding, Seen
+from graphmill_engine.data.job import Feed, Job, Tally
+from graphmill_engine.data.roles import Roles, has_sequences, origin
+from graphmill_engine.data.scores import LOSSES
+from graphmill_engine.data.totals import Total
+from graphmill_engine.errors import InputError, listing, suggestion
+from graphmill_engine.graph.graph import feeding
+from graphmill_engine.graph.reductions import NAMED_AXES, REDUCTIONS
+from graphmill_engine.graph.variables import Variable
+from graphmill_engine.request import Options, Reduction
+from graphmill_engine.sparse import Sparse
+
+BATCH_SAMPLES, BATCH_VALUES = 4096, 1 << 22
+_SUMMED_SCORES = ("CrossEntropyWithSoftmax", "ClassificationError", "SquaredError", "Logistic")
+
+
+@dataclass(frozen=True)
+class Task:
+    """What to compute. The fields are described at `evaluate`."""
+
+    outputs: Sequence[str] | None = None
+    reductions: Sequence[Reduction] = ()
+    bind: Mapping[str, str] = field(default_factory=dict)
+    labels: str | bool = True
+    prediction: str | None = None
+    loss: str | None = None
+    batch_size: int | None = None
+    options: Options = field(default_factory=Options)
+    writes: bool = False
+    """Whether anyone takes the outputs."""
+
+
+class Plan:
+    """A job, with how to read for it."""
+
+    def __init__(self, roles: Roles, binding: Binding, task: Task) -> None:
+        self.roles, self.binding, self.task, self.graph = roles, binding, task, roles.graph
+        self.notes: list[str] = []
+        self.dims: dict[str, int] = {}
+        self.classes: dict[str, int] = {}
+        """Streams of single numbers that stand for labels of this dimension."""
+        self.labels: str | None = None
+        self.loss: str | None = None
+        self._outputs: dict[str, str] = {}
+        self._reductions: list[Reduction] = []
+        self._tallies: list[Tally] = []
+        binding.bind(task.bind, task.labels)
+        for reduction in task.reductions:
+            self._add_reduction(reduction)
+        self._add_outputs()
+        self.reduction_count = len(self._tallies)
+        """The tallies after this many are the loss and the error."""
+        self._add_scores()
+        self.job, self.batch_size = self._finish()
+
+    def _main(self, what: str) -> Variable:
+        found = self.graph.find(self.task.prediction) if self.task.prediction else self.roles.prediction()
+        if found is None:
+            raise InputError(f"{what}, since the model has several outputs: {listing(self.graph.output_keys)}.")
+        return found
+
+    def _add_reduction(self, reduction: Reduction) -> None:
+        if reduction.op not in REDUCTIONS:
+            hint = suggestion(reduction.op, REDUCTIONS)
+            raise InputError(f"Expected one of {listing(REDUCTIONS)}, but got {reduction.op[:80]!r}.{hint}")
+        subject = f"Reduction {reduction.name!r}"
+        variable = self.graph.find(reduction.of) if reduction.of else self._main(f"{subject} must name its node")
+        if not self.roles.is_batched(variable):
+            raise InputError(f"{subject}: {variable.label!r} has no batch axis; reduce a value of each sample instead.")
+        axes = list(reduction.axis) if isinstance(reduction.axis, tuple | list) else [reduction.axis]
+        rank, onnx = len(self.roles.shape(variable)), self.graph.format == "onnx"
+        for axis in axes:
+            if axis not in NAMED_AXES and not (isinstance(axis, int) and -rank - onnx <= axis < rank + onnx):
+                raise InputError(f"{subject}: expected one of {rank + onnx} axes or {listing(NAMED_AXES)}: {axis!r}.")
+            if axis == "sequence" and not has_sequences(variable):
+                raise InputError(f"{subject}: {variable.label!r} has no sequence axis.")
+        static = {axis % (rank + onnx) - onnx for axis in axes if isinstance(axis, int)}
+        static |= {*range(-onnx, rank)} if "all" in axes or "static" in axes else set()
+        if not ("all" in axes or "batch" in axes or -1 in static):
+            self._reductions.append(dataclasses.replace(reduction, of=variable.uid, axis=tuple(axes)))
+            return
+        by_step = has_sequences(variable) and not ("all" in axes or "sequence" in axes)
+        keep = reduction.keep_dimensions
+        leading = keep * (1 + (has_sequences(variable) and not by_step))
+        total = Total(reduction.name, reduction.op, tuple(sorted(static - {-1})), by_step, leading, keep)
+        self._tallies.append(Tally(total, variable.uid))
+
+    def _add_outputs(self) -> None:
+        task, keys = self.task, dict(zip(self.graph.outputs, self.graph.output_keys, strict=True))
+        if task.outputs is not None:
+            wanted = {text: self.graph.find(text) for text in task.outputs}
+        else:
+            own = self.roles.own_outputs(self.binding.fed)
+            if not own and not task.reductions:
+                self.binding.require([v for v in self.roles.inputs if v not in self.roles.predictions])
+            wanted = {keys.get(variable) or self.graph.key(variable): variable for variable in own}
+        for name, variable in wanted.items():
+            if self.roles.is_batched(variable):
+                if task.writes and (task.outputs is not None or not self._reductions):
+                    self._outputs[name] = variable.uid
+            elif tally := self._own_total(name, variable):
+                self._tallies.append(tally)
+            elif task.outputs is None:
+                self.notes.append(f"The output {name!r} is left out: it has one value for a whole batch.")
+            else:
+                raise InputError(f"The output {name!r} has one value for a whole batch, so it depends on the batches.")
+
+    def _own_total(self, name: str, variable: Variable) -> Tally | None:
+        """Where the graph reduces over a batch, the same over the whole set."""
+        owner = origin(variable).owner
+        operands = [operand for operand in owner.operands if operand] if owner else []
+        if not owner or not operands or not all(map(self.roles.is_batched, operands)) or self.graph.format == "onnx":
+            return None
+        if owner.op in _SUMMED_SCORES and len(operands) == 2:
+            return Tally(Total(name, "Sum"), operands[0].uid, owner.op, node=operands[1].uid)
+        axes = owner.attributes.get("axisVec") or [owner.attributes.get("axis") or "all"]
+        if owner.op in ("SumAll", "ReduceElements") and list(axes) in (["all"], ["batch"]):
+            static = tuple(range(len(self.roles.shape(operands[0])))) if "all" in axes else ()
+            by_step = "all" not in axes and has_sequences(operands[0])
+            return Tally(Total(name, owner.attributes.get("reductionOpName", "Sum"), static, by_step), operands[0].uid)
+        return None
+
+    def _add_scores(self) -> None:
+        task, roles, binding = self.task, self.roles, self.binding
+        if not task.labels or not (isinstance(task.labels, str) or task.prediction or roles.prediction()):
+            return
+        prediction = self._main("Name the prediction to compare with the labels")
+        paired = [binding.fed[v] for v, p in roles.predictions.items() if p is prediction and v in binding.fed]
+        if isinstance(task.labels, str):
+            labels = binding.stream(task.labels)
+        elif not (labels := paired[0] if paired else binding.labels_for(prediction)):  # type: ignore[assignment]
+            return
+        if not roles.is_batched(prediction):
+            raise InputError(f"The prediction {prediction.label!r} has no batch axis.")
+        self.labels, self.loss = labels.name, task.loss or self._usual_loss(prediction, labels)
+        if self.loss not in LOSSES:
+            raise InputError(f"Expected one of the losses {listing(LOSSES)}, but got {self.loss[:80]!r}.")
+        self._measure(labels, prediction, is_label=True)
+        for name in filter(None, (self.loss, LOSSES[self.loss])):
+            self._tallies.append(Tally(Total(name, "Mean"), prediction.uid, name, stream=labels.name))
+
+    def _usual_loss(self, prediction: Variable, labels: Seen) -> str:
+        """Goes by the model's last op, and by whether the labels at the start of the data are classes."""
+        last = origin(prediction, also=("Reshape", "Flatten", "Squeeze")).owner
+        blocks = [block.attributes.get("blockOpName") for block in last.blocks[-1:]] if last else []
+        ops, rows = {last.op if last else "", *blocks}, labels.column.rows
+        values = rows.values if isinstance(rows, Sparse) else rows.reshape(len(rows), -1)
+        if self.roles.size(prediction) == 1:
+            are_classes = False
+        elif isinstance(rows, Sparse) or labels.may_be_classes:
+            are_classes = not isinstance(rows, Sparse) or bool(np.allclose(np.bincount(rows.rows(), values), 1, 1e-3))
+        else:
+            are_classes = bool((values >= 0).all() and np.allclose(values.sum(1), 1, 1e-3))
+        if are_classes:
+            return "CrossEntropy" if "Softmax" in ops else "CrossEntropyWithSoftmax"
+        is_binary = ops & {"Sigmoid", "StableSigmoid"} and np.isin(values, (-1, 0, 1)).all()
+        return "Logistic" if is_binary else "SquaredError"
+
+    def _measure(self, stream: Seen, variable: Variable, is_label: bool) -> None:
+        """Fix a stream's dimension, by the variable that it stands for."""
+        size = self.roles.size(variable)
+        if size and is_label and stream.may_be_classes and (size > 1 or self.loss == "Logistic"):
+            self.classes[stream.name], size = size, 1
+        if size is not None and stream.dim != size and not (stream.guessed and stream.dim < size):
+            raise InputError(f"The stream {stream} does not fit {self.graph.key(variable)!r}, of dimension {size}.")
+        self.dims[stream.name] = size or stream.dim
+
+    def _finish(self) -> tuple[Job, int]:
+        graph, roles = self.graph, self.roles
+        names = [
+            *self._outputs,
+            *(r.name for r in self._reductions),
+            *(t.total.name for t in self._tallies[: self.reduction_count]),
+        ]
+        if len(set(names)) < len(names):
+            raise InputError(f"Outputs and reductions need names of their own, but they are {listing(names)}.")
+        keys = [*self._outputs.values(), *(reduction.of for reduction in self._reductions)]
+        asked = [graph.find(key) for key in (*keys, *(k for t in self._tallies for k in (t.of, t.node) if k))]
+        if not asked:
+            self.binding.require([variable for variable in roles.inputs if variable not in roles.predictions])
+            raise InputError("There is nothing to compute: there are no labels, so ask for outputs or a reduction.")
+        upstream = set(feeding(asked))
+        self.binding.require([variable for variable in roles.inputs if variable in upstream])
+        feeds, fixed = [], 0
+        for variable in graph.inputs:
+            if variable in upstream and (stream := self.binding.fed.get(variable)):
+                if not roles.is_batched(variable):
+                    raise InputError(f"The input {variable.label!r} has no batch axis, so no stream can feed it.")
+                self._measure(stream, variable, variable in roles.predictions)
+                shape, axis = roles.shape(variable), variable.dynamic_axes[-1] if has_sequences(variable) else None
+                whole = not axis and shape.count(None) == 1
+                feeds.append(Feed(graph.key(variable), stream.name, shape, axis, whole))
+                fixed = 1 if whole else fixed or ((variable.shape or (0,))[0] or 0 if graph.format == "onnx" else 0)
+        if not feeds:
+            raise InputError("What is asked for depends on no input, so the data makes no difference.")
+        # A sample's values must not depend on its neighbours in a batch.
+        options = dataclasses.replace(self.task.options, force_deterministic_algorithms=True)
+        job = Job(feeds, self._outputs, self._reductions, self._tallies, options, fixed)
+        if self.task.batch_size is not None and self.task.batch_size < 1:
+            raise InputError(f"Expected a batch size of at least 1, but got {self.task.batch_size}.")
+        dense = [s.dim for s in self.binding.fed.values() if not isinstance(s.column.rows, Sparse)]
+        widest = max([1, *dense, *(roles.size(variable) or 1 for variable in asked)])
+        usual = min(max(BATCH_VALUES // widest, 1), BATCH_SAMPLES)
+        return job, 1 if fixed and not job.frames else self.task.batch_size or usual

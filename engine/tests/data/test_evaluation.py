@@ -1,0 +1,183 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import graphmill_engine as gm
+from data.models import WEIGHTS, as_ctf, classifier, error_and_loss, labelled
+from data.samples import htk, png, saved
+from graphmill_engine.graph.reductions import REDUCTIONS
+
+FEATURES, CLASSES = labelled(12)
+SCORES = FEATURES @ WEIGHTS
+LENGTHS = [3, 1, 5, 3]
+SEQUENCES = as_ctf(FEATURES, CLASSES, np.repeat([9, 4, 7, 5], LENGTHS))
+SEQUENCE_AXES = ("batch", "sequence")
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    def evaluate(model, content, reader=None, **options):
+        (tmp_path / "d").write_bytes(content.encode() if isinstance(content, str) else content)
+        lines, graph = [], model if isinstance(model, gm.Graph) else gm.load(model)
+        options = {"device": "numpy", "write": lines.append} | options
+        summary = gm.data.evaluate(graph, {"file": "d", **(reader or {})}, tmp_path, **options)
+        records = map(json.loads, b"".join(lines).splitlines())
+        return summary, {record["key"]: record["outputs"] for record in records}
+
+    return evaluate
+
+
+def steps(outputs, name="z"):
+    return [step for sequence in outputs.values() for step in sequence[name]]
+
+
+@pytest.mark.parametrize("device", ["numpy", "cpu"])
+@pytest.mark.parametrize("axes", [("batch",), SEQUENCE_AXES])
+def test_outputs_come_in_order_with_the_error_rate_and_loss(evaluate, axes, device):
+    summaries = []
+    for batch_size in 1, 4, None:
+        summary, outputs = evaluate(classifier(axes), SEQUENCES, batch_size=batch_size, device=device)
+        assert [(key, len(value["z"])) for key, value in outputs.items()] == list(zip("9475", LENGTHS, strict=True))
+        assert steps(outputs) == SCORES.tolist()
+        summaries.append(summary)
+    assert summaries[0] == summaries[1] == summaries[2]
+    assert (summary.sequences, summary.samples, summary.bindings, summary.labels) == (4, 12, {"x": "F"}, "L")
+    assert (summary.error_rate, summary.loss) == pytest.approx(error_and_loss(FEATURES, CLASSES), 1e-12)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("axis", ["all", "batch", ("batch", -1), ("batch", "sequence")], ids=str)
+def test_reductions_equal_those_of_one_batch(evaluate, axis, keep):
+    graph = gm.load(classifier(SEQUENCE_AXES))
+    reductions = [gm.Reduction(op, "z", op, axis, keep) for op in REDUCTIONS]
+    request = gm.Request({"x": gm.Sequences(FEATURES, LENGTHS)}, [], reductions)
+    expected = gm.compile(graph, "numpy").evaluate(request).reductions
+    small, whole = (
+        evaluate(graph, SEQUENCES, reductions=reductions, batch_size=size)[0].reductions for size in (1, 99)
+    )
+    for op in REDUCTIONS:
+        np.testing.assert_array_equal(small[op], whole[op], op)
+        np.testing.assert_allclose(small[op], expected[op], 1e-5, err_msg=op, strict=True)
+
+
+def test_reductions_within_a_sequence_are_written(evaluate):
+    reductions = [gm.Reduction("tag", "", "Argmax", -1), gm.Reduction("sum", "z", "Sum", "sequence")]
+    _, outputs = evaluate(classifier(SEQUENCE_AXES), SEQUENCES, reductions=reductions, batch_size=4)
+    assert steps(outputs, "tag") == SCORES.argmax(1).tolist()
+    assert outputs["9"] == {"tag": SCORES[:3].argmax(1).tolist(), "sum": [SCORES[:3].sum(0).tolist()]}
+
+
+def table(rows, header=""):
+    return header + "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
+ROWS = list(zip(FEATURES.tolist(), CLASSES.tolist(), strict=True))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        table([*row, label] for row, label in ROWS),
+        table([label, *row] for row, label in ROWS),
+        table(([a, label, b, c] for (a, b, c), label in ROWS), "a,Label,b,c\n"),
+        table(([*row, 1 - label, label] for row, label in ROWS), "a,b,c,y0,y1\n"),
+        "".join(f"{2 * label - 1} 1:{a} 2:{b} 3:{c}\n" for (a, b, c), label in ROWS),
+        "".join(f"|labels {label} |in {a} {b} {c}\n" for (a, b, c), label in ROWS),
+        saved(np.savez, X=FEATURES, y=CLASSES),
+    ],
+    ids=["label last", "label first", "named", "one-hot", "libsvm", "class numbers", "npz"],
+)
+def test_the_model_supplies_the_layout(evaluate, content):
+    summary, outputs = evaluate(classifier(), content)
+    assert steps(outputs) == SCORES.tolist()
+    assert (summary.error_rate, summary.loss) == pytest.approx(error_and_loss(FEATURES, CLASSES))
+
+
+def test_labels_are_not_needed_to_score(evaluate):
+    for content, options in (table(FEATURES), {}), (saved(np.save, FEATURES), {}), (SEQUENCES, {"labels": False}):
+        summary, outputs = evaluate(classifier(), content, **options)
+        assert steps(outputs) == SCORES.tolist() and summary.loss is None
+
+
+def test_a_model_that_includes_its_loss(evaluate):
+    nodes = [
+        {"name": "ce", "op": "CrossEntropyWithSoftmax", "inputs": ["z", "truth"]},
+        {"name": "errs", "op": "ClassificationError", "inputs": ["z", "truth"]},
+    ]
+    model = classifier(nodes=nodes, inputs=[{"name": "truth", "shape": [2]}], outputs=["ce", "errs"])
+    error, loss = error_and_loss(FEATURES, CLASSES)
+    summary, outputs = evaluate(model, SEQUENCES, batch_size=5)
+    assert summary.reductions == pytest.approx({"ce": 12 * loss, "errs": 12 * error})
+    assert summary.error_rate == error and steps(outputs) == SCORES.tolist()
+    summary, outputs = evaluate(model, table(FEATURES))
+    assert summary.reductions == {} and steps(outputs) == SCORES.tolist()
+
+
+def test_the_loss_follows_the_last_op(evaluate):
+    model = classifier(nodes=[{"name": "p", "op": "Softmax", "inputs": ["z"]}], outputs=["p"])
+    summary, _ = evaluate(model, SEQUENCES)
+    assert (summary.loss_name, summary.loss) == ("CrossEntropy", pytest.approx(error_and_loss(FEATURES, CLASSES)[1]))
+    summary, _ = evaluate(classifier(), saved(np.savez, x=FEATURES, target=SCORES + 1))
+    assert (summary.loss_name, summary.loss, summary.error_rate) == ("SquaredError", 2, None)
+
+
+def test_binding(evaluate):
+    assert evaluate(classifier(), "|a 1 2 3 |x 1")[0].bindings == {"x": "x"}
+    assert evaluate(classifier(sparse=True), "|a 0:1 |b 1:1 |c 7:1")[0].bindings == {"x": "b"}
+    assert evaluate(classifier(), "|a 1 2 3 |b 0 0 1", bind={"x": "b"})[1] == {"0": {"z": [[-2, 0.25]]}}
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("|a 1 2 3 |b 1 2 3", {}, r"not clear which stream feeds the input 'x'.*'a' \(3\), 'b' \(3\).*--bind x="),
+        ("|a 1 2 3 4", {}, "No stream fits the input 'x'"),
+        ("|x 1 2 3 4", {}, r"'x' \(4\) does not fit 'x', of dimension 3"),
+        ("|a 1 2 3", {"bind": {"x": "aa"}}, "Did you mean 'a'"),
+        ("0 |x 1 2 3 |y 0\n1 |y 1", {}, "Sequence '1': it has no sample of the stream 'x'"),
+        ("1,2,3,0\n1,2,3,5\n", {"reader": {"label_column": -1}}, "Sequence '1': expected a class from 0 to 1"),
+        ("1,2,3,0\n0,2,3,1\n", {}, "not clear which holds the labels"),
+        ("1,2\n", {}, "the model takes 3 values, but there are 2"),
+        ("", {}, "no sequences"),
+        ("1,2,3\n", {"write": None}, "nothing to compute"),
+        ("1,2,3\n", {"reductions": [gm.Reduction("r", "z", "Average")]}, "Expected one of 'Sum'"),
+        ("1,2,3\n", {"reductions": [gm.Reduction("r", "z", "Sum", ("batch", 1))]}, "one of 1 axes"),
+        ("1,2,3\n", {"cancellation": gm.Cancellation(0)}, "deadline"),
+    ],
+)
+def test_what_is_unclear_is_an_error(evaluate, content, options, message):
+    with pytest.raises(gm.GraphmillError, match=message):
+        evaluate(classifier(), content, **options)
+
+
+def test_skipped_records_are_counted_and_keys_keep_their_places(evaluate):
+    summary, outputs = evaluate(classifier(), "|x 1 2 3 |y 0\n|x ? |y 0\n|x 1 |y 7\n|x 1 |y 1\n", max_errors=2)
+    assert list(outputs) == ["0", "3"] and summary.skipped == {"damaged records": 2}
+    assert "d, line 2" in summary.warnings[0]
+
+
+def test_frames_get_the_context_that_the_model_implies(evaluate, tmp_path):
+    (tmp_path / "f").write_bytes(htk([[1], [2]]))
+    _, outputs = evaluate(classifier(), "u=f[0,1]\n")
+    assert outputs == {"u": {"z": ([[1, 1, 2], [1, 2, 2]] @ WEIGHTS).tolist()}}
+
+
+def test_images_are_scaled_to_the_model(evaluate, tmp_path):
+    (tmp_path / "a.png").write_bytes(png(np.full((5, 7, 3), [10, 20, 30])))
+    mean = {"reductionOpName": "Mean", "axisVec": [1, 2], "reductionKeepDimensions": False}
+    nodes = [{"name": "z", "op": "ReduceElements", "inputs": ["x"], "attributes": mean}]
+    model = {"version": 1, "inputs": [{"name": "x", "shape": [3, 2, 2]}], "nodes": nodes, "outputs": ["z"]}
+    summary, outputs = evaluate(model, "a.png\t0\na.png\t1\n")
+    assert steps(outputs) == [[30, 20, 10]] * 2 and summary.error_rate == 0.5
+
+
+@pytest.mark.parametrize("batch", ["n", 1, 5])
+def test_onnx_models_with_any_batch(evaluate, batch):
+    text = f"""<ir_version: 8, opset_import: ["": 17]>
+        g (float[{batch}, 3] x) => (float[{batch}, 2] z) <float[3, 2] W = {{1, -1, 0.5, 2, -2, 0.25}}> {{ z = MatMul(x, W) }}"""
+    graph = gm.load(onnx.parser.parse_model(text).SerializeToString())
+    summary, outputs = evaluate(graph, SEQUENCES, reductions=[gm.Reduction("top", "z", "Argmax", 0)])
+    assert steps(outputs) == SCORES.tolist() and summary.error_rate == error_and_loss(FEATURES, CLASSES)[0]
+    assert summary.reductions["top"].tolist() == SCORES.argmax(0).tolist()

@@ -1,0 +1,104 @@
+import csv
+import json
+import math
+import struct
+
+import numpy as np
+import pytest
+
+import graphmill_engine as gm
+from data.samples import FRAMES, KALDI, htk, values
+from graphmill_engine.data import blocks, names
+
+DATA = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32) * np.float32([1e-20, 1, 1e20])
+SEQUENCES = [{"features": DATA[:2]}, {"features": DATA[2:]}]
+
+
+@pytest.mark.parametrize("writer", ["o.ctf", "o.npz", "o.scp", "o.ark", {"type": "kaldi", "file": "ark,t:o"}], ids=str)
+def test_sequences_read_back_to_the_bit(writer, tmp_path):
+    gm.data.write(writer, SEQUENCES, tmp_path)
+    got = values(writer if isinstance(writer, str) else "o", tmp_path)
+    assert got == [{"features": DATA[:2].tolist()}, {"features": DATA[2:].tolist()}]
+
+
+@pytest.mark.parametrize("kind", ["csv", "binary", "BinaryWriter", "Cntk.Reader.Binary"])
+def test_formats_without_sequences_keep_the_steps(kind, tmp_path):
+    gm.data.write({"type": kind, "file": "o"}, SEQUENCES, tmp_path)
+    assert values("o", tmp_path) == [{"features": [row]} for row in DATA.tolist()]
+
+
+def test_the_sectioned_layout(tmp_path):
+    gm.data.write({"type": "binary", "file": "o", "wrecords": 3}, [{"x": FRAMES}], tmp_path)
+    content = (tmp_path / "o").read_bytes()
+    assert struct.unpack_from("<5H22xQ", content) == (0xACE9, 0x100, 320, 1, 1, 3)
+    assert struct.unpack_from("<3Q", content, 256) == (320, len(content), 65536)
+    assert struct.unpack_from("<9H14xQ", content, 65536) == (0x4ACE, 0x100, 320, 0, 2, 1, 4, 0, 2, 6)
+    assert content[65536 + 320 :] == np.float32(FRAMES).tobytes()
+
+
+@pytest.mark.parametrize("kind", ["htk", "HTKMLFWriter", "Cntk.Reader.HTKMLF"])
+def test_htk_files_go_where_the_scp_says(kind, tmp_path):
+    (tmp_path / "list").write_text("out\\a.htk\n")
+    gm.data.write({"type": kind, "scp": "list"}, [{"x": FRAMES}], tmp_path)
+    assert (tmp_path / "out/a.htk").read_bytes() == htk(FRAMES)
+
+
+def test_kaldi_replaces_large_values_only_under_cntks_names(tmp_path, caplog):
+    (tmp_path / "list").write_text("out/a.ark\n")
+    gm.data.write({"type": "kaldi", "scp": "list"}, [{"x": FRAMES}], tmp_path)
+    assert (tmp_path / "out/a.ark").read_bytes() == KALDI
+    for options, file, count in ({"Kaldicmd": "ark:o"}, "o", 1), ({}, "out/a.ark", 2):
+        gm.data.write({"type": "Kaldi2Writer", "scp": "list", **options}, [{"x": [[51, 50]]}], tmp_path)
+        assert values(file, tmp_path) == [{"features": [[np.float32(math.log(count)), 50]]}]
+    assert "1 values above 50 were replaced" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("old", "words"), [("LMSequenceWriter", "1 5 b 0\n0 5 a 0\n2 5 c 0\n"), ("LUSequenceWriter", "a\nb\nc\n")]
+)
+def test_words(old, words, tmp_path):
+    (tmp_path / "v").write_text(words)
+    scores = [{"z": [[0, 1, 0], [0.2, 0.1, 0.7]]}, {"z": [[1, 0, 0]]}]
+    for kind, best, expected in (old, 1, "b c \na \n"), (names.OLD_NAMES[old], 2, "b c a \na \n"):
+        gm.data.write({"type": kind, "file": "o", "vocabulary": "v", "nbest": best}, scores, tmp_path)
+        assert (tmp_path / "o").read_text() == expected
+
+
+def test_ctf_keeps_ids_sparseness_and_unequal_streams(tmp_path):
+    (tmp_path / "d").write_text(text := "7 |x 1.0 |y 2:0.5\n7 |x 2.0\n3 |x 3.0 |y\n")
+    gm.data.write("o.ctf", gm.data.read("d", tmp_path), tmp_path)
+    assert (tmp_path / "o.ctf").read_text() == text
+
+
+def test_json_lines_are_valid_json(tmp_path):
+    gm.data.write("o.jsonl", [{"x": np.float32([[0.1, np.nan, -np.inf]])}], tmp_path)
+    assert json.loads((tmp_path / "o.jsonl").read_text()) == {"key": "0", "outputs": {"x": [[0.1, "NaN", "-Infinity"]]}}
+
+
+def test_text_in_csv_cannot_become_a_formula(tmp_path):
+    keys = ["=1+1", " @a", "-b", 'c;=d,"e"']
+    np.savez(tmp_path / "d", **{"+x": [-1, 2, 3, 4], ".keys": keys})
+    gm.data.write("o.csv", gm.data.read("d.npz", tmp_path), tmp_path)
+    rows = list(csv.reader((tmp_path / "o.csv").read_text().splitlines()))
+    assert rows == [["key", "'+x"], ["'=1+1", "-1"], ["' @a", "2"], ["'-b", "3"], ['c;\'=d,"e"', "4"]]
+
+
+@pytest.mark.parametrize("name", ["o.ctf", "o.csv", "o.jsonl", "o.npz", "o.scp", "o.ark"])
+def test_a_failure_leaves_the_old_file_and_nothing_else(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_RECORDS", 1)
+
+    def failing():
+        yield from [{"x": np.zeros((1, 1))}] * 3
+        raise KeyboardInterrupt
+
+    (tmp_path / name).write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        gm.data.write(name, failing(), tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "old"}
+
+
+def test_a_short_list_of_paths_leaves_no_file(tmp_path):
+    (tmp_path / "list").write_text("out/a.htk\n")
+    with pytest.raises(gm.DataError, match="more sequences than it has paths"):
+        gm.data.write({"type": "htk", "scp": "list"}, SEQUENCES, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["list"]
