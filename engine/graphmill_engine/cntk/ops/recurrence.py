@@ -54,7 +54,9 @@ class _Edge:
         node = checked(cast(reshape_samples(self.initial, own), self.like.node.dtype), checks=checks)
         self.initial = self.initial.holding(node)
         self.packing = packing_of(self.like)
-        self.rows = self._streamed() if self.call.lowering.mode.streaming else self._from_initial()
+        # A query refuses to stream what looks ahead. But CNTK also writes `last` with a FutureValue, which is harmless.
+        self.streams = self.call.lowering.mode.streaming and not self.reverse
+        self.rows = self._streamed() if self.streams else self._from_initial()
 
     def _from_initial(self) -> Node:
         if self.initial.sequence is None:
@@ -72,8 +74,6 @@ class _Edge:
         return gather(own.starts, owners) + minimum(maximum(steps, 0), lengths - 1)
 
     def _streamed(self) -> Node:
-        if self.reverse:
-            raise UnavailableError("It looks ahead, so a sequence cannot be streamed through it in chunks.")
         batch, shape = self.packing.batch, self.like.sample_shape
         if not all(isinstance(size, int) for size in shape):
             raise UnavailableError("Its state has a free dimension, so it cannot be streamed.")
@@ -95,7 +95,7 @@ class _Edge:
 
     def finish(self, steps: Node) -> None:
         """`steps` is the undelayed value, outside any loop."""
-        if not self.call.lowering.mode.streaming:
+        if not self.streams:
             return
         owners = self.slots // self.offset
         lengths = gather(self.packing.lengths, owners)
