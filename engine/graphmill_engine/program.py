@@ -70,7 +70,7 @@ class Program:
 
         `threads` lowers the program's number of threads for this run.
         """
-        return self._evaluate(self._prepare(request), request, threads)
+        return self._evaluate(self._prepare(request), request, Run(self.limits, request.cancellation, threads))
 
     def prepare(self, outputs: Sequence[str] | None = None) -> None:
         """Compile the plan for these outputs now, rather than on their first run."""
@@ -79,6 +79,12 @@ class Program:
     def explain(self, outputs: Sequence[str] | None = None) -> list[StepInfo]:
         """The steps that compute these outputs, each with its `op` and `backend`."""
         return self._usual_plan(outputs).explain()
+
+    def profile(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[StepInfo]:
+        """Run once, and give the steps with the `seconds` that each took. A recurrence counts as one step."""
+        request, timings = Request(inputs, outputs), list[StepInfo]()
+        self._evaluate(self._prepare(request), request, Run(self.limits, timings=timings))
+        return timings
 
     def accepts_plain_batch(self, variable: Variable) -> bool:
         """Whether the graph's own outputs leave this input's sequence axis alone, if it has one."""
@@ -100,10 +106,10 @@ class Program:
     def _continue(self, request: Request) -> Result:
         prepared = self._prepare(request)
         if not prepared.query.states:
-            return self._evaluate(prepared, request)
+            return self._evaluate(prepared, request, self._uninterrupted)
         with self._stateful:
             request.state = self._state
-            result = self._evaluate(prepared, request)
+            result = self._evaluate(prepared, request, self._uninterrupted)
             for kind, values in result.state.items():
                 self._state.setdefault(kind, {}).update({key: value.copy() for key, value in values.items()})
         return result
@@ -118,8 +124,8 @@ class Program:
             _remember(self._prepared, key, prepared)
         return prepared
 
-    def _evaluate(self, prepared: _Prepared, request: Request, threads: int | None = None) -> Result:
-        query, inputs, cancellation = prepared.query, request.inputs, request.cancellation
+    def _evaluate(self, prepared: _Prepared, request: Request, run: Run) -> Result:
+        query, inputs = prepared.query, request.inputs
         bound: Bound = {}
         forms = tuple(
             [slot.bind(inputs[key] if key is not None else given.value, bound) for slot, key, given in prepared.feeds]
@@ -130,9 +136,8 @@ class Program:
             self._bind_state(query, request.state or {}, bound)
         if (planned := prepared.plans.get(forms)) is None:
             target = query.target(forms)
-            planned = prepared.plans[forms] = target, self._plan(target, query.question.options, cancellation)
+            planned = prepared.plans[forms] = target, self._plan(target, query.question.options, run.cancellation)
         target, plan = planned
-        run = Run(self.limits, cancellation, threads) if cancellation or threads else self._uninterrupted
         return target.result(self._backend.execute(plan, [bound[node] for node in target.parameters], run))
 
     def _bind_state(self, query: Query, given: Mapping[str, Mapping[str, Any]], bound: Bound) -> None:

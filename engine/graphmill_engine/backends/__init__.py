@@ -9,8 +9,13 @@ from graphmill_engine.errors import DeviceError, suggestion
 def open_backend(device: str, threads: int | None) -> Backend:
     if threads is not None and threads < 1:
         raise DeviceError(f"Expected at least 1 thread, but got {threads}.")
-    if device in ("numpy", "cpu"):
+    if device == "numpy":
         return Backend()
+    if device == "cpu":
+        from graphmill_engine.backends.cpu.backend import CpuBackend
+        from graphmill_engine.backends.cpu.target import host_target
+
+        return CpuBackend(threads) if host_target().is_supported else Backend()
     if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device):
         from graphmill_engine.backends.cuda.backend import CudaBackend
         from graphmill_engine.backends.cuda.cards import open_card

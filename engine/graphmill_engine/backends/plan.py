@@ -38,6 +38,8 @@ class Run(NamedTuple):
     cancellation: Cancellation | None = None
     threads: int | None = None
     """A cap below the program's own number of threads."""
+    timings: list[StepInfo] | None = None
+    """If given, each step is timed and noted here."""
 
 
 def bytes_of(node: Node | Type, size_of: SizeOf) -> int:
@@ -79,8 +81,8 @@ class _Instruction(NamedTuple):
     releases: tuple[int, ...]
 
 
-def _is_scalar_step(step: Step) -> bool:
-    return all(not node.shape and node.dtype.kind in "ib" for node in (*step.reads, *step.writes))
+def _is_scalar(node: Node) -> bool:
+    return not node.shape and node.dtype.kind in "ib"
 
 
 class Plan:
@@ -105,7 +107,7 @@ class Plan:
         early: list[Step] = []
         rest: list[Step] = []
         for step in steps:
-            if _is_scalar_step(step) and known.issuperset(step.reads):
+            if not step.fresh and all(map(_is_scalar, (*step.reads, *step.writes))) and known.issuperset(step.reads):
                 known.update(step.writes)
                 early.append(step)
             else:
@@ -118,8 +120,9 @@ class Plan:
         instructions = self._instructions(keep_values)
         self._early, self._rest = instructions[: len(early)], instructions[len(early) :]
         self._late = {step for step in rest if not known.issuperset(_sizes_of(step))}
-        self._size_slots = [self._slots[node] for node in parameters if is_size(node)]
-        self._peaks: dict[tuple[int, ...], int] = {}
+        self._scalar_slots = [slot for slot, node in enumerate(parameters) if _is_scalar(node)]
+        self._early_slots = slice(self._first_written, self._first_written + len(early))
+        self._by_sizes: dict[tuple[int, ...], tuple[list[Array], int]] = {}
         unclaimed = {node for step in rest if step.fresh for node in step.writes}
         self._results = []
         for node in outputs:
@@ -149,13 +152,10 @@ class Plan:
     def run(self, arguments: Sequence[Array], run: Run) -> list[Array]:
         """The outputs, as arrays that belong to the caller."""
         values = [*arguments, *self._blank]
-        for step, reads, writes, _ in self._early:
-            (values[writes[0]],) = step(run, *[values[slot] for slot in reads])
-        key = tuple([int(values[slot]) for slot in self._size_slots])
-        if (peak := self._peaks.get(key)) is None:
-            if len(self._peaks) >= _REMEMBERED_SIZES:
-                self._peaks.clear()
-            peak = self._peaks[key] = self._peak_bytes(values)
+        key = tuple([int(values[slot]) for slot in self._scalar_slots])
+        if (known := self._by_sizes.get(key)) is None:
+            known = self._work_out_sizes(key, values, run)
+        values[self._early_slots], peak = known
         if peak > run.limits.memory:
             _check_memory(run, peak)
         for step, reads, writes, releases in self._rest:
@@ -168,6 +168,15 @@ class Plan:
             for slot in releases:
                 values[slot] = None
         return [values[slot] if owned else self._copy(values[slot]) for slot, owned in self._results]
+
+    def _work_out_sizes(self, key: tuple[int, ...], values: list[Array], run: Run) -> tuple[list[Array], int]:
+        """The values of the early steps and the peak memory, which are remembered for these sizes."""
+        for step, reads, writes, _ in self._early:
+            (values[writes[0]],) = step(run, *[values[slot] for slot in reads])
+        if len(self._by_sizes) >= _REMEMBERED_SIZES:
+            self._by_sizes.clear()
+        known = self._by_sizes[key] = values[self._early_slots], self._peak_bytes(values)
+        return known
 
     def _size_reader(self, values: Sequence[Array]) -> SizeOf:
         return lambda node: int(values[self._slots[node]])

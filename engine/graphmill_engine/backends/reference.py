@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -60,14 +60,18 @@ class ArrayStep(Step):
             for name in self._sized:
                 attributes[name] = map_nodes(attributes[name], lambda size: int(known[size]))
         for name, plan in self.bodies.items():
-            attributes[name] = partial(_run_body, plan, run)
+            attributes[name] = partial(_run_body, plan, run._replace(timings=None))
         # Sizes travel as Python integers.
         operands = [np.asarray(value, INT64) if type(value) is int else value for value in values[: len(node.inputs)]]
+        started = time.perf_counter()
         try:
             with np.errstate(all="ignore"):
-                return (node.op.kernel(self.xp, *operands, **attributes),)
+                value = node.op.kernel(self.xp, *operands, **attributes)
         except InputError as error:
             raise blamed(error, node.origin) from None
+        if run.timings is not None:
+            run.timings.extend(replace(info, seconds=time.perf_counter() - started) for info in self.explain()[:1])
+        return (value,)
 
     def explain(self) -> list[StepInfo]:
         node = self.node

@@ -132,8 +132,6 @@ class Fusion:
                 self._join(use)
             return []
         if buffer_of(node) is not node:
-            for use in uses:
-                use.group.members[node] = None
             self._leave(node)
             return []
         for use in self._uses.pop(node):
@@ -275,7 +273,11 @@ def _zeros(node: Node) -> _Group:
 
 
 def _load(use: _Use) -> None:
-    access = Access(buffer_of(use.node), row_major(use.indices, use.node.shape), use.guards, use.fill)
+    buffer = use.node
+    while buffer_of(buffer) is not buffer:  # A reshape moves nothing, but its checks still come first.
+        use.group.members[buffer] = None
+        buffer = buffer.inputs[0]
+    access = Access(buffer, row_major(use.indices, use.node.shape), use.guards, use.fill)
     use.group.recipes[use] = Term("load", use.node.dtype, (), access), ()
 
 

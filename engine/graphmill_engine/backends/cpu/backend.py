@@ -1,0 +1,159 @@
+"""Planning for the CPU: what is compiled, in which order, and where native runs begin and end."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from graphmill_engine.backends.cpu import jit, operations
+from graphmill_engine.backends.cpu.frame import Argument
+from graphmill_engine.backends.cpu.memory import Allocator
+from graphmill_engine.backends.cpu.nests import write_nest
+from graphmill_engine.backends.cpu.packing import pack_products
+from graphmill_engine.backends.cpu.products import write_product
+from graphmill_engine.backends.cpu.rows import Row, kernel_row, loop_rows
+from graphmill_engine.backends.cpu.runner import usable_cores
+from graphmill_engine.backends.cpu.segment import Segment
+from graphmill_engine.backends.cpu.target import Target, host_target
+from graphmill_engine.backends.cpu.winograd import WINOGRAD_WRITERS, use_winograd
+from graphmill_engine.backends.fusion.forms import CONTRACT, buffer_of, to_fusable_forms, with_own_buffers
+from graphmill_engine.backends.fusion.grouping import Fusion, is_bookkeeping, is_fusable
+from graphmill_engine.backends.fusion.kernels import Kernel
+from graphmill_engine.backends.plan import Step
+from graphmill_engine.backends.reference import Backend, Compilation
+from graphmill_engine.core import sizes
+from graphmill_engine.core.calls import RESULT
+from graphmill_engine.core.indexing import SCATTER, densify
+from graphmill_engine.core.movement import fold
+from graphmill_engine.core.node import BOOL, PLACEHOLDER, Node, nodes_in
+from graphmill_engine.core.walk import in_order
+from graphmill_engine.passes.loops import LOOP, close_loops
+from graphmill_engine.passes.optimise import optimise
+
+_WRITERS = {CONTRACT: write_product, **WINOGRAD_WRITERS}
+
+
+def is_compiled(node: Node) -> bool:
+    """Whether the generators can handle a node's types and sizes."""
+    if not all(operations.has_dtype(part.dtype) and 0 not in part.shape for part in (node, *node.inputs)):
+        return False
+    if node.op in (SCATTER, densify, fold) and node.dtype == BOOL:
+        return False
+    return not node.op.elementwise or operations.has_operation(node)
+
+
+def _is_written(node: Node) -> bool:
+    return (is_fusable(node) or node.op in _WRITERS) and is_compiled(node) and not is_bookkeeping(node)
+
+
+@dataclass
+class _Native:
+    """The rows that write some nodes, and what must be evaluated before them."""
+
+    rows: list[Row]
+    needs: list[Node]
+    own: set[Argument] = field(default_factory=set)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    allocator = Allocator
+
+    def __init__(self, threads: int | None, target: Target | None = None) -> None:
+        super().__init__()
+        self.threads, self.target = threads or usable_cores(), target or host_target()
+
+    def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
+        outputs = use_winograd(optimise(outputs, compilation.check), self.target)
+        outputs = pack_products(to_fusable_forms(outputs, is_compiled), self.target)
+        outputs = self.constants.fold(close_loops(outputs), compilation.check)
+        # What no kernel writes is copied by the plan; what one does must not be shared between outputs.
+        written = [node for node in outputs if _is_written(buffer_of(node))]
+        owned = iter(with_own_buffers(written, _is_written))
+        return [next(owned) if _is_written(buffer_of(node)) else node for node in outputs]
+
+    def natives(self, outputs: Sequence[Node], compilation: Compilation) -> dict[Node, _Native]:
+        """The compiled work, by the node that it is for."""
+        fusion = Fusion(outputs, is_compiled, WINOGRAD_WRITERS)
+        found = {}
+        for node, kernels in fusion.kernels.items():
+            compilation.check()
+            needs = [need for kernel in kernels for need in _needs(kernel)]
+            found[node] = _Native([self._row(kernel) for kernel in kernels], needs)
+        for node in fusion.others:
+            if node.op is LOOP and (native := self._native_loop(node, compilation)):
+                found[node] = native
+        return found
+
+    def _row(self, kernel: Kernel) -> Row:
+        write = write_nest if kernel.anchor is None else _WRITERS[kernel.anchor.op]
+        return kernel_row(kernel, write(kernel, self.target))
+
+    def _native_loop(self, loop: Node, compilation: Compilation) -> _Native | None:
+        """None if some part of the body needs the host; the loop then runs there, around a compiled body."""
+        body = loop["body"]
+        if not all(map(is_compiled, body.outputs)):
+            return None
+        outputs = with_own_buffers(self.constants.fold(body.outputs, compilation.check), _is_written)
+        natives = self.natives(outputs, compilation)
+        order = in_order(outputs, needs=lambda node: natives[node].needs if node in natives else node.needs)
+        for node in order:
+            is_free = not node.needs or node.op in (PLACEHOLDER, sizes.POLYNOMIAL) or buffer_of(node) is not node
+            if node not in natives and not is_free:
+                return None
+        rows = [row for node in order if node in natives for row in natives[node].rows]
+        # The frame has a slot for each of the body's parameters, but no room for a size that is used as a number.
+        numbers = [body.parameters[0], *(node for node in order if node.op is sizes.POLYNOMIAL)]
+        for kind, subject in (argument for row in rows for argument in row.arguments):
+            if (kind == "size" and subject not in body.parameters) or (kind == "buffer" and subject in numbers):
+                return None
+        rows, own = loop_rows(loop, outputs, rows)
+        shapes = tuple(shape for row in rows for shape in (row.space, *row.writes.values()))
+        return _Native(rows, [*loop.needs, *nodes_in(shapes)], own)
+
+    def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
+        natives = self.natives(outputs, compilation)
+
+        def needs(node: Node) -> Sequence[Node]:
+            return natives[node].needs if node in natives else node.needs
+
+        # Host work has an even stage and native work an odd one. Everything runs as early as it can, which makes
+        # as few native calls as possible.
+        stages: dict[Node, int] = {}
+        by_stage: defaultdict[int, list[Node]] = defaultdict(list)
+        for node in in_order(outputs, needs=needs):
+            stage = max((stages[need] for need in needs(node)), default=0)
+            only_names = (node.op is RESULT or buffer_of(node) is not node) and stages[node.inputs[0]] == stage
+            stages[node] = stage if only_names else stage + (stage % 2 != (node in natives))
+            by_stage[stages[node]].append(node)
+
+        rows = [row for native in natives.values() for row in native.rows]
+        code = jit.load([text for row in rows for text in row.texts()], self.target, compilation.check)
+        steps: list[Step] = []
+        wanted = dict.fromkeys(outputs)
+        for stage, nodes in sorted(by_stage.items(), reverse=True):
+            if stage % 2:
+                work = [natives[node] for node in nodes if node in natives]
+                made: list[Step] = [
+                    Segment(
+                        [row for native in work for row in native.rows],
+                        [node for node in nodes if node in wanted],
+                        {argument for native in work for argument in native.own},
+                        code,
+                        threads=self.threads,
+                        share=compilation.options.share_node_value_matrices,
+                        allocator=self.allocator,
+                    )
+                ]
+            else:
+                computed = (node for node in reversed(nodes) if not node.is_constant and node.op is not PLACEHOLDER)
+                made = [self.array_step(node, compilation) for node in computed]
+            wanted.update((node, None) for step in made for node in step.reads)
+            steps += made
+        return steps[::-1]
+
+
+def _needs(kernel: Kernel) -> list[Node]:
+    """The buffers that a kernel reads, and every size and check of the nodes in it."""
+    buffers = [access.buffer for access in kernel.reads()]
+    checks = [need for node in kernel.nodes for need in node.needs[len(node.inputs) :]]
+    return [*buffers, *checks, *kernel.atoms(), *nodes_in(kernel.shape)]

@@ -1,0 +1,100 @@
+"""Memory for compiled kernels: scratch buffers shared by liveness, and arrays for results."""
+
+import ctypes
+import sys
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from graphmill_engine.backends.plan import bytes_of
+from graphmill_engine.core.node import Array, DType, Node, Shape, Type
+from graphmill_engine.passes.constants import ALIGNMENT, aligned_empty
+
+_USUAL_SIZE = 8
+"""What a run-time size is taken to be when buffers are matched with each other."""
+_RECYCLED_BYTES = 1 << 17
+_BYTES = np.dtype(np.uint8)
+_DATA_OFFSET = object.__basicsize__
+_pointer_at = ctypes.c_void_p.from_address
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data`, ten times faster: numpy's ABI puts the pointer right after the object's header."""
+    return _pointer_at(id(array) + _DATA_OFFSET).value or 0
+
+
+def share_buffers(spans: Mapping[Node, tuple[int, int]], shapes: Mapping[Node, Shape], share: bool) -> list[list[Node]]:
+    """Groups of buffers that can use the same memory, given the first and last row at which each is alive."""
+    groups: list[list[Node]] = []
+    capacity: list[int] = []
+    ending: dict[int, list[int]] = {}
+    free: list[int] = []
+    released = -1
+    for node in sorted(spans, key=spans.__getitem__):
+        first, last = spans[node]
+        while released < first - 1:
+            released += 1
+            free += ending.pop(released, ()) if share else ()
+        needed = bytes_of(Type(node.dtype, shapes[node]), lambda size: _USUAL_SIZE)
+        if free:
+            # The smallest that is large enough, else the largest; of equals, the one still in the cache.
+            chosen = min(
+                reversed(free[-64:]), key=lambda group: (capacity[group] < needed, abs(capacity[group] - needed))
+            )
+            free.remove(chosen)
+        else:
+            chosen = len(groups)
+            groups.append([])
+            capacity.append(0)
+        groups[chosen].append(node)
+        capacity[chosen] = max(capacity[chosen], needed)
+        ending.setdefault(last, []).append(chosen)
+    return groups
+
+
+class Allocator:
+    """Where one run's memory comes from."""
+
+    def __init__(self) -> None:
+        self._arena = np.empty(0, _BYTES)
+        self._results: dict[int, Array] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        return self._arena.nbytes + sum(block.nbytes for block in list(self._results.values()))
+
+    def scratch(self, counts: Sequence[int]) -> list[int]:
+        """The addresses of buffers of so many bytes, valid until the next call."""
+        offsets = [0]
+        for count in counts:  # The odd line keeps buffers of equal size out of the same cache sets.
+            offsets.append(offsets[-1] + count + -count % ALIGNMENT + ALIGNMENT)
+        if not offsets[-1] <= self._arena.nbytes <= max(4 * offsets[-1], 1 << 25):
+            self._arena = np.empty(0, _BYTES)
+            self._arena = aligned_empty(offsets[-1:], _BYTES)
+        return [address_of(self._arena) + offset for offset in offsets[:-1]]
+
+    def result(self, number: int, shape: tuple[int, ...], dtype: DType, count: int) -> Array:
+        """An array for the caller. A large one reuses the last run's memory, if the caller has let go of that.
+
+        Fresh pages cost more to fault in than most kernels take to fill them.
+        """
+        if count < _RECYCLED_BYTES:
+            return np.empty(shape, dtype)
+        block = self._results.pop(number, None)
+        # Views keep their owner alive, so any that is left shows in its count of references.
+        if block is None or sys.getrefcount(block) > _UNSHARED or not count <= block.nbytes - ALIGNMENT <= 2 * count:
+            block = None
+            block = np.empty(count + ALIGNMENT, _BYTES)
+        self._results[number] = block
+        return np.ndarray(shape, dtype, block, -address_of(block) % ALIGNMENT)
+
+    operand = staticmethod(np.ascontiguousarray)
+    """An array that a kernel will read, as it must lie in memory."""
+
+
+def _references_to_a_local() -> int:
+    block = np.empty(1)
+    return sys.getrefcount(block)
+
+
+_UNSHARED = _references_to_a_local()

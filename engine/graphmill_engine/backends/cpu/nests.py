@@ -1,0 +1,264 @@
+"""Kernels without an anchor: elementwise chains, copies, gathers, scatters and reductions.
+
+The vectors run along one axis. If that is an inner axis, a row is reduced in registers and then across the lanes.
+If it is an outer one, each lane has a reduction of its own: unrolled if short, else in a strip on the stack.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import product
+
+from graphmill_engine.backends.cpu import operations
+from graphmill_engine.backends.cpu.frame import KernelFunction, Source, ceiling_divide, coordinates
+from graphmill_engine.backends.cpu.ir import Integer, Value
+from graphmill_engine.backends.cpu.target import Target
+from graphmill_engine.backends.cpu.terms import Point, cycles_of, lanes_for
+from graphmill_engine.backends.fusion.kernels import Kernel
+from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, DType, Size
+from graphmill_engine.core.reductions import identity_of
+
+_CHUNK = 4096
+"""Elements of the vector axis in one unit of work, and in one float32 partial sum."""
+_STRIP = 1024
+_MOST_UNROLLED = 25
+_CHAINS = 4
+_LONG_WORK = 1 << 24
+
+Body = Callable[..., Sequence[Value] | None]
+
+
+def _vector_axis(kernel: Kernel) -> int | None:
+    """An inner axis if most loads are contiguous along it, else the last outer one."""
+    count = len(kernel.outer)
+
+    def score(axis: int) -> tuple[float, int]:
+        steps = [access.position.step(axis) for access in (*kernel.reads(), kernel.store)]
+        size = kernel.shape[axis]
+        reach = 1.0 if not isinstance(size, int) else min(size, 8) / 8
+        return reach * (2 * steps[:-1].count(1) + (steps[-1] == 1) + 0.5), axis
+
+    return max(range(max(count - 1, 0), len(kernel.shape)), key=score, default=None)
+
+
+class _Nest:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.function = kernel, KernelFunction()
+        axis, lanes = _vector_axis(kernel), lanes_for(kernel, target)
+        varying = kernel.axes_of_terms()
+        steps = kernel.store.position.steps
+        if kernel.combine and axis is not None:  # Two lanes must not combine into one element.
+            looked_up = any(variable < 0 and axis in varying[~variable] for variable, _ in steps)
+            lanes = 1 if looked_up or kernel.store.position.step(axis) == 0 else lanes
+        self.start = Point.outside(self.function, kernel, target, lanes, axis)
+        self.shape = [self.function.size(size) for size in kernel.shape]
+        self.outer = [other for other in range(len(kernel.outer)) if other != axis]
+        self.inner = [other for other in range(len(kernel.outer), len(self.shape)) if other != axis]
+        self.reductions = [number for number, term in enumerate(kernel.terms) if term.op == "reduce"]
+        self.stores_inner = any(variable >= len(kernel.outer) for variable, _ in steps)
+        self.last = len(kernel.terms) - 1
+        self.is_long = not _is_at_most(kernel.inner, _LONG_WORK)
+
+    def write(self) -> Source:
+        kernel, function, axis = self.kernel, self.function, self.start.axis
+        cycles = math.prod(self.shape) * (sum(map(cycles_of, kernel.terms)) + 2) // self.start.lanes
+        by_rows = axis is None or axis >= len(kernel.outer)
+        short = _is_at_most(kernel.inner, _MOST_UNROLLED) and len(self.reductions) <= 2 and not self.stores_inner
+        piece = _CHUNK if short else _STRIP
+        pieces = 1 if by_rows or axis is None else ceiling_divide(self.shape[axis], piece)
+        # A nested loop is cheaper than finding coordinates by division, but the flat part is what threads share.
+        nested = self.outer[-1:] if len(self.outer) > 1 and not _is_at_most(self._sizes(self.outer[:-1]), 7) else []
+        flat = self.outer[: len(self.outer) - len(nested)]
+        shape = [*(self.shape[other] for other in flat), pieces]
+        begin, end = function.share(math.prod(shape), 0 if kernel.combine else cycles)
+        for size in kernel.shape if self.stores_inner else kernel.outer:
+            if not isinstance(size, int):  # Terms are hoisted out of loops, and could read an empty buffer.
+                function.return_if(function.word(function.size(size)) < 1)
+
+        def unit(number: Integer) -> None:
+            *counters, chunk = coordinates(number, shape)
+            if kernel.combine:
+                function.return_if(function.is_cancelled())
+
+            def line(point: Point) -> None:
+                if by_rows or axis is None:
+                    return self._row(point)
+                whole = isinstance(size := self.shape[axis], int) and size % point.lanes == 0
+                start, stop = (0, size) if pieces == 1 else (chunk * piece, function.least(chunk * piece + piece, size))
+                if not short:
+                    return self._strip(point, start, stop, whole)
+                point.hoist(self.last)
+                point.along(start, stop, self._short_columns, whole=whole)
+
+            self._nest(self.start.at(dict(zip(flat, counters, strict=True))), nested, line)
+
+        function.loop(begin, end, 1, unit)
+        return function.source()
+
+    def _sizes(self, axes: Sequence[int]) -> list[Size]:
+        return [self.kernel.shape[axis] for axis in axes]
+
+    def _nest(self, point: Point, axes: Sequence[int], body: Body, carried: Sequence[Value] = ()) -> Sequence[Value]:
+        if not axes:
+            return body(point, *carried) or ()
+
+        def step(counter: Integer, *values: Value) -> Sequence[Value]:
+            if self.is_long:
+                self.function.return_if(self.function.is_cancelled())
+            return self._nest(point.at({axes[0]: counter}), axes[1:], body, values)
+
+        return self.function.loop(0, self.shape[axes[0]], 1, step, carried)
+
+    def _identity(self, point: Point, number: int, dtype: DType | None = None) -> Value:
+        term = self.kernel.terms[number]
+        return self.function.constant(identity_of(term.detail, term.dtype), point.vector(dtype or term.dtype))
+
+    def _combine(self, point: Point, number: int, left: Value, right: Value) -> Value:
+        term = self.kernel.terms[number]
+        name = operations.COMBINERS[term.detail]
+        if term.dtype == BOOL:
+            name = "maximum" if term.detail in ("sum", "max") else "minimum"
+        return operations.apply(name, [left, right], term.dtype, point.target)
+
+    def _accumulate(self, point: Point, number: int, total: Value) -> Value:
+        """Take the point's element into a running reduction."""
+        term = self.kernel.terms[number]
+        operand = self.kernel.terms[term.operands[0]]
+        if term.detail == "sum" and operand.op == "multiply" and total.type.is_float:
+            left, right = map(point.term, operand.operands)
+            return self.function.fma(left, right, total)
+        return self._combine(point, number, total, point.term(term.operands[0]))
+
+    def _total_dtype(self, number: int) -> DType:
+        """Long float32 sums are kept in float64."""
+        term = self.kernel.terms[number]
+        return FLOAT64 if term.detail == "sum" and term.dtype == FLOAT32 else term.dtype
+
+    def _short_columns(self, point: Point) -> None:
+        for number in self.reductions:
+            total = self._identity(point, number)
+            for counters in product(*(range(size) for size in self._sizes(self.inner))):  # type: ignore[arg-type]
+                total = self._accumulate(point.at(dict(zip(self.inner, counters, strict=True))), number, total)
+            point.values[number] = total
+        point.store()
+
+    def _strip(self, point: Point, start: Integer, stop: Integer, whole: bool) -> None:
+        function, axis = self.function, point.axis
+        assert axis is not None
+        strips: dict[int, Value] = {}
+
+        def place(here: Point, number: int) -> Value:
+            return strips[number] + (here.counters[axis] - start) * 8
+
+        def over_strip(outer: Point, body: Callable[[Point], None]) -> None:
+            def step(here: Point) -> None:
+                for done in list(strips)[: len(finished)]:
+                    wide, dtype = self._total_dtype(done), self.kernel.terms[done].dtype
+                    here.values[done] = operations.convert(
+                        function.load(here.vector(wide), place(here, done)), wide, dtype
+                    )
+                body(here)
+
+            outer.along(start, stop, step, whole=whole)
+
+        finished: list[int] = []
+        for number in self.reductions:
+            strips[number], wide, term = (
+                function.stack(_STRIP * 8),
+                self._total_dtype(number),
+                self.kernel.terms[number],
+            )
+
+            def clear(here: Point, number: int = number, wide: DType = wide) -> None:
+                function.store(place(here, number), self._identity(here, number, wide))
+
+            def add(here: Point, number: int = number, wide: DType = wide) -> None:
+                value = operations.convert(here.term(term.operands[0]), term.dtype, wide)
+                total = function.load(value.type, place(here, number))
+                function.store(place(here, number), self._combine(here, number, total, value))
+
+            point.along(start, stop, clear, whole=whole)
+            self._nest(point, self.inner, lambda outer, add=add: over_strip(outer, add))
+            finished.append(number)
+        self._nest(point, self.inner if self.stores_inner else [], lambda outer: over_strip(outer, Point.store))
+
+    def _row(self, point: Point) -> None:
+        axis = point.axis
+        if axis is None:
+            return self._short_columns(point)
+        kept = self._worth_keeping()
+        for number in self.reductions:
+            if self.stores_inner or _is_at_most(self.kernel.inner, _LONG_WORK):  # Then the row is not empty.
+                point.hoist(self.kernel.terms[number].operands[0])
+            point.values[number] = self._reduce_row(point, number, kept if number == self.reductions[-1] else None)
+        if not self.stores_inner:
+            return point.store()
+
+        def store(here: Point) -> None:
+            if kept is not None:
+                here.values[kept] = here.load(self.kernel.store)
+            here.store()
+
+        point.hoist(self.last)
+        self._nest(point, self.inner, lambda outer: outer.along(0, self.shape[axis], store))
+
+    def _worth_keeping(self) -> int | None:
+        """A costly term that the last reduction can leave in the output, as a softmax's exponentials."""
+        if not self.stores_inner or not self.reductions:
+            return None
+        terms = self.kernel.terms
+        (number,) = terms[self.reductions[-1]].operands
+        reused = any(number in term.operands for term in terms if term.op != "reduce")
+        same_type = terms[number].dtype == self.kernel.store.buffer.dtype
+        return number if reused and same_type and cycles_of(terms[number]) > 4 else None
+
+    def _reduce_row(self, point: Point, number: int, kept: int | None) -> Value:
+        function, axis, lanes = self.function, point.axis, point.lanes
+        assert axis is not None
+        term, size = self.kernel.terms[number], self.shape[axis]
+        chunked = not _is_at_most(self.kernel.inner, _CHUNK)
+        wide = self._total_dtype(number) if chunked else term.dtype
+        cheap = sum(map(cycles_of, self.kernel.terms[:number])) < 10
+        chains = _CHAINS if cheap and not _is_at_most([self.kernel.shape[axis]], 8 * lanes) else 1
+
+        def step(here: Point, total: Value) -> list[Value]:
+            if kept is not None:
+                here.store(here.term(kept))
+            added = self._accumulate(here, number, total)
+            return [added if here.mask is None else function.select(here.mask, added, total)]
+
+        def span(outer: Point, start: Integer, stop: Integer, total: Value) -> list[Value]:
+            totals = [self._identity(point, number)] * chains
+            if chains > 1:
+
+                def several(at: Integer, *values: Value) -> list[Value]:
+                    return [step(outer.at({axis: at + n * lanes}), value)[0] for n, value in enumerate(values)]
+
+                rest = stop - (stop - start) % (chains * lanes)
+                totals, start = list(function.loop(start, rest, chains * lanes, several, totals)), rest
+            (partial,) = outer.along(start, stop, step, totals[:1], whole=isinstance(size, int) and size % lanes == 0)
+            for other in totals[1:]:
+                partial = self._combine(point, number, partial, other)
+            return [self._combine(point, number, total, operations.convert(partial, term.dtype, wide))]
+
+        def line(outer: Point, total: Value) -> Sequence[Value]:
+            if isinstance(size, int) and size <= _CHUNK:
+                return span(outer, 0, size, total)
+
+            def chunk(start: Integer, total: Value) -> list[Value]:
+                function.return_if(function.is_cancelled())
+                return span(outer, start, function.least(start + _CHUNK, size), total)
+
+            return function.loop(0, size, _CHUNK, chunk, [total])
+
+        (total,) = self._nest(point, self.inner, line, [self._identity(point, number, wide)])
+        for bit in range(lanes.bit_length() - 1):
+            total = self._combine(point, number, total, function.shuffle(total, [n ^ 1 << bit for n in range(lanes)]))
+        return operations.convert(total, wide, term.dtype)
+
+
+def _is_at_most(shape: Sequence[Size], count: int) -> bool:
+    return all(isinstance(size, int) for size in shape) and math.prod(shape) <= count  # type: ignore[arg-type, operator]
+
+
+def write_nest(kernel: Kernel, target: Target) -> Source:
+    return _Nest(kernel, target).write()

@@ -1,0 +1,231 @@
+"""A run of compiled kernels as one step of a plan: one native call."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphmill_engine.backends.cpu import deadlines, jit
+from graphmill_engine.backends.cpu.frame import HEADER_WORDS, Argument, Header
+from graphmill_engine.backends.cpu.ir import WORD_BYTES
+from graphmill_engine.backends.cpu.memory import Allocator, address_of, share_buffers
+from graphmill_engine.backends.cpu.rows import Row
+from graphmill_engine.backends.cpu.runner import ROW_WORDS, runner, teams
+from graphmill_engine.backends.fusion.forms import buffer_of
+from graphmill_engine.backends.plan import Run, SizeOf, Step, StepInfo, bytes_of
+from graphmill_engine.backends.reference import blamed
+from graphmill_engine.core.indexing import index_error
+from graphmill_engine.core.node import Array, DType, Node, Shape, Type, nodes_in
+from graphmill_engine.errors import LimitError
+
+_REMEMBERED_SIZES = 256
+_MOST_POINTS = 1 << 42
+"""Keeps every count inside a kernel far from overflowing. Broadcasting could pass it with no memory at all."""
+_POINTS_FOR_THREADS = 150_000
+_POINTS_WITH_GIL = 50_000
+_POINTS_WITH_DEADLINE = 5_000_000
+_NEVER_CANCELLED = ctypes.c_int64(0)
+_NEVER_CANCELLED_ADDRESS = ctypes.addressof(_NEVER_CANCELLED)
+_TEAM, _THREADS, _CANCELLED = Header.TEAM.value, Header.THREADS.value, Header.CANCELLED.value
+
+
+class _Binding(NamedTuple):
+    """What follows from the run-time sizes."""
+
+    sizes: tuple[int, ...]
+    scratch: list[int]
+    operand_bytes: list[int]
+    results: list[tuple[int, tuple[int, ...], DType, int]]
+    views: list[tuple[int, tuple[int, ...]]] | None
+    points: int
+
+
+class _Workspace:
+    """The frame and memory of one run at a time."""
+
+    def __init__(self, template: Sequence[int], allocator: Allocator) -> None:
+        self.frame = (ctypes.c_int64 * len(template))(*template)
+        self.address = ctypes.addressof(self.frame)
+        self.allocator = allocator
+        self.binding: _Binding | None = None
+
+
+class Segment(Step):
+    """`writes` are the nodes that are needed afterwards; `own` are the arguments that its loops set themselves."""
+
+    fresh = True
+
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        writes: Sequence[Node],
+        own: Collection[Argument],
+        code: dict[str, jit.Code],
+        *,
+        threads: int,
+        share: bool,
+        allocator: type[Allocator],
+    ) -> None:
+        self._rows, self.writes, self._threads, self._allocator = rows, tuple(writes), threads, allocator
+        self._code, self._runner = code, runner()
+        self._shapes = {node: shape for row in rows for node, shape in row.writes.items()}
+        self._spaces = [row.space for row in rows if not row.jump]
+        self._results = list(dict.fromkeys(map(buffer_of, writes)))
+        spans: dict[Node, tuple[int, int]] = {}
+        arguments: dict[Argument, None] = {}
+        for number, row in enumerate(rows):
+            arguments.update(dict.fromkeys(row.arguments))
+            for kind, node in row.arguments:
+                if kind == "buffer" and node in self._shapes:
+                    spans[node] = spans.get(node, (number,))[0], number  # type: ignore[index, call-overload]
+        for node in self._results:
+            del spans[node]
+        self._groups = share_buffers(spans, self._shapes, share)
+        given: list[Any] = [item for item in arguments if item.kind in ("buffer", "size") and item not in own]
+        self._operands = [node for kind, node in given if kind == "buffer" and node not in self._shapes]
+        constants = {node: allocator.operand(node.value) for node in self._operands if node.is_constant}
+        self._operands = [node for node in self._operands if node not in constants]
+        shapes = (*self._shapes.values(), *self._spaces, *(node.shape for node in (*self._operands, *writes)))
+        self._sizes = list(dict.fromkeys([*(node for kind, node in given if kind == "size"), *nodes_in(shapes)]))
+        self.reads = (*self._sizes, *self._operands)
+        self._constants = constants
+        self._lay_out_frame(arguments)
+        self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._idle: list[_Workspace] = []
+
+    def _lay_out_frame(self, arguments: Collection[Argument]) -> None:
+        """The frame has the header, then the sizes, operands, results and scratch groups, then all the rest."""
+        runs = [[node] for node in (*self._operands, *self._results)] + self._groups
+        slots = {Argument("size", node): slot for slot, node in enumerate(self._sizes, HEADER_WORDS)}
+        self._first_operand = HEADER_WORDS + len(self._sizes)
+        slots |= {Argument("buffer", node): slot for slot, run in enumerate(runs, self._first_operand) for node in run}
+        self._template = [0] * (self._first_operand + len(runs))
+        for argument in arguments:
+            if argument not in slots:
+                slots[argument] = len(self._template)
+                subject: Any = argument.subject
+                known = address_of(self._constants[subject]) if subject in self._constants else 0
+                self._template.append(self._code[subject].address if argument.kind == "code" else known)
+        self._slots = np.array([slots[argument] for row in self._rows for argument in row.arguments], np.int64)
+        table, address = [], address_of(self._slots)
+        for row in self._rows:
+            table.append((self._code[row.text].address, address, row.jump))
+            address += len(row.arguments) * WORD_BYTES
+        self._table = np.array(table, np.int64)
+        self._template[Header.TABLE], self._template[Header.ROWS] = address_of(self._table), len(table)
+
+    def _bind(self, sizes: tuple[int, ...]) -> _Binding:
+        if (binding := self._bindings.get(sizes)) is not None:
+            return binding
+        size_of = dict(zip(self._sizes, sizes, strict=True)).__getitem__
+
+        def resolve(shape: Shape) -> tuple[int, ...]:
+            return tuple([size if type(size) is int else size_of(size) for size in shape])  # type: ignore[arg-type]
+
+        def count(node: Node) -> int:
+            return bytes_of(Type(node.dtype, self._shapes.get(node, node.shape)), size_of)
+
+        points = [math.prod(resolve(space)) for space in self._spaces]
+        if max(points, default=0) > _MOST_POINTS:
+            raise LimitError(f"One step of this evaluation would take {max(points):.3g} operations.", "memory")
+        views = [(self._results.index(buffer_of(node)), resolve(node.shape)) for node in self.writes]
+        direct = len(self.writes) == len(self._results)
+        shapes = [shape for _, shape in views] if direct else [resolve(node.shape) for node in self._results]
+        binding = _Binding(
+            sizes,
+            [max(map(count, group)) for group in self._groups],
+            list(map(count, self._operands)),
+            [(n, shapes[n], node.dtype, count(node)) for n, node in enumerate(self._results)],
+            None if direct else views,
+            sum(points),
+        )
+        if len(self._bindings) >= _REMEMBERED_SIZES:
+            self._bindings.clear()
+        self._bindings[sizes] = binding
+        return binding
+
+    def __call__(self, run: Run, *values: Array) -> Sequence[Array]:
+        count = len(self._sizes)
+        binding = self._bind(tuple(map(int, values[:count])))
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace(self._template, self._allocator())
+        frame, allocator, slot = workspace.frame, workspace.allocator, self._first_operand
+        if workspace.binding is not binding:
+            frame[HEADER_WORDS:slot] = binding.sizes
+            first = slot + len(self._operands) + len(self._results)
+            frame[first : first + len(self._groups)] = allocator.scratch(binding.scratch)
+            workspace.binding = binding
+        operands = [allocator.operand(value) for value in values[count:]]
+        assert [operand.nbytes for operand in operands] == binding.operand_bytes, "An operand is not of its type."
+        results = [allocator.result(*description) for description in binding.results]
+        for array in (*operands, *results):
+            frame[slot] = address_of(array)
+            slot += 1
+        if self._execute(workspace, binding.points, run):
+            self._explain_stop(workspace, run)
+        self._idle.append(workspace)
+        return results if binding.views is None else [results[number].reshape(shape) for number, shape in binding.views]
+
+    def _execute(self, workspace: _Workspace, points: int, run: Run) -> int:
+        frame, cancellation = workspace.frame, run.cancellation
+        frame[_CANCELLED] = ctypes.addressof(cancellation.flag) if cancellation else _NEVER_CANCELLED_ADDRESS
+        frame[_THREADS] = 1
+        if points < _POINTS_WITH_GIL and run.timings is None:
+            return self._runner.run_holding_gil(workspace.address)  # type: ignore[no-any-return]
+        threads = min(self._threads, run.threads or self._threads)
+        team = teams.borrow(threads) if threads > 1 and points >= _POINTS_FOR_THREADS else None
+        try:
+            if team:
+                frame[_TEAM], frame[_THREADS] = team.address, threads
+            if run.timings is not None:
+                return self._run_timed(workspace, run.timings)
+            if cancellation and cancellation.deadline is not None and points >= _POINTS_WITH_DEADLINE:
+                with deadlines.enforcing(cancellation):
+                    return self._runner.run(workspace.address)  # type: ignore[no-any-return]
+            return self._runner.run(workspace.address)  # type: ignore[no-any-return]
+        finally:
+            if team:
+                teams.give_back(team)
+
+    def _run_timed(self, workspace: _Workspace, timings: list[StepInfo]) -> int:
+        """A row at a time; a recurrence counts as one."""
+        frame, position, stopped = workspace.frame, 0, 0
+        while position < len(self._rows) and not stopped:
+            rows = self._rows[position : position + (self._rows[position].jump or 1)]
+            frame[Header.TABLE] = address_of(self._table) + position * ROW_WORDS * WORD_BYTES
+            frame[Header.ROWS] = len(rows)
+            started = time.perf_counter()
+            stopped = self._runner.run(workspace.address)
+            seconds = time.perf_counter() - started
+            infos = [row.info for row in rows if row.info]
+            nodes = tuple(dict.fromkeys(name for info in infos for name in info.nodes))
+            timings.append(replace(infos[0], nodes=nodes, seconds=seconds))
+            position += len(rows)
+        frame[:2] = self._template[:2]
+        return stopped
+
+    def _explain_stop(self, workspace: _Workspace, run: Run) -> None:
+        frame = workspace.frame
+        if run.cancellation:
+            run.cancellation.check()
+        info = self._rows[self._table[:, 1].tolist().index(frame[Header.FAILED_SLOTS])].info
+        origin = ", ".join(info.nodes[:3]) if info else ""
+        raise blamed(index_error(frame[Header.BAD_INDEX], frame[Header.AXIS_SIZE]), origin)
+
+    def explain(self) -> list[StepInfo]:
+        return [row.info for row in self._rows if row.info]
+
+    def scratch_bytes(self, size_of: SizeOf) -> int:
+        return sum(self._bind(tuple(map(size_of, self._sizes))).scratch)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(workspace.allocator.held_bytes for workspace in list(self._idle))

@@ -1,0 +1,95 @@
+"""Cheaper ways to the same numbers, up to rounding."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graphmill_engine.core.elementwise import add, divide, is_float, multiply, power, subtract
+from graphmill_engine.core.movement import concatenate, split
+from graphmill_engine.core.node import Node, constant, is_scalar
+from graphmill_engine.core.products import convolution, matmul
+from graphmill_engine.core.sizes import product
+from graphmill_engine.core.walk import evaluate, in_order, rewrite, users_of
+
+
+def expand_powers(outputs: Sequence[Node]) -> list[Node]:
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.op is not power or node.inputs[0].shape != node.shape:
+            return None
+        x, exponent = node.inputs
+        return x * x if is_scalar(exponent, 2) else x * x * x if is_scalar(exponent, 3) else None
+
+    return rewrite(outputs, rule)
+
+
+class _Affine(NamedTuple):
+    """`source * scale + shift`, which took so many ops."""
+
+    source: Node
+    scale: np.ndarray
+    shift: np.ndarray
+    ops: int
+
+
+def _extend(chain: _Affine, node: Node, other: np.ndarray, other_is_first: bool) -> _Affine | None:
+    source, scale, shift, ops = chain
+    if node.op is add:
+        return _Affine(source, scale, shift + other, ops + 1)
+    if node.op is multiply:
+        return _Affine(source, scale * other, shift * other, ops + 1)
+    if other_is_first:
+        return None
+    if node.op is subtract:
+        return _Affine(source, scale, shift - other, ops + 1)
+    return _Affine(source, scale / other, shift / other, ops + 1)
+
+
+def collapse_normalisations(outputs: Sequence[Node]) -> list[Node]:
+    """Whatever constant shifts and scales follow a product, a batch normalisation say, become one of each.
+
+    They are not multiplied into the weights: in a kernel's epilogue they cost next to nothing, and the weights
+    can then be shared with plans that want the value before normalisation.
+    """
+    chains: dict[Node, _Affine] = {}
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.op in (matmul, convolution) and is_float(node.dtype) and node.dtype.itemsize >= 4 and not node.fixed:
+            chains[original] = _Affine(node, np.ones(()), np.zeros(()), 0)
+        if node.op not in (add, subtract, multiply, divide):
+            return None
+        side = next((side for side in (0, 1) if original.inputs[side] in chains), None)
+        if side is None or not (other := node.inputs[1 - side]).fixed or node.inputs[side].shape != node.shape:
+            return None
+        if product(other.shape[:-1]) != 1 or len(in_order([other])) > 32:
+            return None
+        with np.errstate(all="ignore"):
+            chain = _extend(chains[original.inputs[side]], node, evaluate(other).astype(np.float64), side == 1)
+            if chain is None:
+                return None
+            scale, shift = chain.scale.astype(node.dtype), chain.shift.astype(node.dtype)
+        if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
+            return None
+        chains[original] = chain
+        return chain.source * constant(scale) + constant(shift) if chain.ops > 2 else None
+
+    return rewrite(outputs, rule)
+
+
+def merge_gate_products(outputs: Sequence[Node]) -> list[Node]:
+    """Inside a recurrence, products of one state with several weight matrices become one wider product."""
+    siblings: defaultdict[Node, list[Node]] = defaultdict(list)
+    for left, users in users_of(in_order(outputs)).items():
+        for node in users:
+            if node.op is matmul and left.loops and node.inputs[1].fixed and node.inputs[1].rank == 2:
+                siblings[left].append(node)
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.op is not matmul or original not in (group := siblings[original.inputs[0]]) or len(group) < 2:
+            return None
+        weights = [member.inputs[1] for member in group]
+        merged = node.inputs[0] @ concatenate(weights, 1)
+        return split(merged, merged.rank - 1, [matrix.shape[1] for matrix in weights])[group.index(original)]
+
+    return rewrite(outputs, rule)
