@@ -301,7 +301,8 @@ def _as_nodes(operands: Sequence[Operand]) -> tuple[Node, ...]:
     if len(nodes) == len(operands):
         return tuple(nodes)
     dtype = next((node.dtype for node in reversed(nodes) if node.dtype != BOOL), None)
-    return tuple(operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands)
+    with np.errstate(over="ignore"):  # Too large a number is infinite, as a result would be.
+        return tuple(operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands)
 
 
 def _folds(node: Node) -> bool:

@@ -41,7 +41,7 @@ def _look_up_rows(node: Node) -> Node | None:
     if node.op is not matmul or node.inputs[1].rank != 2:
         return None
     left, table = node.inputs
-    if left.op is RESHAPE and left.shape[-1] == left.inputs[0].shape[-1]:
+    if left.op is RESHAPE and left.shape[-1:] == left.inputs[0].shape[-1:]:
         left = left.inputs[0]
     if left.op is not densify:
         return None
