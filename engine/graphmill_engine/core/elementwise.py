@@ -103,7 +103,7 @@ def _power(xp: Any, x: Array, y: Array) -> Array:
     if x.dtype.kind != "i":
         return xp.power(x, y)
     # numpy refuses negative integer powers; they truncate to 0 unless the base is 1 or -1.
-    return xp.where((y < 0) & (xp.abs(x) != 1), 0, xp.power(x, xp.abs(y))).astype(x.dtype)
+    return xp.where((y < 0) & (xp.abs(x) != 1), 0, xp.power(x, xp.where(y < 0, y & 1, y))).astype(x.dtype)
 
 
 def _power_gradient(g: Node, z: Node, x: Node, y: Node) -> tuple[Node, Node]:
