@@ -18,7 +18,7 @@ def cluster(tmp_path):
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(0, processes=True, scheduler_kwargs={"dashboard": False}, **local) as scheduler:
         address = scheduler.scheduler_address
-        flags = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard", "--no-nanny", "--nthreads", "1"]
+        flags = ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0", "--no-dashboard", "--no-nanny", "--nthreads=1"]
         command = [sys.executable, "-m", "distributed.cli.dask_worker", address, *flags, "--local-directory", tmp_path]
         workers = [subprocess.Popen(command) for _ in range(2)]
         try:

@@ -176,7 +176,8 @@ def test_images_are_scaled_to_the_model(evaluate, tmp_path):
 @pytest.mark.parametrize("batch", ["n", 1, 5])
 def test_onnx_models_with_any_batch(evaluate, batch):
     text = f"""<ir_version: 8, opset_import: ["": 17]>
-        g (float[{batch}, 3] x) => (float[{batch}, 2] z) <float[3, 2] W = {{1, -1, 0.5, 2, -2, 0.25}}> {{ z = MatMul(x, W) }}"""
+        g (float[{batch}, 3] x) => (float[{batch}, 2] z)
+        <float[3, 2] W = {{1, -1, 0.5, 2, -2, 0.25}}> {{ z = MatMul(x, W) }}"""
     graph = gm.load(onnx.parser.parse_model(text).SerializeToString())
     summary, outputs = evaluate(graph, SEQUENCES, reductions=[gm.Reduction("top", "z", "Argmax", 0)])
     assert steps(outputs) == SCORES.tolist() and summary.error_rate == error_and_loss(FEATURES, CLASSES)[0]

@@ -169,7 +169,7 @@ def test_a_confined_path_cannot_leave(tmp_path):
     (inside / "link").symlink_to(tmp_path / "secret")
     for name in ("../secret", "..\\secret", str(tmp_path / "secret"), ".../../secret", "link"):
         assert Source(inside).resolve(name).read_text() == "1"
-        with pytest.raises(gm.DataError, match="leads out of the upload|no file 'link'"):
+        with pytest.raises(gm.DataError, match=r"leads out of the upload|no file 'link'"):
             Source(inside, confined=True).resolve(name)
 
 

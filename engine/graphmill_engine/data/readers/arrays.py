@@ -1,12 +1,13 @@
 """NumPy's .npy and .npz, and LibSVM text."""
 
+import io
 import itertools
 import math
 import tokenize
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -24,16 +25,20 @@ KEYS = ".keys"
 _NPY_ERRORS = (*ZIP_ERRORS, SyntaxError, TypeError, tokenize.TokenError)
 
 
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """numpy would allocate whatever length the header claims."""
+    old = np.lib.format.read_magic(file) == (1, 0)
+    length = file.read(2 if old else 4)
+    header = io.BytesIO(length + file.read(min(int.from_bytes(length, "little"), 1 << 16)))
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(header)
+
+
 class _Stored:
     """An array in .npy form that is read a few rows at a time, and never unpickled."""
 
     def __init__(self, file: IO[bytes], size: int, name: str, source: Source, kinds: str = "biuf") -> None:
         self.file, self.name, self.source, self.position = file, name, source, 0
-        headers = np.lib.format
-        old = headers.read_magic(file) == (1, 0)
-        self.shape, by_column, self.dtype = (headers.read_array_header_1_0 if old else headers.read_array_header_2_0)(
-            file
-        )
+        self.shape, by_column, self.dtype = _header(file)
         if self.dtype.kind not in kinds or not self.shape or self.shape[0] < 0 or min(self.shape[1:], default=1) < 1:
             raise DataError(f"{name}: expected rows of numbers, but got {self.dtype} of shape {self.shape}.")
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize

@@ -159,8 +159,8 @@ def _decode(file: IO[bytes], channels: int) -> Array:
 
 def _columns(line: str, is_base64: bool) -> list[str]:
     """Split at tabs. Where an editor has made them spaces, a path may still hold spaces."""
-    if "\t" in line:
-        return [column.strip() for column in line.split("\t") if column.strip()]
+    if "\t" in line or "  " in line:
+        return [column.strip() for column in line.split("\t" if "\t" in line else "  ") if column.strip()]
     if is_base64 or len(words := line.split()) < 3:
         return line.split()
     head, label = line.rsplit(None, 1)
