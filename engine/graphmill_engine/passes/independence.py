@@ -122,7 +122,8 @@ class Proof:
 
     def _require(self, node: Node) -> Fact | None:
         fact = self.facts[node.inputs[0]]
-        if fact is SIZES:
+        # Indices that stay within their part find its axis empty only if it is so in that part.
+        if fact is SIZES and node["message"] != "Cannot index an empty axis.":
             self.checks.append(node.inputs[0])
         return CHECKED if fact in (SHARED, SIZES) or (isinstance(fact, Joined) and fact.offset is None) else None
 

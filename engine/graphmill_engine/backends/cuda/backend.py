@@ -23,7 +23,8 @@ from graphmill_engine.backends.reference import Backend, Compilation
 from graphmill_engine.core.node import PLACEHOLDER, Array, Node
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.errors import InputError
-from graphmill_engine.passes.loops import LOOP
+from graphmill_engine.passes.loops import LOOP, close_loops
+from graphmill_engine.passes.optimise import optimise
 from graphmill_engine.values import is_on_device
 
 _FAMILY_OF = {
@@ -67,7 +68,8 @@ class CudaBackend(Backend):
         return plan
 
     def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
-        return to_card_forms(super().optimise(outputs, compilation), self._disabled)
+        outputs = self.constants.fold(close_loops(optimise(outputs, compilation.check)), compilation.check)
+        return to_card_forms(outputs, self._disabled)
 
     def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
         order = in_order(outputs)

@@ -21,16 +21,16 @@ class RecurrenceStep(DeviceStep):
     def run(self, run: Run, values: dict[Node, Array], known: Sizes) -> Sequence[Array]:
         context, (node,) = current_context(), self.nodes
         delays, cut = node["delays"], 1 + len(node["delays"]) + node["stepped"]
-        counts = context.host(values[node.inputs[0]]).tolist()
+        starts = context.host(values[node.inputs[0]]).tolist()
         by_time = [context.device(values[operand]) for operand in node.inputs[1:cut]]
         initials, blocks = by_time[: len(delays)], by_time[len(delays) :]
         captured = [values[operand] for operand in node.inputs[cut:]]
         stored = [context.empty(shape_of(shape, known), dtype) for dtype, shape in node["results"]]
-        outer_targets, starts = context.targets, [0]
-        for step, count in enumerate(counts):
+        outer_targets = context.targets
+        for step in range(starts.index(starts[-1])):
             if run.cancellation:
                 run.cancellation.check()
-            here = slice(starts[step], starts[step] + count)
+            here, count = slice(starts[step], starts[step + 1]), starts[step + 1] - starts[step]
             states = [
                 update[starts[step - delay] : starts[step - delay] + count] if step >= delay else initial[here]
                 for update, initial, delay in zip(stored, initials, delays, strict=False)
@@ -45,7 +45,6 @@ class RecurrenceStep(DeviceStep):
             found = plan.run([count, *states, *(block[here] for block in blocks), *captured], run)
             for target, value in zip(targets, found, strict=True):
                 context.copy(target, context.device(value))
-            starts.append(here.stop)
         context.targets = outer_targets
         return [stored]
 

@@ -1,0 +1,106 @@
+"""The generated kernels, built for the host and run on the double, and compiled for a card with the real NVRTC."""
+
+import warnings
+from unittest import mock
+
+import cupy
+import numpy as np
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+import graphmill_engine as gm
+from cuda_cases import CASES, assert_matches_numpy, build, execute
+from graphmill_engine.backends import open_backend
+from graphmill_engine.backends.cuda import cards, fused
+from graphmill_engine.backends.cuda.backend import CudaBackend
+from graphmill_engine.backends.cuda.compiler import compile_source
+from graphmill_engine.core.node import OPS
+from graphmill_engine.core.walk import in_order
+
+SLOW = ("float64", "int8", "uint32", "long_reductions", "more_convolutions")
+NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
+
+
+def assert_cubins(sources, capability=90):
+    assert sources
+    for source in dict.fromkeys(sources):
+        assert compile_source(cupy.cuda.nvrtc, source, capability).startswith(b"\x7fELF")
+
+
+def test_the_cases_use_every_core_op():
+    used = {node.op.name for name in CASES for node in in_order(build(name)[0])}
+    defined = {name for name, op in OPS.items() if op.infer.__module__.startswith("graphmill_engine.core.")}
+    assert defined - used <= {"distinct"}  # It is arithmetic on sizes, on the host.
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_kernels_match_numpy(machine, name):
+    outputs, feeds = build(name)
+    assert_matches_numpy(execute(open_backend("cuda:0", None), outputs, feeds), outputs, feeds)
+    assert machine.launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_compile_to_cubins_for_old_and_new_cards(machine, name):
+    outputs, feeds = build(name)
+    deterministic = gm.Options(force_deterministic_algorithms=True)
+    found = execute(open_backend("cuda:0", None), outputs, feeds, options=deterministic)
+    assert_matches_numpy(found, outputs, feeds)
+    assert_cubins(machine.sources, 75)
+    assert_cubins(machine.sources, 90)
+
+
+def test_a_kernel_compiles_for_a_card_newer_than_nvrtc_and_a_bad_one_says_why(machine):
+    execute(open_backend("cuda:0", None), *build("indexing"))
+    assert_cubins(machine.sources)
+    assert b".entry kernel_" in compile_source(cupy.cuda.nvrtc, machine.sources[0], 990)
+    with pytest.raises(RuntimeError, match="undefined"):
+        compile_source(cupy.cuda.nvrtc, "__global__ void wrong() { missing(); }", 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["views", "reductions", "long_reductions", "convolutions", "recurrences"])
+def test_wide_indices_and_float64(machine, name):
+    outputs, feeds = build(name, np.float64)
+    with mock.patch.object(fused, "NARROW_LIMIT", 0):
+        assert_matches_numpy(execute(open_backend("cuda:0", None), outputs, feeds), outputs, feeds)
+    assert_cubins([source for source in machine.sources if "typedef long long index_t" in source])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_plain_cupy_matches_numpy(machine, name):
+    outputs, feeds = build(name)
+    assert_matches_numpy(execute(CudaBackend(cards.open_card(0), cards.FAMILIES), outputs, feeds), outputs, feeds)
+    assert not machine.launches
+
+
+def _array(value):
+    return value if isinstance(value, np.ndarray | np.generic | list | None) else numpy_helper.to_array(value)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_case_of_each_onnx_op(machine):
+    """The standard's node tests: the first of each op that the reference passes."""
+    covered = set()
+    with warnings.catch_warnings(action="ignore"):
+        cases = load_model_tests(kind="node")
+    for case in cases:
+        graph = case.model.graph
+        if len(graph.node) > 1 or graph.node[0].op_type in covered:
+            continue
+        try:
+            loaded = gm.load(case.model.SerializeToString())
+            inputs = {slot.name: _array(value) for slot, value in zip(graph.input, case.data_sets[0][0], strict=True)}
+            expected = gm.compile(loaded, "numpy").run(inputs)
+        except gm.GraphmillError:
+            continue
+        covered.add(graph.node[0].op_type)
+        for key, value in gm.compile(loaded, "cuda:0").run(inputs).items():
+            assert value.dtype == expected[key].dtype, case.name
+            found, wanted = value.astype("float64"), expected[key].astype("float64")
+            np.testing.assert_allclose(found, wanted, case.rtol, max(case.atol, 1e-5), err_msg=case.name, strict=True)
+    assert len(covered) > 120
+    assert_cubins(machine.sources)

@@ -1,0 +1,194 @@
+"""Whatever is merged, each answer must be the one that the request gets alone."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+import graphmill_engine as gm
+from pool_helpers import assert_same, dense, load, node, random, recurrence, run_together, sequence, weights
+
+X = {"name": "x", "shape": [3]}
+LENGTHS = [[2, 5], [1], [3, 3, 4]]
+
+
+def batches(*shape):
+    return [gm.Request({"x": random(rows, rows, *shape)}) for rows in (2, 1, 3)]
+
+
+def sequences(packed=False):
+    parts = [[random(sum(lengths) + at, n, 3) for at, n in enumerate(lengths)] for lengths in LENGTHS]
+    return [gm.Request({"x": gm.Sequences(np.concatenate(x), list(map(len, x))) if packed else x}) for x in parts]
+
+
+def batch_sizes(graph, requests):
+    """Check the answers, errors included, and return how many requests shared each one's run."""
+    alone, sizes = gm.compile(graph, "numpy"), []
+    for request, future in zip(requests, run_together(graph, requests), strict=True):
+        try:
+            expected = alone.evaluate(request)
+        except gm.InputError as error:
+            assert (type(future.exception()), str(future.exception())) == (type(error), str(error))
+            sizes.append("error")
+            continue
+        for section in "outputs", "reductions", "gradients":
+            assert_same(getattr(future.result().result, section), getattr(expected, section))
+        sizes.append(future.result().batch_size)
+    return sizes
+
+
+def onnx_graph(nodes, inputs, **constants):
+    declared = [helper.make_tensor_value_info(name, kind, shape) for name, (kind, shape) in inputs.items()]
+    stored = [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()]
+    made = [helper.make_node(op, operands.split(), outputs.split(), **more) for op, operands, outputs, more in nodes]
+    graph = helper.make_graph(made, "test", declared, [helper.make_empty_tensor_value_info("z")], stored)
+    return gm.load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString())
+
+
+def test_a_dense_layer_and_a_shared_output():
+    requests = batches(3)
+    for request in requests:
+        request.outputs = ["z", "xW", "W"]
+    assert batch_sizes(dense(), requests) == [3, 3, 3]
+
+
+def test_convolution_and_pooling():
+    nodes = [
+        node("c", "Convolution", "W", "x"),
+        node("p", "Pooling", "c", poolingType="max", poolingWindowShape=[2, 2], strides=[2, 2]),
+        node("z", "Times", "p", "V"),
+    ]
+    graph = load([{"name": "x", "shape": [2, 6, 6]}], nodes, [weights("W", 4, 2, 3, 3), weights("V", 4, 3, 3, 5)])
+    assert batch_sizes(graph, batches(2, 6, 6)) == [3, 3, 3]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("last", "size"),
+    [
+        (node("z", "Tanh", "h"), 3),
+        (node("z", "FutureValue", "h", offset=2), 3),
+        (node("z", "Slice", "h", axis="sequence", beginIndex=-1, endIndex=0), 3),
+        (node("z", "Slice", "h", axis="sequence", beginIndex=0, endIndex=2), 3),
+        (node("z", "ReduceElements", "h", reductionOpName="LogSum", axis="sequence"), 3),
+        (node("z", "ReduceElements", "h", reductionOpName="Sum", axis="all"), 1),
+        (node("z", "UnpackSequence", "h"), 1),  # Its padding is as long as the batch's longest sequence.
+    ],
+)
+def test_sequences_of_different_lengths(last, size, packed):
+    nodes, parameters = recurrence()
+    assert batch_sizes(load([sequence("x", 3)], [*nodes, last], parameters), sequences(packed)) == [size] * 3
+
+
+def test_sparse_sequences_and_plain_batches():
+    graph = load([sequence("x", 9, sparse=True)], [node("z", "Times", "x", "W")], [weights("W", 9, 2)])
+    listed = [[gm.Sparse.one_hot(np.arange(n) * 2, 9) for n in lengths] for lengths in LENGTHS]
+    assert batch_sizes(graph, [gm.Request({"x": x}) for x in listed]) == [3, 3, 3]
+    assert batch_sizes(graph, batches(9)) == [3, 3, 3]
+
+
+@pytest.mark.parametrize(("axis", "size"), [(-1, 3), ("static", 3), ("batch", 1), ("all", 1)])
+@pytest.mark.parametrize("op", ["Mean", "Argmax"])
+def test_a_request_reduces_its_own_rows(op, axis, size):
+    requests = batches(3)
+    for request in requests:
+        request.reductions = [gm.Reduction("reduced", "z", op, axis)]
+    assert batch_sizes(dense(), requests) == [size] * 3
+
+
+def test_a_row_that_uses_the_batch_mean_runs_alone():
+    nodes = [node("mean", "ReduceElements", "x", reductionOpName="Mean", axis="batch"), node("z", "Minus", "x", "mean")]
+    assert batch_sizes(load([X], nodes), batches(3)) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"options": gm.Options(force_deterministic_algorithms=True)},
+        {"gradients": gm.Gradients("z", ["W"], None)},
+        {"options": gm.Options(training=True)},
+    ],
+)
+def test_deterministic_gradient_and_random_requests_run_alone(more):
+    nodes = [node("xW", "Times", "x", "W"), node("z", "Dropout", "xW", dropoutRate=0.5)]
+    requests = [gm.Request(request.inputs, **more) for request in batches(3)]
+    assert batch_sizes(load([X], nodes, [weights("W", 3, 4)]), requests) == [1, 1, 1]
+
+
+def test_different_questions_do_not_share_a_run():
+    requests = [*batches(3), gm.Request({"x": random(9, 2, 3)}, ["xW"]), gm.Request({"x": random(9, 2, 4)})]
+    assert batch_sizes(dense(), requests) == [3, 3, 3, 1, "error"]
+
+
+def test_an_error_in_the_run_stays_with_its_request():
+    graph = load([{"name": "x", "shape": []}], [node("z", "Gather", "W", "x")], [weights("W", 5, 2)])
+    requests = [gm.Request({"x": np.array([index], np.float32)}) for index in (1, 7, 3)]
+    assert batch_sizes(graph, requests) == [1, "error", 1]
+
+
+def test_flaws_that_would_cancel_each_other_are_still_errors():
+    graph = load([X, {"name": "y", "shape": [3]}], [node("z", "Plus", "x", "y")])
+    uneven = [gm.Request({"x": random(0, rows, 3), "y": random(1, 5 - rows, 3)}) for rows in (2, 3)]
+    assert batch_sizes(graph, uneven) == ["error", "error"]
+
+    graph = load([sequence("x", 3)], *recurrence())
+    miscounted = [gm.Request({"x": gm.Sequences(random(0, 4, 3), [length])}) for length in (3, 5)]
+    assert batch_sizes(graph, miscounted) == ["error", "error"]
+
+    graph = load([{"name": "x", "shape": [9], "sparse": True}], [node("z", "Times", "x", "W")], [weights("W", 9, 2)])
+    sparse = [gm.Sparse(np.array([1, 2]), np.ones(2, np.float32), np.array([0, end]), 9) for end in (1, 3)]
+    assert batch_sizes(graph, [gm.Request({"x": x}) for x in sparse]) == ["error", "error"]
+
+
+def test_arithmetic_on_packed_positions_cannot_reach_a_neighbour():
+    nodes = [
+        node("ones", "ReduceElements", "x", reductionOpName="Sum", axis="static"),
+        node("zeros", "Minus", "ones", "ones"),
+        node("starts", "PackedIndex", "x", "zeros"),
+        node("beyond", "Plus", "starts", "far"),
+        node("z", "GatherPacked", "x", "beyond"),
+    ]
+    graph = load([sequence("x", 3)], nodes, [{"name": "far", "value": 1.0}])
+    assert batch_sizes(graph, sequences()) == [1, "error", 1]
+
+
+FLOATS = {"x": (TensorProto.FLOAT, ["n", 4])}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "size"),
+    [
+        ([("MatMul", "x W", "y", {}), ("Softmax", "y", "z", {"axis": 1})], 3),
+        ([("Reshape", "x pairs", "y", {}), ("Transpose", "y", "z", {"perm": [1, 0, 2]})], 3),
+        ([("Shape", "x", "s", {}), ("ConstantOfShape", "s", "y", {}), ("Add", "x y", "z", {})], 3),
+        ([("Softmax", "x", "z", {"axis": 0})], 1),
+        ([("CumSum", "x zero", "z", {})], 1),
+        ([("Transpose", "x", "y", {}), ("MatMul", "x y", "z", {})], 1),
+        ([("Transpose", "x", "y", {}), ("Reshape", "y rows", "z", {})], 1),
+        ([("Concat", "x x", "z", {"axis": 0})], 1),
+        ([("Gather", "x zero", "y", {}), ("Add", "x y", "z", {})], 1),
+        ([("Size", "x", "s", {}), ("Cast", "s", "y", {"to": TensorProto.FLOAT}), ("Mul", "x y", "z", {})], 1),
+        ([("Shape", "x", "z", {})], 1),
+        ([("Trilu", "x", "z", {})], 1),
+    ],
+)
+def test_onnx_with_a_free_first_axis(nodes, size):
+    graph = onnx_graph(nodes, FLOATS, W=random(0, 4, 3), pairs=[-1, 2, 2], rows=[-1, 4], zero=0)
+    assert batch_sizes(graph, batches(4)) == [size] * 3
+
+
+def test_onnx_whose_free_first_axis_is_time_runs_alone():
+    inputs = {"x": (TensorProto.FLOAT, ["steps", 1, 3])}
+    graph = onnx_graph([("RNN", "x W R", "z", {"hidden_size": 2})], inputs, W=random(0, 1, 2, 3), R=random(1, 1, 2, 2))
+    assert batch_sizes(graph, batches(1, 3)) == [1, 1, 1]
+
+
+def test_onnx_positions_that_the_request_shifts_run_alone():
+    nodes = [
+        ("Size", "by", "n", {}),
+        ("Range", "zero n one", "own", {}),
+        ("Add", "own by", "rows", {}),
+        ("Gather", "x rows", "z", {}),
+    ]
+    graph = onnx_graph(nodes, {**FLOATS, "by": (TensorProto.INT64, ["n"])}, zero=0, one=1)
+    requests = [gm.Request({"x": random(by, 1, 4), "by": np.array([by])}) for by in (1, 0)]
+    assert batch_sizes(graph, requests) == ["error", 1]
