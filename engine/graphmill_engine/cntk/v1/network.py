@@ -111,6 +111,8 @@ def _read_nodes(
         if stream.version >= 7:
             stream.dtype = next((dtype for tag, dtype in _PRECISIONS.items() if stream.accept(tag)), stream.dtype)
         stored = stream.text()
+        if "," in stored:  # A Cast has two precisions.
+            stored = stream.text()
         if name in nodes or not stream.accept(name):
             raise stream.damaged(f"the node {name[:80]!r}")
         node = nodes[name] = StoredNode(_OLD_NAMES.get(stored, stored), name, stream.dtype.newbyteorder("="), inputs)

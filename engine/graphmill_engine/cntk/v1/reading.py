@@ -81,6 +81,8 @@ def _translate(site: Site, variables: dict[str, Variable]) -> Variable:
     try:
         return TRANSLATIONS[node.type](site, *operands)
     except ModelError as error:
+        if str(error).startswith("Node "):
+            raise
         raise type(error)(f"{subject}: {error}") from None
 
 

@@ -10,7 +10,7 @@ from graphmill_engine.errors import ModelError, UnsupportedError
 from graphmill_engine.limits import Limits
 
 Sizes = tuple[int, ...]
-ELEMENT_TYPES = {2: np.dtype("<f2"), 4: np.dtype("<f4"), 8: np.dtype("<f8")}
+ELEMENT_TYPES: dict[int, np.dtype[Any]] = {2: np.dtype("<f2"), 4: np.dtype("<f4"), 8: np.dtype("<f8")}
 
 
 def encoded(text: str) -> bytes:

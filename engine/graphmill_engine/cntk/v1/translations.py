@@ -1,7 +1,7 @@
 """For each type of stored node, a function from its site and its operands to the variable that it stands for."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import dropwhile
 
 import numpy as np
@@ -34,21 +34,21 @@ _RENAMED = {
     "UnpackBatchAxis": "UnpackBatch",
 }
 _REORDERED = {
-    "ClassificationError": ("ClassificationError", 1, 0),
-    "Clip": ("Clip", 2, 0, 1),
-    "CrossEntropyWithSoftmax": ("CrossEntropyWithSoftmax", 1, 0),
-    "Gather": ("Gather", 1, 0),
-    "GatherPacked": ("GatherPacked", 1, 0),
-    "LambdaRank": ("LambdaRank", 1, 0),
-    "Logistic": ("Logistic", 1, 0),
-    "NDCG1Eval": ("NDCG", 1, 0),
-    "ScatterPacked": ("ScatterPacked", 2, 1, 0),
-    "TransposeTimes": ("TransposeTimes", 1, 0),
+    "ClassificationError": ("ClassificationError", (1, 0)),
+    "Clip": ("Clip", (2, 0, 1)),
+    "CrossEntropyWithSoftmax": ("CrossEntropyWithSoftmax", (1, 0)),
+    "Gather": ("Gather", (1, 0)),
+    "GatherPacked": ("GatherPacked", (1, 0)),
+    "LambdaRank": ("LambdaRank", (1, 0)),
+    "Logistic": ("Logistic", (1, 0)),
+    "NDCG1Eval": ("NDCG", (1, 0)),
+    "ScatterPacked": ("ScatterPacked", (2, 1, 0)),
+    "TransposeTimes": ("TransposeTimes", (1, 0)),
 }
 """The op, and where its first operands are among the node's."""
 
 
-def _direct(op: str, *order: int) -> Translation:
+def _direct(op: str, order: Sequence[int] = ()) -> Translation:
     def translate(site: Site, *operands: Variable) -> Variable:
         first = [operands[index] for index in order if index < len(operands)]
         return site.result(op, *first, *operands[len(order) :], **site.node.fields)
@@ -177,8 +177,11 @@ def _legacy_reshape(site: Site, x: Variable) -> Variable:
 
 
 def _row_repeat(site: Site, x: Variable) -> Variable:
-    site.limits.check("nodes", site["count"], f"The number of repeats in {site.name[:80]!r}")
-    return site.result("Splice", *[x] * site["count"], axis=0)
+    """Repeats along the first axis, by way of ones: a list of operands would cost memory for each repeat."""
+    none = (0,) * len(shape_of(x))
+    one = site.reshaped(site.number(1), (1,) * (len(none) + 1))
+    ones = site.part("Pad", one, paddingHead=(site["count"] - 1, *none), paddingFoot=(0, *none), paddingConstantValue=1)
+    return site.result("Reshape", site.part("ElementTimes", ones, x), newShape=(-1,), endAxis=2 if none else 1)
 
 
 def _rnn_stack(site: Site, first: Variable, second: Variable) -> Variable:
@@ -197,7 +200,7 @@ def delay(site: Site) -> Variable:
 TRANSLATIONS: dict[str, Translation] = {
     **{name: _direct(name) for name in _SAME_NAME.split()},
     **{name: _direct(op) for name, op in _RENAMED.items()},
-    **{name: _direct(*rule) for name, rule in _REORDERED.items()},
+    **{name: _direct(op, order) for name, (op, order) in _REORDERED.items()},
     "AveragePooling": windows.old_pooling,
     "BatchNormalization": _batch_normalization,
     "Convolution": windows.convolution,

@@ -74,8 +74,9 @@ def convolution(site: Site, weights: Variable, x: Variable) -> Variable:
 
     maps = math.prod(sizes_of(weights)) // math.prod(kernel)
     lists = _per_axis(site, rank, dilation=1)
-    slides = lists["strides"][0] < shape[0] and (kernel[0] < shape[0] or lists["autoPadding"][0])
-    if rank > 1 and (site["planar"] or not slides) and shape[0] % kernel[0] == 0:
+    one_place = kernel[0] == shape[0] and not (lists["autoPadding"][0] and lists["strides"][0] < shape[0])
+    # The v2 library's first axis always holds channels. It stores no count of groups, but the kernel's depth tells it.
+    if rank > 1 and (site["planar"] or one_place or (site.uid and shape[0] % kernel[0] == 0)):
         kernels, groups = site.reshaped(weights, (maps, *kernel)), shape[0] // kernel[0]
         return site.result("Convolution", kernels, x, groups=groups, **_per_axis(site, rank, 1, dilation=1))
     # The kernel moves along every axis, so there are no channels, and each map's result is stacked on the first axis.
