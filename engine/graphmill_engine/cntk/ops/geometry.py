@@ -106,7 +106,7 @@ def record_placement(call: Call, axes: Sequence[Sweep], shape: Sequence[Size], i
     placements: list[Placement | None] = [Placement(), Placement()]
     for axis, size in zip(axes, shape, strict=True):
         if isinstance(before := axis.before(size), int):
-            shift = (axis.span - 1) / 2 - before
+            shift = (axis.span - 1) // 2 - before
             placements.append(
                 Placement(1 / axis.stride, -shift / axis.stride) if inverse else Placement(axis.stride, shift)
             )

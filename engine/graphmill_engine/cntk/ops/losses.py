@@ -17,6 +17,7 @@ from graphmill_engine.cntk.ops.common import (
     with_rule,
 )
 from graphmill_engine.cntk.ops.elementwise import clamped_log
+from graphmill_engine.cntk.ops.sequences import minibatch_columns
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import host, host_call, result
 from graphmill_engine.core.compositions import log_softmax, mean, softmax
@@ -24,7 +25,7 @@ from graphmill_engine.core.elementwise import cast, checked, equal, sqrt, stop_g
 from graphmill_engine.core.indexing import gather, gather_along
 from graphmill_engine.core.movement import broadcast, concatenate, full, iota, positions, reshape
 from graphmill_engine.core.node import INT64, Node
-from graphmill_engine.core.reductions import argreduce, reduce
+from graphmill_engine.core.reductions import argreduce, argsort, reduce
 from graphmill_engine.errors import ModelError
 from graphmill_engine.graph.tensor import Tensor
 
@@ -128,7 +129,8 @@ def _cosine_with_negatives(call: Call, first: Tensor, second: Tensor, shift: Ten
     distances = concatenate(
         [iota(size=1), iota(size=_whole_number(count, "count", 0)) + _whole_number(shift, "shift", 0)], 0
     )
-    others = gather(_unit(right), (positions((rows, 1), 0) + distances) % rows)
+    order = argsort(minibatch_columns(like.sequence.packing)[0], axis=0) if like.sequence else iota(size=rows)
+    others = gather(_unit(right), gather(order, (reshape(argsort(order, axis=0), (rows, 1)) + distances) % rows))
     cosines = reduce(reshape(_unit(left), (rows, 1, width)) * others, "sum", [2])
     return from_rows(like, reshape(cosines, cosines.shape[:2]))
 

@@ -36,16 +36,22 @@ def lambda_rank(score: Array, gain: Array, group: Array) -> Array:
 
 
 def lambdas(score: Array, gain: Array, group: Array, limits: Limits) -> Array:
-    """Each pair of a group pulls apart by its logistic loss's slope, times what swapping them changes in NDCG."""
-    pulls = np.zeros(len(score))
+    """Each pair of a group pulls apart by a logistic loss's slope, times what swapping them changes in NDCG.
+
+    CNTK lists a slope for every pair, but takes the next from that list only for pairs of unequal gain. So after a
+    tie, a pair gets an earlier pair's slope; this does the same.
+    """
+    pulls, slopes = np.zeros(len(score)), np.zeros(0)
     for rows, ranked, ideal in _groups(score, gain, group):
-        limits.check("memory", 40 * len(ideal) ** 2, "The memory in bytes for the pairs of one group")
-        gaps = np.subtract.outer(gain[rows], gain[rows])
-        change = np.abs(gaps * np.subtract.outer(ranked, ranked) * _ratio(1, gain[rows] @ ideal))
-        pairs = np.triu(
-            change / (1 + np.exp(np.subtract.outer(score[rows], score[rows]))) * (np.abs(gaps) >= _SAME_GAIN), 1
-        )
-        pulls[rows] = pairs.sum(0) - pairs.sum(1)
+        limits.check("memory", 50 * len(ideal) ** 2 + slopes.nbytes, "The memory in bytes for the pairs of one group")
+        scores, gains = score[rows], gain[rows]
+        pairs = np.stack(np.triu_indices(len(ideal), 1))
+        upper, lower = pairs = pairs[:, gains[pairs[0]] > gains[-1]]
+        slopes = np.append(slopes, 1 / (1 + np.exp(scores[upper] - scores[lower])))
+        upper, lower = pairs[:, np.abs(gains[upper] - gains[lower]) >= _SAME_GAIN]
+        change = np.abs((gains[upper] - gains[lower]) * (ranked[upper] - ranked[lower]) * _ratio(1, gains @ ideal))
+        force, slopes = change * slopes[: len(upper)], slopes[len(upper) :]
+        pulls[rows] = np.bincount(lower, force, len(ideal)) - np.bincount(upper, force, len(ideal))
     return pulls
 
 

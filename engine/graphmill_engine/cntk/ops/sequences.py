@@ -55,6 +55,28 @@ def new_sequence(call: Call, lengths: Node, rows: Any = None) -> SequenceAxis:
     return SequenceAxis(name, packing)
 
 
+def _lay_out(lengths: Array, rows: int) -> tuple[Array, int]:
+    check_lengths(lengths, rows)
+    longest = int(lengths.max(initial=0))
+    lanes, begins, used = np.arange(len(lengths)), np.zeros_like(lengths), np.zeros_like(lengths)
+    if (lengths != longest).any():
+        for index, length in enumerate(lengths.tolist()):
+            lane = lanes[index] = (used <= longest - length).argmax()
+            begins[index], used[lane] = used[lane], used[lane] + length
+    width = int(lanes.max(initial=-1)) + 1
+    times = np.arange(rows) + (begins - (lengths.cumsum() - lengths)).repeat(lengths)
+    return times * width + lanes.repeat(lengths), longest * width
+
+
+def minibatch_columns(packing: Packing) -> tuple[Node, Node]:
+    """Each row's column in CNTK's own minibatch, and the number of columns, gaps included.
+
+    That is ordered by time. Each sequence goes into the first lane that has room for it, as long as the longest.
+    """
+    found = host_call(_lay_out, packing.lengths, rows=packing.rows)
+    return result(found, 0, INT64, (packing.rows,)), result(found, 1, INT64, ())
+
+
 def _scalars(x: Tensor, what: str) -> Node:
     """A vector, from a value with one number in each sample."""
     if not x.batched or sizes.equal_sizes(sizes.product(x.sample_shape), 1) is False:

@@ -23,12 +23,13 @@ from graphmill_engine.cntk.attributes import (
 )
 from graphmill_engine.cntk.declarations import Call, declare
 from graphmill_engine.cntk.ops.common import floating, require_static
+from graphmill_engine.cntk.ops.sequences import minibatch_columns
 from graphmill_engine.cntk.random_streams import Stream
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import host_call, result
 from graphmill_engine.core.elementwise import cast, stop_gradient
-from graphmill_engine.core.indexing import one_hot
-from graphmill_engine.core.movement import broadcast, reshape
+from graphmill_engine.core.indexing import gather, one_hot
+from graphmill_engine.core.movement import broadcast, full, reshape
 from graphmill_engine.core.node import FLOAT32, INT64, Array, Node, Shape, show_shape
 from graphmill_engine.errors import InputError, ModelError
 from graphmill_engine.graph.lowering import Lowering
@@ -43,9 +44,16 @@ _RANDOM_STATE = (
     Attribute("rngSeed", UNSIGNED_64, None, "The seed of the node's stream. By default, a checksum of its uid."),
     Attribute("rngOffset", integer(0, _LARGEST_OFFSET), 0, "How many numbers of the stream have been used."),
 )
+
+
+def _normal(stream: Stream, count: int) -> Array:
+    """CNTK always draws an even number."""
+    return stream.normal(count + count % 2)[:count]
+
+
 _DISTRIBUTIONS: dict[str, tuple[tuple[float, ...], Callable[..., Array]]] = {
     "uniform": ((0, 1), lambda stream, count, low, high: low + stream.uniform(count) * (high - low)),
-    "normal": ((0, 1), lambda stream, count, mean, deviation: mean + stream.normal(count) * deviation),
+    "normal": ((0, 1), lambda stream, count, mean, deviation: mean + _normal(stream, count) * deviation),
     "gumbel": ((0, 1), lambda stream, count, mode, scale: mode - scale * np.log(-np.log1p(-stream.uniform(count)))),
     "bernoulli": ((0.5,), lambda stream, count, chance: stream.uniform(count) > 1 - chance),
 }
@@ -78,6 +86,15 @@ def _fill(stream: Stream, kind: str, arguments: tuple[float, ...], extent: tuple
     return _DISTRIBUTIONS[kind][1](stream, math.prod(extent), *arguments).reshape(extent)
 
 
+def _filled(call: Call, like: Tensor, dtype: Any, kind: str, arguments: tuple[float, ...]) -> Node:
+    shape = like.node.shape
+    if like.sequence is None:
+        return _drawn(call, _fill, dtype, shape, kind=kind, arguments=arguments, extent=shape)
+    columns, count = minibatch_columns(like.sequence.packing)
+    shape = (count, *like.sample_shape)
+    return gather(_drawn(call, _fill, dtype, shape, kind=kind, arguments=arguments, extent=shape), columns)
+
+
 @declare(
     "RandomDistribution",
     "like?",
@@ -100,10 +117,8 @@ def _random_distribution(call: Call, like: Tensor | None = None) -> Tensor:
         raise ModelError(f"Expected {len(defaults)} randomDistributionArgs for {kind!r}, but got {len(arguments)}.")
     if like is None and call["newShape"] is None:
         raise ModelError("Expected an operand or the attribute 'newShape', but got neither.")
-    shape = like.node.shape if like else call["newShape"]
-    dtype = call["newDataType"] or (floating(like).dtype if like else FLOAT32)
-    values = _drawn(call, _fill, dtype, shape, kind=kind, arguments=arguments, extent=shape)
-    return like.holding(values) if like else Tensor(values)
+    like = like or Tensor(full(call["newShape"], 0, FLOAT32))
+    return like.holding(_filled(call, like, call["newDataType"] or floating(like).dtype, kind, arguments))
 
 
 @declare(
@@ -119,7 +134,7 @@ def _dropout(call: Call, x: Tensor) -> Tensor:
     if not call.lowering.mode.training or not rate:
         return x
     node = floating(x)
-    kept = _drawn(call, _fill, node.dtype, node.shape, kind="bernoulli", arguments=(1 - rate,), extent=node.shape)
+    kept = _filled(call, x, node.dtype, "bernoulli", (1 - rate,))
     return x.holding(node * (kept * (1 / (1 - rate))))
 
 
@@ -151,7 +166,8 @@ def _inclusion(stream: Stream, weights: Array, count: int, repeats: bool, limits
     start = stream.offset
     for _ in range(_ESTIMATING_RUNS):
         _sample(stream, weights, count, repeats, limits)
-    return -np.expm1((stream.offset - start) / _ESTIMATING_RUNS * np.log1p(-chances))
+    tries, stream.offset = (stream.offset - start) / _ESTIMATING_RUNS, start  # Every evaluation gives one estimate.
+    return -np.expm1(tries * np.log1p(-chances))
 
 
 _SAMPLING = (
