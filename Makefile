@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+DEVELOPING := .venv/installed-for-development
+
+.PHONY: serve test test-slow check format sdk pins
+
+serve: $(INSTALLED)
+	$(BIN)/graphmill serve examples/affine.json $(FLAGS)
+
+test: $(DEVELOPING)
+	$(BIN)/pytest -q -m "not slow"
+
+test-slow: $(DEVELOPING)
+	$(BIN)/pytest -q -m slow --timeout 1200
+
+check: $(DEVELOPING)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: $(DEVELOPING)
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+# Keeps the versions that are pinned already; `make pins FLAGS=--upgrade` moves them on.
+pins: $(DEVELOPING)
+	$(BIN)/uv pip compile pyproject.toml --extra development --universal --python-version 3.11 \
+		--no-header --no-annotate --no-strip-markers --quiet --output-file requirements.txt $(FLAGS)
+
+$(INSTALLED): pyproject.toml requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint requirements.txt --editable .
+	touch $@
+
+$(DEVELOPING): $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint requirements.txt --editable ".[development]"
+	touch $@
