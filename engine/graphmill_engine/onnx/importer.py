@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 from numpy.typing import NDArray
 
 from graphmill_engine.core.calls import host
@@ -27,9 +28,11 @@ _NAMES_OF_NO_DIMENSION = {"?", "*", "-1", "none", "null", "unk", "unknown", "dyn
 """Exporters write these for any free dimension, so two of them need not be equal."""
 
 
-def load_onnx(content: bytes | memoryview, folder: Path | None, limits: Limits) -> Graph:
+def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) -> Graph:
     """`folder` is that of the model's file, if it came from one."""
-    model = read_model(content, TensorReader(limits, folder))
+    # numpy asks for huge pages, so it fills a large buffer several times faster than `read_bytes` does.
+    content = np.fromfile(source, np.uint8) if isinstance(source, Path) else np.frombuffer(source, np.uint8).copy()
+    model = read_model(content.data, TensorReader(limits, folder))
     _check_support(model)
     graph = model.graph
     variables: dict[str, Variable] = {}
@@ -79,7 +82,7 @@ def _check_support(model: Model) -> None:
         raise UnsupportedError(f"The model uses ops that are not supported: {', '.join(missing[:300])}{more}.{hint}")
     for name, declared in model.graph.declared.items():
         if declared.kind != "tensor":
-            raise UnsupportedError(f"A model's inputs and outputs must be tensors, but {name!r} is a {declared.kind}.")
+            raise UnsupportedError(f"A model's inputs and outputs must be tensors, not {declared.kind}s like {name!r}.")
 
 
 def _input(name: str, declared: Declared, default: NDArray[Any] | None) -> Variable:

@@ -100,9 +100,10 @@ class Model:
     """By domain, name and overload."""
 
 
-def read_model(content: bytes | memoryview, tensors: TensorReader) -> Model:
+def read_model(content: memoryview, tensors: TensorReader) -> Model:
+    """`content` is rearranged, and becomes the memory of the weights."""
     try:
-        rest, graphs = wire.extract(memoryview(content), wire.MODEL_GRAPH, 1000)
+        rest, graphs = wire.extract(content, wire.MODEL_GRAPH, 1000)
         model = onnx.ModelProto.FromString(rest)
         weights = {}
         for part in graphs:
@@ -112,7 +113,7 @@ def read_model(content: bytes | memoryview, tensors: TensorReader) -> Model:
             for initializer in initializers:
                 rest, raw = wire.extract(initializer, wire.TENSOR_RAW_DATA, 64)
                 tensor = onnx.TensorProto.FromString(rest)
-                weights[_text(tensor.name)] = tensors.dense(tensor, raw[-1] if raw else None)
+                weights[_text(tensor.name)] = tensors.dense(tensor, wire.aligned(initializer, raw[-1]) if raw else None)
     except DecodeError:
         raise ModelError("The ONNX model is damaged or cut short: it is not a valid protobuf message.") from None
     reader = Reader(tensors)

@@ -49,6 +49,8 @@ class Rule:
     takes_context: bool
 
 
+MICROSOFT = "com.microsoft"
+"""The domain of ONNX Runtime's own ops. They have no schemas, so their lowerings' signatures stand in."""
 RULES: dict[tuple[str, str], Rule] = {}
 """By domain and name."""
 
@@ -71,12 +73,12 @@ def widened(x: Node) -> Node:
 
 
 def rounded(x: Node, dtype: DType) -> Node:
-    """A conversion that the model asks for. The mark, which does nothing else, keeps `_unrounded` from undoing it."""
+    """A conversion that the model asks for. The mark, which does nothing else, keeps `unrounded` from undoing it."""
     narrow = cast(x, dtype)
     return with_gradient(narrow, narrow) if widened(narrow) is not narrow else narrow
 
 
-def _unrounded(x: Node) -> Node:
+def unrounded(x: Node) -> Node:
     """Between arithmetic ops a half-precision value stays float32, which is both faster and more exact."""
     if x.op is CAST and x.dtype.itemsize == 2 and is_float(x.dtype) and x.inputs[0].dtype == FLOAT32:
         return x.inputs[0]
@@ -85,14 +87,14 @@ def _unrounded(x: Node) -> Node:
 
 def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
-    def lower(*operands: Node | None, **attributes: Any) -> list[Node | None]:
+    def lower(*operands: Node | None, **attributes: Any) -> Any:
         first = operands[0]
         assert first is not None
-        found = function(*(None if operand is None else _unrounded(operand) for operand in operands), **attributes)
+        found = function(*(None if operand is None else unrounded(operand) for operand in operands), **attributes)
         results = found if isinstance(found, list) else [found]
-        if first.dtype.itemsize >= 4:
-            return results
-        return [cast(x, first.dtype) if x is not None and x.dtype == FLOAT32 else x for x in results]
+        if first.dtype.itemsize < 4:
+            results = [cast(x, first.dtype) if x.dtype == FLOAT32 else x for x in results]
+        return results if isinstance(found, list) else results[0]
 
     return lower
 

@@ -1,19 +1,20 @@
 """What the standard says of each op: its signature, and the function that defines it, if there is one."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import onnx
-from onnx import defs, helper, numpy_helper
-
 from graphmill_engine.core.elementwise import is_float
 from graphmill_engine.core.node import BOOL, Node
 from graphmill_engine.errors import ModelError, UnsupportedError, listing
 from graphmill_engine.limits import Limits
 from graphmill_engine.onnx.model import Attribute, Reader, Routine, Step, Subgraph
+from graphmill_engine.onnx.registry import MICROSOFT, RULES
 from graphmill_engine.onnx.tensors import TensorReader, code_of
+from onnx import defs, helper, numpy_helper
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, defs.onnx_opset_version())
@@ -127,19 +128,35 @@ class Schema:
         return max((version for version in versions if version <= self.opset), default=min(versions))
 
 
+@lru_cache(1024)
 def find_schema(domain: str, op: str, opset: int) -> Schema | None:
     """None for an unknown op, and for a form that had been replaced by the oldest supported opset."""
-    if not (0 < opset <= NEWEST_OPSET and domain.isascii() and op.isascii() and defs.has(op, opset, domain)):
+    if domain == MICROSOFT and (domain, op) in RULES:
+        return Schema(_from_signature(op, RULES[domain, op].lower), opset)
+    if not (0 < opset <= NEWEST_OPSET and defs.has(op, opset, domain)):
         return None
-    return _find_schema(domain, op, opset)
-
-
-@cache
-def _find_schema(domain: str, op: str, opset: int) -> Schema | None:
     native = defs.get_schema(op, opset, domain)
     if not domain and opset < OLDEST_OPSET and defs.get_schema(op, OLDEST_OPSET).since_version != native.since_version:
         return None
     return Schema(native, opset)
+
+
+def _from_signature(op: str, lower: Callable[..., Any]) -> defs.OpSchema:
+    """A schema for an op that has none: any tensors as inputs, and attributes of the types of their defaults."""
+    inputs, attributes, kinds = [], [], defs.OpSchema.AttrType
+    for name, parameter in inspect.signature(lower).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            kind = {int: kinds.INT, float: kinds.FLOAT, str: kinds.STRING, tuple: kinds.INTS}[type(parameter.default)]
+            attributes.append(defs.OpSchema.Attribute(name, kind, required=False))
+            continue
+        option = _OPTION.Single if parameter.annotation is Node else _OPTION.Optional
+        option = _OPTION.Variadic if parameter.kind is parameter.VAR_POSITIONAL else option
+        inputs.append(defs.OpSchema.FormalParameter(name, "T", param_option=option))
+    outputs = [defs.OpSchema.FormalParameter("Y", "T")]
+    types = [("T", ["tensor(float)", "tensor(int8)"], "")]
+    return defs.OpSchema(
+        op, MICROSOFT, 1, inputs=inputs, outputs=outputs, type_constraints=types, attributes=attributes
+    )
 
 
 def _message(name: str, attribute: Attribute) -> onnx.AttributeProto:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping, Sequence
 from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from graphmill_engine.core.node import Node, constant
@@ -32,6 +32,7 @@ class Scope:
     values: MutableMapping[str, Value]
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
     depth: int = 0
+    in_loop: bool = False
 
     def find(self, name: str) -> Value:
         if name not in self.values:
@@ -44,11 +45,11 @@ class Scope:
         notes[Scope] = notes.get(Scope, 0) + nodes
         self.lowering.limits.check("nodes", notes[Scope], "The number of nodes in expanded functions and subgraphs")
 
-    def run(self, graph: Subgraph, arguments: Sequence[Value | None]) -> list[Value]:
+    def run(self, graph: Subgraph, arguments: Sequence[Value | None], *, as_loop: bool = False) -> list[Value]:
         """The outputs of a subgraph, which can see this scope's values."""
         if len(arguments) != len(graph.inputs):
             raise ModelError(f"Expected a subgraph with {len(arguments)} inputs, but it has {len(graph.inputs)}.")
-        scope = self._enter(graph, arguments, self.values)
+        scope = replace(self, in_loop=self.in_loop or as_loop)._enter(graph, arguments, self.values)
         return [scope.find(name) for name in graph.outputs]
 
     def apply(self, step: Step, operands: Sequence[Value | None]) -> list[Value | None]:

@@ -49,7 +49,7 @@ class TensorReader:
         if tensor.data_location == TensorProto.EXTERNAL:
             content = self._external(tensor, expected)
         elif raw is not None:
-            content = np.frombuffer(raw, np.uint8).copy()  # In the file it is not aligned.
+            content = np.frombuffer(raw, np.uint8)
         elif tensor.HasField("raw_data"):
             content = np.frombuffer(tensor.raw_data, np.uint8)
         else:

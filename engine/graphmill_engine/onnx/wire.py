@@ -1,13 +1,17 @@
 """Just enough of protobuf's wire format to recognise a model, and to keep its weights away from the parser.
 
-The parser would copy every weight twice: once into its own memory, and once more out of it.
+The parser would copy every weight twice: once into its own memory, and once more out of it. Instead, the weights
+are views of the one buffer that the file was read into.
 """
 
 from collections.abc import Iterator
 from itertools import islice
 
+import numpy as np
+
 MODEL_GRAPH, GRAPH_INITIALIZER, TENSOR_RAW_DATA = 7, 5, 9
 _VARINT, _DELIMITED = 0, 2
+_ALIGNMENT = 8
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
@@ -42,6 +46,18 @@ def is_onnx(content: bytes | memoryview) -> bool:
     """Whether this starts with an IR version, as every writer's output does, and goes on to a graph."""
     tags = (tag for tag, *_ in islice(_fields(memoryview(content)), 1000))
     return next(tags, None) == 1 << 3 | _VARINT and MODEL_GRAPH << 3 | _DELIMITED in tags
+
+
+def aligned(message: memoryview, content: memoryview) -> memoryview:
+    """A field's content on an address that suits any dtype: moved over the start of its message, if there is room."""
+    first, start = (np.frombuffer(part, np.uint8).ctypes.data for part in (message, content))
+    offset = start - start % _ALIGNMENT - first
+    if offset < 0 or not content:
+        return np.frombuffer(content, np.uint8).copy().data
+    moved = message[offset : offset + len(content)]
+    if start % _ALIGNMENT:
+        moved[:] = content
+    return moved
 
 
 def extract(message: memoryview, number: int, most: int) -> tuple[bytes, list[memoryview]]:

@@ -11,7 +11,7 @@ from graphmill_engine.core.compositions import as_float, relu
 from graphmill_engine.core.elementwise import absolute, cast, equal, is_float, maximum, minimum, select
 from graphmill_engine.core.movement import full
 from graphmill_engine.core.node import BOOL, FLOAT64, Node, constant
-from graphmill_engine.onnx.registry import choose, one_of, op, widened
+from graphmill_engine.onnx.registry import choose, one_of, op, unrounded, widened
 from graphmill_engine.onnx.shapes import aligned, all_never_negative, fitted, known, scalar, static_count
 
 _REAL_FUNCTIONS = {
@@ -66,7 +66,6 @@ _EXACT: dict[str, Callable[..., Node]] = {
     "Or": core.bitwise_or,
     "Round": core.rint,
     "Sign": core.sign,
-    "Where": select,
     "Xor": core.bitwise_xor,
 }
 """These jump, so they must see a half-precision value as it is after rounding."""
@@ -84,6 +83,11 @@ for _name, _real_function in _REAL_FUNCTIONS.items():
     _register_real(_name, _real_function)
 for _name, _function in (_ARITHMETIC | _EXACT).items():
     _register(_name, _function)
+
+
+@op("Where")
+def where(condition: Node, x: Node, y: Node) -> Node:
+    return cast(select(*aligned(condition, unrounded(x), unrounded(y))), x.dtype)
 
 
 def _floor_is_not_truncation(x: Node, y: Node) -> Node:

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graphmill_engine.core import sizes
 from graphmill_engine.core.control import Iteration, branch, repeat
 from graphmill_engine.core.elementwise import cast, checked
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import concatenate, drop_axes, expand_axes, move_axis, reshape, slice_axis
-from graphmill_engine.core.node import BOOL, INT64, Node, Size, constant
+from graphmill_engine.core.node import BOOL, INT64, PLACEHOLDER, Node, Size, constant
 from graphmill_engine.core.reductions import flip
+from graphmill_engine.core.walk import evaluate, in_order
 from graphmill_engine.errors import ModelError, UnsupportedError
 from graphmill_engine.onnx.model import Subgraph
 from graphmill_engine.onnx.ops.movement import join, lengths_of, split_exactly
@@ -36,6 +39,14 @@ def _flag(value: Node, name: str) -> Node:
     return settled(cast(scalar(value, name), BOOL))
 
 
+def _usual_outcome(condition: Node) -> bool | None:
+    """A condition's value when no free dimension is small. None if it depends on more than dimensions."""
+    steps = in_order([condition])
+    if any(step.shape or step.dtype.kind not in "ib" for step in steps):
+        return None
+    return bool(evaluate(condition, {step: np.asarray(64, step.dtype) for step in steps if step.op is PLACEHOLDER}))
+
+
 @op("If")
 def conditional(condition: Node, *, then_branch: Subgraph, else_branch: Subgraph, context: Context) -> list[Any]:
     condition = _flag(condition, "cond")
@@ -51,7 +62,13 @@ def conditional(condition: Node, *, then_branch: Subgraph, else_branch: Subgraph
                 raise
             reason = f"It takes a branch that cannot be evaluated: {error}"
     if len(sides) == 2:
-        return branch(condition, sides[True], sides[False], _outer(context))
+        ranks = {side: [value.rank for value in values] for side, values in sides.items()}
+        if ranks[True] == ranks[False]:
+            return branch(condition, sides[True], sides[False], _outer(context))
+        # PyTorch exports the squeezing of a free dimension like this. Ranks are static, so one branch must go.
+        usual = _usual_outcome(condition)
+        del sides[ranks[True] < ranks[False] if usual is None else not usual]
+        reason = "Its branches give values of different ranks, and for these inputs it takes the unsupported one."
     ((side, values),) = sides.items()
     checks = sizes.require(condition if side else ~condition, reason.replace("{}", "{ }"))
     return [checked(value, checks=checks) for value in values]
@@ -65,7 +82,7 @@ def loop(
         # The body gets its two flags in the shape that it declares: exporters often write [1].
         ranks = (len(body.declared[name].shape or ()) for name in body.inputs[:2])
         own = [reshape(x, (1,) * rank) for x, rank in zip((number, constant(True)), ranks, strict=True)]
-        proceed, *found = _tensors(context.scope.run(body, [*own, *carried]))
+        proceed, *found = _tensors(context.scope.run(body, [*own, *carried], as_loop=True))
         proceed = constant(True) if start is None else _flag(proceed, "the body's condition")
         return Iteration(proceed, found[: len(carried)], found[len(carried) :])
 
@@ -85,7 +102,7 @@ def _scan(
     inputs = [checked(x, checks=checks) for x in inputs]
 
     def advance(number: Node, carried: list[Node]) -> Iteration:
-        found = _tensors(context.scope.run(body, [*carried, *(gather(x, number) for x in inputs)]))
+        found = _tensors(context.scope.run(body, [*carried, *(gather(x, number) for x in inputs)], as_loop=True))
         return Iteration(constant(True), found[: len(carried)], found[len(carried) :])
 
     found = repeat(count, constant(True), initials, advance, [*outer, *inputs], context.scope.lowering.limits)

@@ -50,8 +50,7 @@ def _scatter(table: Node, rows: Node, updates: Node, reduction: str) -> Node:
     if is_float(wide):
         return cast(core.scatter(base / counts, rows, terms / shares), table.dtype)
     left = core.scatter(base % counts, rows, terms % shares)
-    floored = core.scatter(base // counts, rows, terms // shares) + left // counts
-    return cast(floored + cast((floored < 0) & (left % counts > 0), wide), table.dtype)
+    return cast(core.scatter(base // counts, rows, terms // shares) + left // counts, table.dtype)
 
 
 @op("Gather")

@@ -5,16 +5,16 @@ from typing import Any
 
 from graphmill_engine.core import compositions, sizes
 from graphmill_engine.core.compositions import flat_argreduce, mean, standardize
-from graphmill_engine.core.elementwise import absolute, cast, checked, equal, power, select, sqrt
+from graphmill_engine.core.elementwise import absolute, cast, equal, power, select, sqrt, with_gradient
 from graphmill_engine.core.indexing import gather_along, scatter
 from graphmill_engine.core.movement import full, iota, pad, pad_axis, reshape, transpose, windows
-from graphmill_engine.core.node import BOOL, INT64, Node, Size
+from graphmill_engine.core.node import INT64, Node, Size
 from graphmill_engine.core.reductions import identity_of, reduce
 from graphmill_engine.onnx.ops.indexing import flat
 from graphmill_engine.onnx.ops.products import Geometry
 from graphmill_engine.onnx.ops.reductions import euclidean_norm
 from graphmill_engine.onnx.registry import Context, one_of, op, widened
-from graphmill_engine.onnx.shapes import axis_in, fitted, larger, pick, scalar, sizes_of
+from graphmill_engine.onnx.shapes import axis_in, fitted, larger, pick, sizes_of
 from graphmill_engine.onnx.tensors import dtype_of
 
 
@@ -58,22 +58,31 @@ class _Pooling:
 def max_pool(x: Node, *, storage_order: int = 0, context: Context, **attributes: Any) -> list[Node]:
     pooling = _Pooling(x, **attributes)
     patches = pooling.windows(x, identity_of("max", x.dtype))
+    rows = (*patches.shape[: x.rank], sizes.product(patches.shape[x.rank :]))
+
+    def at_first_maximum(of: Node, values: Node) -> Node:
+        first = reshape(flat_argreduce(of, "max", pooling.axes), (*rows[:-1], 1))
+        return gather_along(reshape(values, rows), first, x.rank)
+
     top = reduce(patches, "max", pooling.axes)
+    y = pooling.result(top)
+    if context.scope.lowering.mode.probed:  # Of equal elements, only the first gets the gradient.
+        y = with_gradient(y, pooling.result(at_first_maximum(patches, patches)))
     if not context.wants(1):
-        return [pooling.result(top)]
+        return [y]
     order = (0, 1, *range(x.rank - 1, 1, -1)) if storage_order else range(x.rank)
     numbered = transpose(reshape(iota(size=sizes.product(x.shape)), [x.shape[axis] for axis in order]), order)
     places = pooling.windows(numbered, -1)
-    first = flat_argreduce(cast((places >= 0) & ~(patches < top), INT64), "max", pooling.axes)
-    rows = (*patches.shape[: x.rank], sizes.product(patches.shape[x.rank :]))
-    chosen = gather_along(reshape(places, rows), reshape(first, (*rows[:-1], 1)), x.rank)
-    return [pooling.result(top), pooling.result(chosen)]
+    return [y, pooling.result(at_first_maximum(cast((places >= 0) & ~(patches < top), INT64), places))]
 
 
 @op("AveragePool", widen=True)
 def average_pool(x: Node, *, count_include_pad: int, **attributes: Any) -> Node:
     pooling = _Pooling(x, **attributes)
-    if not pooling.is_padded or (count_include_pad and set(pooling.overhang) == {0}):
+    # Does the overhang of ceil_mode count as padding? PyTorch and ONNX Runtime say no, and exported models rely on
+    # it. The standard's text is silent; its tests say yes, but only for dilated windows, which PyTorch lacks.
+    counts_overhang = set(pooling.overhang) == {0} or set(pooling.geometry.dilations) != {1}
+    if not pooling.is_padded or (count_include_pad and counts_overhang):
         return pooling.result(mean(pooling.windows(x, 0), pooling.axes))
     counted = pooling.windows(full((1, 1, *x.shape[2:]), 1, x.dtype), int(count_include_pad != 0), 0)
     return pooling.result(reduce(pooling.windows(x, 0), "sum", pooling.axes) / reduce(counted, "sum", pooling.axes))
@@ -205,8 +214,9 @@ def group_normalization(
 @op("LpNormalization", widen=True)
 def norm_normalization(x: Node, *, axis: int, p: int) -> Node:
     one_of((1, 2), p, "p")
-    norm = _norm(x, p, [axis_in(axis, x.rank)])
-    return x / select(equal(norm, 0), 1, norm)
+    total = reduce(absolute(x) if p == 1 else x * x, "sum", [axis_in(axis, x.rank)])
+    total = select(equal(total, 0), 1, total)
+    return x / (total if p == 1 else sqrt(total))
 
 
 @op("LRN", widen=True)
@@ -226,14 +236,3 @@ def _register_softmax(name: str, function: Callable[[Node, Sequence[int]], Node]
 
 _register_softmax("Softmax", compositions.softmax)
 _register_softmax("LogSoftmax", compositions.log_softmax)
-
-
-@op("Dropout")
-def dropout(x: Node, ratio: Node | float | None = None, training: Node | None = None, *, seed: int = 0) -> list[Node]:
-    checks: tuple[Node, ...] = ()
-    if training is not None:
-        idle = ~scalar(training, "training_mode")
-        if isinstance(ratio, Node):
-            idle = idle | equal(widened(scalar(ratio, "ratio")), 0)
-        checks = sizes.require(idle, "Dropout in training mode is not supported.")
-    return [checked(x, checks=checks), checked(full(x.shape, True, BOOL), checks=checks)]

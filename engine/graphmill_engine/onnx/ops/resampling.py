@@ -11,7 +11,18 @@ import numpy as np
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import host_call, result
 from graphmill_engine.core.compositions import number
-from graphmill_engine.core.elementwise import absolute, add, cast, floor, is_float, maximum, minimum, rint, select
+from graphmill_engine.core.elementwise import (
+    absolute,
+    add,
+    cast,
+    floor,
+    is_float,
+    maximum,
+    minimum,
+    rint,
+    select,
+    stop_gradient,
+)
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import (
     drop_axes,
@@ -21,7 +32,6 @@ from graphmill_engine.core.movement import (
     replace,
     reshape,
     slice_axis,
-    transpose,
 )
 from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, INT64, Array, Node, Size, as_node, constant
 from graphmill_engine.core.reductions import reduce
@@ -121,7 +131,7 @@ def _resize_axis(
     x: Node, axis: int, size: Size, scale: Node, region: Sequence[Node], method: _Method
 ) -> tuple[Node, Node]:
     """The resized value, and which of its elements lie outside the original."""
-    call = host_call(_taps, iota(size=size), scale, *region, size=x.shape[axis], method=method)
+    call = host_call(_taps, iota(size=size), *map(stop_gradient, (scale, *region)), size=x.shape[axis], method=method)
     count = None if method.antialias and method.mode != "nearest" else _TAPS[method.mode]
     indices = result(call, 0, INT64, (size, count))
     weights, along = result(call, 1, x.dtype, indices.shape), replace((1,) * x.rank, axis, size)
