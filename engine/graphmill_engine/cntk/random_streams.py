@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ _UPPER, _LOWER, _TWIST = map(np.uint64, (0xFFFFFFFF80000000, 0x7FFFFFFF, 0xB5026
 _ONE = np.uint64(1)
 _FARTHEST_WALK = 1 << 21
 """Beyond this offset, jumping is faster than generating."""
+_MOST_REMEMBERED = 1024
+_recent: dict[tuple[int, int], Words] = {}
 _TAIL_START = 3.4426198558966521
 
 
@@ -55,12 +57,9 @@ def _characteristic_terms() -> list[int]:
 
 def _jump(state: Words, distance: int) -> Words:
     """The state `distance` words on: a sum of nearby states, given by x ** distance modulo the polynomial."""
-    _, *lower = _characteristic_terms()
-    chunk, remainder = _DEGREE - lower[0], 1
-    modulus = sum(1 << power for power in lower) | 1 << _DEGREE
-    # Subtracting multiples[b] clears the top byte b; one step for each byte, rather than each bit.
-    multiples = [0]
-    for bit in range(min(chunk, 8)):
+    modulus, multiples, remainder = sum(1 << power for power in _characteristic_terms()), [0], 1
+    # The modulus's second term is far below its first, so subtracting multiples[b] clears a top byte b.
+    for bit in range(8):
         multiples += [multiple ^ (modulus << bit) for multiple in multiples]
     for digit in f"{distance:b}":
         remainder = int("0".join(f"{remainder:b}"), 2) << int(digit)
@@ -72,18 +71,26 @@ def _jump(state: Words, distance: int) -> Words:
     return jumped
 
 
-@lru_cache(maxsize=256)
 def _state_at(seed: int, offset: int) -> Words:
-    return _jump(_seeded(seed), offset) if offset else _seeded(seed)
+    if (state := _recent.get((seed, offset))) is None:
+        nearby = offset % _FARTHEST_WALK
+        start = _jump(_seeded(seed), offset - nearby) if offset > nearby else _seeded(seed)
+        state = _remember(seed, offset, _extend(start, nearby)[nearby:])
+    return state
+
+
+def _remember(seed: int, offset: int, words: Words) -> Words:
+    """Most draws start where another started or ended."""
+    if len(_recent) >= _MOST_REMEMBERED:
+        _recent.clear()
+    return _recent.setdefault((seed, offset), words[:_SIZE].copy())
 
 
 class Stream:
     """The outputs of `mt19937_64(seed)` after the first `offset`, which advances as they are used."""
 
     def __init__(self, seed: int, offset: int = 0) -> None:
-        self.offset = offset
-        nearby = offset % _FARTHEST_WALK
-        self._words = _extend(_state_at(seed, offset - nearby), nearby)[nearby:]
+        self.seed, self.offset, self._words = seed, offset, _state_at(seed, offset)
 
     def _peek(self, count: int) -> Words:
         if (missing := _SIZE + count - len(self._words)) > 0:
@@ -100,6 +107,7 @@ class Stream:
     def skip(self, count: int) -> None:
         """Use up outputs that have been peeked at."""
         self._words, self.offset = self._words[count:], self.offset + count
+        _remember(self.seed, self.offset, self._words)
 
     def uniform(self, count: int) -> Floats:
         """In [0, 1)."""

@@ -38,7 +38,7 @@ from graphmill_engine.graph.variables import Function
 from graphmill_engine.limits import Limits
 
 _LARGEST_OFFSET = 2**62
-_MOST_TRIES = 1 << 24
+_MOST_TRIES = 1 << 20
 _ESTIMATING_RUNS = 10
 _RANDOM_STATE = (
     Attribute("rngSeed", UNSIGNED_64, None, "The seed of the node's stream. By default, a checksum of its uid."),
@@ -147,16 +147,17 @@ def _sample(stream: Stream, weights: Array, count: int, repeats: bool, limits: L
         return totals.searchsorted(stream.uniform(count) * totals[-1])
     if (possible := np.count_nonzero(weights)) < count:
         raise InputError(f"Cannot draw {count} different classes from {possible} with a positive weight.")
-    tries = 2 * count
+    tries, most = 2 * count, max(_MOST_TRIES, 64 * count)
     while True:
+        _reserve(limits, tries)
         classes = totals.searchsorted(stream.peek_uniform(tries) * totals[-1])
         firsts = np.sort(np.unique(classes, return_index=True)[1])[:count]
         if len(firsts) == count:
             stream.skip(int(firsts[-1]) + 1)
             return classes[firsts]
-        if tries >= _MOST_TRIES:
+        if tries >= most:
             raise InputError(f"The weights are too uneven: {tries:,} draws gave only {len(firsts)} different classes.")
-        tries = min(4 * tries, _MOST_TRIES)
+        tries = min(4 * tries, most)
 
 
 def _inclusion(stream: Stream, weights: Array, count: int, repeats: bool, limits: Limits) -> Array:
