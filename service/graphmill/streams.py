@@ -92,7 +92,7 @@ class Streams:
 
 
 async def _wait_for(turn: asyncio.Lock, request: Request) -> None:
-    deadline = request.cancellation and request.cancellation.deadline
+    deadline = request.cancellation.deadline if request.cancellation else None
     try:
         async with asyncio.timeout(None if deadline is None else deadline - time.monotonic()):
             await turn.acquire()

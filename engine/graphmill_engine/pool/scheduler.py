@@ -25,6 +25,7 @@ _INLINE_SECONDS = 300e-6
 """Below this, handing a request to a worker and back costs about as much as running it."""
 _INLINE_PATIENCE = 0.05
 """Work can depend on the data. An inline run that takes this long is stopped, and goes to a worker."""
+_INLINE_PROOF_NODES = 1000
 _BATCH_SECONDS = 0.1
 """A batch stops growing at this estimate, since its first request waits for its last."""
 _WATCH_SECONDS = 0.01
@@ -171,9 +172,10 @@ class Pool:
             self._drained.wait_for(lambda: not self._jobs, timeout)
             late = list(self._jobs)
         for job in late:
+            self._finish(job, DeviceError("The pool closed before this request was evaluated."))
+        for job in late:
             if run := job.run:
                 run[0].cancel()
-            self._finish(job, DeviceError("The pool closed before this request was evaluated."))
         with self._lock:
             self._stopped = True
             for lane in self._lanes:
@@ -318,6 +320,8 @@ class Pool:
         stop = Cancellation()
         for job in live:
             job.run = stop, live
+        if all(job.stopped or job not in self._jobs for job in live):  # They went before they knew of this run.
+            stop.cancel()
         try:
             return list(zip(live, lane.run(live, merger, threads, stop), strict=True))
         except Exception as error:
@@ -387,7 +391,7 @@ class Pool:
             lane.device.release()
 
     def _watch(self) -> None:
-        """Answer cancelled and overdue jobs wherever they are. Neither a clock nor a flag can call us, so this polls."""
+        """Answer cancelled and overdue jobs wherever they are. A flag cannot call back, so this polls."""
         while self._watching.wait() and not self._stopped:
             time.sleep(_WATCH_SECONDS)
             self._sweep()
@@ -423,8 +427,9 @@ class Pool:
             else:
                 groups.setdefault((lane, job.model, job.signature), []).append(job)
         for (lane, model, signature), jobs in groups.items():
-            # Proving that rows are independent takes a moment, so a lone request does not wait for it.
-            merger = model.merger(signature, jobs[0].request) if len(jobs) > 1 else None
+            # The proof that rows are independent holds up the loop, so it is made only where it is short and needed.
+            provable = len(jobs) > 1 and len(model.graph.functions) <= _INLINE_PROOF_NODES
+            merger = model.merger(signature, jobs[0].request) if provable else None
             step = self._batch if merger else 1
             for start in range(0, len(jobs), step):
                 self._attempt_inline(lane, jobs[start : start + step], merger)

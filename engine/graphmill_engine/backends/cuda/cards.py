@@ -130,7 +130,7 @@ def open_card(index: int) -> Card:
                     raise DeviceError(f"There is no such card: {visible} visible.")
                 card = Card(cupy, index)
                 card.disabled = failing_families(card)
-            except (DeviceError, RuntimeError, ImportError) as error:
+            except Exception as error:  # CuPy reports a missing library in several ways.
                 raise DeviceError(f"Cannot use cuda:{index}. {' '.join(str(error).split())}") from None
             _cards[index] = card
         return _cards[index]

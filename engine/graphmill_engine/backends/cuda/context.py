@@ -44,7 +44,7 @@ class Trace:
 
 
 class Context:
-    """A value here is a numpy array or Python integer, a Mirrored, or a C-contiguous CuPy array. Sizes stay on the host."""
+    """A value here is a numpy array, an integer, a Mirrored or a C-contiguous CuPy array. Sizes stay on the host."""
 
     def __init__(self, cupy: Any) -> None:
         self.cupy = cupy

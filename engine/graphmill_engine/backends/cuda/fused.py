@@ -143,8 +143,8 @@ class _ProductStep(_FusedStep):
         printer.line("const int team = team_size, width = THREADS / team, member = threadIdx.x / width;")
         for shape, nodes in self._outputs_by_shape().items():
             count = printer.count(shape)
-            loop = f"for (index_t first = (index_t)blockIdx.x * width; first < {count}; first += (index_t)gridDim.x * width)"
-            with printer.scope(loop):
+            start, stride = "(index_t)blockIdx.x * width", "(index_t)gridDim.x * width"
+            with printer.scope(f"for (index_t first = {start}; first < {count}; first += {stride})"):
                 # A team past the end repeats the last element, since the whole block must reach each barrier.
                 printer.line("const index_t wanted = first + threadIdx.x % width;")
                 printer.line(f"const index_t item = wanted < {count} ? wanted : {count} - 1;")

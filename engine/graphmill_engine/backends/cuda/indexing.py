@@ -88,7 +88,7 @@ class ScatterStep(DeviceStep):
 
 
 class RunningSumStep(DeviceStep):
-    """A thread for each line, which adds in order. CuPy's parallel scan is faster on one long line, but its order varies."""
+    """A thread for each line, which adds in order. CuPy's scan is faster on a long line, but its order varies."""
 
     def __init__(self, card: Card, node: Node) -> None:
         super().__init__([node], [node])

@@ -386,7 +386,7 @@ def _convolution(printer: Printer, node: Node, index: Index) -> str:
     """The direct form, for what the tiled kernel does not suit: depthwise convolution above all."""
     x, weights = node.inputs
     depth, features = weights.shape[-2:]
-    group = printer.position((f"{index[-1]} / {max(int(features) // node['groups'], 1)}", 1))  # type: ignore[call-overload]
+    group = printer.position((f"{index[-1]} / {features // node['groups'] or 1}", 1))
 
     def term(total: str, tap: Index) -> None:
         geometry = zip(index[1:-1], tap[:-1], node["strides"], node["dilations"], strict=True)

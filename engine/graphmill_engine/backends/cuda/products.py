@@ -71,7 +71,7 @@ def as_tiled_convolution(node: Node) -> Node | None:
         return None
     x, weights = node.inputs
     # Few features in a group would leave most of a tile empty.
-    if int(weights.shape[-1]) // node["groups"] < 8 or node["groups"] > 1024 or 0 in weights.shape:  # type: ignore[call-overload]
+    if weights.shape[-1] // node["groups"] < 8 or node["groups"] > 1024 or 0 in weights.shape:
         return None
     before = after = (0,) * x.rank
     if x.op is PAD and x["fill"] == 0:
@@ -186,8 +186,8 @@ def _convolution_kernel(card: Card, node: Node, rows: int, columns: int) -> Kern
     )
     first_pixel = "".join(f"pixel = pixel * size{axis} + corner{axis}[i]; " for axis in axes)
     taps = "".join(
-        f"const int tap{axis} = k / {channels * math.prod(window[axis + 1 :])} % {window[axis]} * {node['dilations'][axis]}; "
-        f"offset = offset * size{axis} + tap{axis}; "
+        f"const int tap{axis} = k / {channels * math.prod(window[axis + 1 :])} % {window[axis]} "
+        f"* {node['dilations'][axis]}; offset = offset * size{axis} + tap{axis}; "
         for axis in axes
     )
     inside = "".join(f" && (unsigned)(corner{axis}[i] + tap{axis}) < (unsigned)size{axis}" for axis in axes)
@@ -202,7 +202,7 @@ def _convolution_kernel(card: Card, node: Node, rows: int, columns: int) -> Kern
   const int share = ((DEPTH + STEP - 1) / STEP + (int)splits - 1) / (int)splits * STEP;
   const int start = split * share, end = start + share < DEPTH ? start + share : DEPTH;
 
-  // This thread loads tap `across` of each step for ROWS pixels. A row past the end repeats the last, and is not stored.
+  // This thread loads tap `across` of each step for ROWS pixels. A row past the end repeats the last.
   long long origin[ROWS];
   {"".join(f"int corner{axis}[ROWS]; " for axis in axes)}
   #pragma unroll

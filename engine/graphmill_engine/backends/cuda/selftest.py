@@ -1,4 +1,4 @@
-"""A few seconds at start-up that compare each family of tuned kernels with plain CuPy, on the card itself."""
+"""A test at start-up that compares each family of tuned kernels with plain CuPy, on the card itself."""
 
 import logging
 from collections.abc import Callable, Collection, Sequence
