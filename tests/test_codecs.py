@@ -37,6 +37,11 @@ def test_raggedness_that_keeps_the_count_is_still_seen(value):
         tensors.typed_array(parsed, np.dtype("float32"), "Input 'x'")
 
 
+@pytest.mark.parametrize("text", [r'{"\u0000": 1}', r'{"inputs": {"x": [1], "x\u0000": [2]}}', '{"a": 1, "a": 2}'])
+def test_odd_keys_read_as_in_any_parser(text):
+    assert plain(json_text.loads(text.encode(), 64)) == json.loads(text)
+
+
 def test_rectangular_numbers_come_as_arrays():
     inputs = json_text.loads(b'{"inputs": {"x": [[1, 2.5]], "y": {"shape": [1], "data": [7]}}}', 64)["inputs"]
     assert inputs["x"].dtype == np.float64

@@ -238,6 +238,19 @@ def test_random_state_travels_in_the_request_and_never_leaks(client):
     assert second["outputs"] != first["outputs"]
 
 
+def test_assign_changes_only_the_state_in_the_reply(client):
+    stored = {"parameters": [{"name": "count", "value": [0]}], "constants": [{"name": "one", "value": [1]}]}
+    upload(
+        client,
+        "counter",
+        graph([], node("next", "Plus", "count", "one"), node("y", "Assign", "count", "next"), **stored),
+    )
+    first = evaluate(client, "counter")
+    assert first == evaluate(client, "counter")
+    assert first["outputs"]["y"]["data"] == first["state"]["assigned"]["count"]["data"] == [1]
+    assert evaluate(client, "counter", state=first["state"])["outputs"]["y"]["data"] == [2]
+
+
 def test_a_request_overrides_the_server_defaults(tmp_path):
     def drawn(seed):
         weights = {"name": "W", "shape": [4], "init": {"type": "uniform", "range": 1, "seed": seed}}

@@ -96,7 +96,7 @@ def test_a_limit_names_its_setting(tight, request_, setting):
 
 def test_compile_time_is_limited(tmp_path):
     with start_server(tmp_path, max_compile_seconds=1e-9) as server:
-        assert "--max-compile-seconds" in problem(server.client.put("/v1/models/m", json=chain(50)), 413)
+        assert "--max-compile-seconds" in problem(server.client.put("/v1/models/m", json=chain(2000)), 413)
         assert server.client.get("/v1/models").json() == {"models": []}
 
 

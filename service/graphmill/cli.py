@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import graphmill_engine as gm
-from graphmill.commands import convert, evaluate, inspect, run, serve
+from graphmill.commands import bench, convert, evaluate, inspect, run, serve
 from graphmill.problems import Refusal
 from graphmill.store import StoreError
 
@@ -17,6 +17,7 @@ app.command("serve")(serve.serve)
 app.command("run")(run.run)
 app.command("eval")(evaluate.evaluate)
 app.command("inspect")(inspect.inspect)
+app.command("bench")(bench.bench)
 app.command("convert")(convert.convert)
 
 

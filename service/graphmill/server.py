@@ -26,6 +26,7 @@ from graphmill.store import StoreError
 from graphmill.telemetry import logs
 from graphmill.telemetry.metrics import SHARED_FOLDER_VARIABLE
 from graphmill.web.app import create_app
+from graphmill.web.protocol import PairingProtocol
 from graphmill_engine.errors import InputError
 
 logger = logging.getLogger("graphmill")
@@ -75,6 +76,7 @@ def configure(settings: Settings, app: ASGIApp | partial[ASGIApp], factory: bool
         interface="asgi3",
         workers=settings.workers,
         lifespan="on",
+        http=PairingProtocol,
         ws="none",
         log_config=None,
         access_log=False,

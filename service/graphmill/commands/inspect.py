@@ -37,7 +37,7 @@ def inspect(
         return
     console = Console(highlight=False, width=None if Console().is_terminal else 400)
     counts = f"{len(graph.functions):,} nodes, {count_parameters(graph):,} parameters"
-    print(f"{_printable(model.name)}: {graph.format}, {counts}")
+    print(f"{printable(model.name)}: {graph.format}, {counts}")
     _print_table(console, "Inputs", details["inputs"])
     _print_table(console, "Outputs", details["outputs"])
     own = set(graph.outputs)
@@ -48,8 +48,8 @@ def inspect(
         print(f"  and {len(nodes) - len(shown):,} more, which --all lists")
     if everything:
         _print_table(console, "Parameters", details["parameters"])
-    print(f"\nA request, after `graphmill serve {_printable(shlex.quote(str(model)))}`")
-    print("".join(f"  {_printable(line)}\n" for line in example_commands(graph, model)), end="")
+    print(f"\nA request, after `graphmill serve {printable(shlex.quote(str(model)))}`")
+    print("".join(f"  {printable(line)}\n" for line in example_commands(graph, model)), end="")
 
 
 def example_commands(graph: gm.Graph, model: Path) -> list[str]:
@@ -99,13 +99,13 @@ def _print_table(console: Console, title: str, variables: list[schemas.Variable]
             ", ".join(variable.dynamic_axes),
             variable.op or "",
         )
-        table.add_row(*(Text(_printable(cell)) for cell in cells))
+        table.add_row(*(Text(printable(cell)) for cell in cells))
     console.print(f"\n{title}", style="bold")
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A name from a model file must not reach the terminal as a control sequence."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

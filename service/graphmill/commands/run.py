@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,27 +17,30 @@ from graphmill_engine.errors import InputError
 from graphmill_engine.pool import Pool
 
 ModelArgument = Annotated[Path, typer.Argument(help="A CNTK, ONNX or graph JSON file.", show_default=False)]
+InputsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=VALUE",
+        help="An .npy file, a JSON file or JSON itself. Repeats. NAME= may be left out if there is one input.",
+    ),
+]
+LengthsOption = Annotated[
+    list[str] | None,
+    typer.Option("--lengths", "-l", metavar="NAME=VALUE", help="The lengths of an input's concatenated sequences."),
+]
+OutputsOption = Annotated[
+    list[str] | None,
+    typer.Option("--output", "-o", metavar="NAME", help="A node to evaluate. Repeats. By default the model's own."),
+]
 
 
 def run(
     model: ModelArgument,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--input",
-            "-i",
-            metavar="NAME=VALUE",
-            help="An .npy file, a JSON file or JSON itself. Repeats. NAME= may be left out if there is one input.",
-        ),
-    ] = None,
-    lengths: Annotated[
-        list[str] | None,
-        typer.Option("--lengths", "-l", metavar="NAME=VALUE", help="The lengths of an input's concatenated sequences."),
-    ] = None,
-    outputs: Annotated[
-        list[str] | None,
-        typer.Option("--output", "-o", metavar="NAME", help="A node to evaluate. Repeats. By default the model's own."),
-    ] = None,
+    inputs: InputsOption = None,
+    lengths: LengthsOption = None,
+    outputs: OutputsOption = None,
     request: Annotated[
         Path | None,
         typer.Option("--request", "-r", help="A request as for /v1, in JSON: reductions, gradients, options."),
@@ -53,14 +57,7 @@ def run(
     except Refusal as error:
         raise InputError(f"{request}: {error}") from None
     asked = evaluation.decode(parsed, graph, settings.options)
-    values = dict(asked.inputs)
-    for name, text in _named(inputs, graph):
-        values[name] = _read_value(text, graph.find(name), f"Input {name!r}", settings)
-    for name, text in _named(lengths, graph):
-        if name not in values:
-            raise InputError(f"Input {name!r} has lengths, but no value.")
-        counts = _read_value(text, None, f"The lengths of {name!r}", settings)
-        values[name] = tensors.with_lengths(values[name], counts, f"Input {name!r}")
+    values = read_inputs(graph, inputs, lengths, settings, asked.inputs)
     asked = dataclasses.replace(asked, inputs=values, outputs=outputs or asked.outputs)
     asked.cancellation = gm.Cancellation(parsed.document.timeout)
 
@@ -77,6 +74,25 @@ def run(
 def local_settings(**flags: Any) -> Settings:
     """The settings for a command that does not listen, whatever address the environment gives a server."""
     return read_settings({"host": "127.0.0.1", **flags})
+
+
+def read_inputs(
+    graph: gm.Graph,
+    inputs: list[str] | None,
+    lengths: list[str] | None,
+    settings: Settings,
+    others: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """The values that `--input` and `--lengths` give, on top of some others."""
+    values = dict(others or {})
+    for name, text in _named(inputs, graph):
+        values[name] = _read_value(text, graph.find(name), f"Input {name!r}", settings)
+    for name, text in _named(lengths, graph):
+        if name not in values:
+            raise InputError(f"Input {name!r} has lengths, but no value.")
+        counts = _read_value(text, None, f"The lengths of {name!r}", settings)
+        values[name] = tensors.with_lengths(values[name], counts, f"Input {name!r}")
+    return values
 
 
 def _named(arguments: list[str] | None, graph: gm.Graph) -> list[tuple[str, str]]:

@@ -51,9 +51,11 @@ async def evaluate_model(exchange: Exchange, name: str) -> Reply:
 async def infer(exchange: Exchange, name: str, version: str | None = None) -> Reply:
     service, settings = exchange.service, exchange.service.settings
     model = await _find(exchange, name, version)
-    body = await exchange.body()
-    json_length = exchange.headers.get(_JSON_LENGTH)
-    large = len(body) > (_LARGE_BINARY if json_length and len(json_length) < 6 else _LARGE_TEXT)
+    json_length = inference.json_length(exchange.headers.get(_JSON_LENGTH))
+    # Shifted so that the first binary tensor is aligned, which saves copying it.
+    shift = -json_length % 16 if json_length else 0
+    body = memoryview(await exchange.body(bytes(shift)))[shift:]
+    large = len(body) > _LARGE_BINARY or (len(body) if json_length is None else json_length) > _LARGE_TEXT
     asked = await compute(
         large, inference.decode, body, json_length, model.graph, settings.options, settings.max_nesting
     )

@@ -71,9 +71,9 @@ class Exchange:
         exchange: Exchange = request.scope["graphmill.exchange"]
         return exchange
 
-    async def body(self) -> bytes:
-        """The whole body, inflated."""
-        pieces = []
+    async def body(self, prefix: bytes = b"") -> bytes:
+        """The whole body, inflated, after `prefix`."""
+        pieces = [prefix] if prefix else []
         async for chunk in self.chunks("max_body_size"):
             self._buffered += len(chunk)
             self.service.buffered += len(chunk)

@@ -12,6 +12,7 @@ from graphmill.wire import binary, json_text, schemas, tensors
 from graphmill_engine.errors import InputError, suggestion
 
 _PARTS = "request, graph, weights, state/KIND/NODE, and inputs/, lengths/, indices/, values/ or starts/ with a name"
+_STATE_PARTS = ("state/rngOffset/", "state/recurrent/", "state/assigned/")
 _BY_INPUT = ("inputs", "lengths", "indices", "values", "starts")
 
 
@@ -32,7 +33,7 @@ def parse(body: bytes, content_type: bytes, nesting: int, inline: bool) -> Parse
         body = bytes(parts.pop("request", b""))
         graph = bytes(parts.pop("graph")) if "graph" in parts else None
         for name, content in parts.items():
-            if name != "weights" and not name.startswith((*(f"{kind}/" for kind in _BY_INPUT), "state/recurrent/")):
+            if name != "weights" and not name.startswith((*(f"{kind}/" for kind in _BY_INPUT), *_STATE_PARTS)):
                 hint = suggestion(name, ["request", "graph", f"inputs/{name.rpartition('/')[2]}"])
                 raise InputError(f"The request has the unknown part {name[:80]!r}. Parts are {_PARTS}.{hint}")
             arrays[name] = binary.read_npy(content, f"The part {name[:80]!r}")
@@ -160,14 +161,17 @@ def _add_binary_inputs(inputs: dict[str, Any], arrays: dict[str, tensors.Array],
 
 def _state(given: schemas.InitialState | None, arrays: dict[str, tensors.Array]) -> dict[str, dict[str, Any]]:
     state: dict[str, dict[str, Any]] = {}
-    if given and given.rng_offset is not None:
-        state["rngOffset"] = given.rng_offset
-    if given and given.recurrent is not None:
-        state["recurrent"] = {
-            node: tensors.decode_value(value, None, f"The state of {node[:80]!r}")
-            for node, value in given.recurrent.items()
-        }
+    if given:
+        for kind, values in (("recurrent", given.recurrent), ("assigned", given.assigned)):
+            if values is not None:
+                state[kind] = {
+                    node: tensors.decode_value(value, None, f"The state of {node[:80]!r}")
+                    for node, value in values.items()
+                }
+        if given.rng_offset is not None:
+            state["rngOffset"] = dict(given.rng_offset)
     for part, array in arrays.items():
-        if part.startswith("state/recurrent/"):
-            state.setdefault("recurrent", {})[part.removeprefix("state/recurrent/")] = array
+        if part.startswith(_STATE_PARTS):
+            _, kind, node = part.split("/", 2)
+            state.setdefault(kind, {})[node] = array
     return state

@@ -19,6 +19,7 @@ DTYPES = {_SPECIAL.get(name, name.upper()): dtype for name, dtype in tensors.DTY
 _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 _OPTIONS = frozenset(field.alias for field in schemas.Options.model_fields.values())
 _RNG_OFFSET = "rngOffset."
+_LENGTH_HEADER = "Inference-Header-Content-Length"
 LENGTHS = ".lengths"
 _INDICES = ".indices"
 
@@ -62,20 +63,23 @@ def full_shape(variable: gm.Variable) -> list[int]:
     return [-1] * bool(variable.dynamic_axes) + [-1 if size is None else size for size in variable.shape]
 
 
-def decode(body: bytes, json_length: bytes | None, graph: gm.Graph, defaults: gm.Options, nesting: int) -> Inference:
-    split = len(body)
-    if json_length is not None:
-        if not json_length.isdigit() or len(json_length) > 18 or int(json_length) > len(body):
-            raise InputError(
-                f"Inference-Header-Content-Length should be from 0 to the body's {len(body)} bytes, "
-                f"but is {json_length[:40].decode('latin-1')!r}."
-            )
-        split = int(json_length)
-        if split == 0:
-            return Inference(gm.Request(_raw_input(body, graph), options=defaults))
-    document = schemas.checked(InferenceRequest, json_text.loads(body[:split], nesting))
+def json_length(header: bytes | None) -> int | None:
+    if header is not None and not (header.isdigit() and len(header) < 19):
+        raise InputError(f"{_LENGTH_HEADER} should be a number of bytes, but is {header[:40].decode('latin-1')!r}.")
+    return None if header is None else int(header)
+
+
+def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Options, nesting: int) -> Inference:
+    """`split` is the length of the JSON, if binary tensors follow it."""
+    if split == 0:
+        return Inference(gm.Request(_raw_input(body, graph), options=defaults))
+    if split is None:
+        split = len(body)
+    elif split > len(body):
+        raise InputError(f"{_LENGTH_HEADER} is {split:,}, but the body has only {len(body):,} bytes.")
+    document = schemas.checked(InferenceRequest, json_text.loads(bytes(body[:split]), nesting))
     inputs: dict[str, Any] = {}
-    rest = memoryview(body)[split:]
+    rest = body[split:]
     for item in document.inputs:
         if item.name in inputs:
             raise InputError(f"Input {item.name[:80]!r} is given twice.")
@@ -162,7 +166,7 @@ def _nulls_as_nan(data: list[Any]) -> list[Any]:
     return [math.nan if item is None else _nulls_as_nan(item) if type(item) is list else item for item in data]
 
 
-def _raw_input(body: bytes, graph: gm.Graph) -> dict[str, Array]:
+def _raw_input(body: memoryview, graph: gm.Graph) -> dict[str, Array]:
     if len(graph.inputs) != 1:
         raise InputError(f"A body without JSON is one tensor, but the model has {len(graph.inputs)} inputs.")
     variable = graph.inputs[0]

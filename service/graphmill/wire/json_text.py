@@ -25,13 +25,13 @@ def loads(text: bytes, nesting: int) -> Any:
     The rectangular lists of numbers that make up the values under "inputs" may come as arrays.
     """
     try:
-        document = simdjson.Parser().parse(text)
+        document: Any = simdjson.Parser().parse(text)
     except (ValueError, RuntimeError):
         return _loads_slowly(text, nesting)
     reader = _Reader(nesting)
-    if isinstance(document, simdjson.Object) and len(document) < 64:
+    if keys := _keys(document):
         value = {
-            key: reader.inputs(document[key]) if key == "inputs" else reader.plain(document[key], 1) for key in document
+            key: reader.inputs(document[key]) if key == "inputs" else reader.plain(document[key], 1) for key in keys
         }
         # simdjson flattens whatever is nested in a row, as in [1, [2]]. Counting shows that nothing was.
         if reader.arrays == _count_brackets(text, reader.arrays):
@@ -52,17 +52,16 @@ class _Reader:
         return value
 
     def inputs(self, node: Any) -> Any:
-        # Looking up a key takes time in proportion to the size of the object.
-        if isinstance(node, simdjson.Object) and len(node) < 256:
-            return {key: self._input(node[key]) for key in node}
+        if keys := _keys(node):
+            return {key: self._input(node[key]) for key in keys}
         if isinstance(node, simdjson.Array):
             self.arrays += 1
             return [self._input(item) if isinstance(item, simdjson.Object) else self.plain(item, 2) for item in node]
         return self.plain(node, 1)
 
     def _input(self, node: Any) -> Any:
-        if isinstance(node, simdjson.Object) and len(node) < 16:
-            return {key: self._numbers(node[key], 3) if key == "data" else self.plain(node[key], 3) for key in node}
+        if keys := _keys(node):
+            return {key: self._numbers(node[key], 3) if key == "data" else self.plain(node[key], 3) for key in keys}
         return self._numbers(node, 2)
 
     def _numbers(self, node: Any, depth: int, split: bool = True) -> Any:
@@ -99,6 +98,14 @@ class _Reader:
             self.arrays += arrays
             return flat.reshape(shape) if len(shape) > 1 else flat
         return None
+
+
+def _keys(node: Any) -> list[str]:
+    """An object's keys, if simdjson can look them up: it searches one by one, stops at a NUL, and takes the first."""
+    if type(node) is not simdjson.Object or len(node) > 256:
+        return []
+    keys = list(node)
+    return keys if "\0" not in "".join(keys) and len(set(keys)) == len(keys) else []
 
 
 def _count_brackets(text: bytes, expected: int) -> int:

@@ -101,6 +101,9 @@ class InitialState(Asked):
     recurrent: dict[str, SkipValidation[DenseInput | list[Any]]] | None = Field(
         None, description="An empty object starts new sequences, and asks for their state in the reply."
     )
+    assigned: dict[str, SkipValidation[DenseInput | list[Any] | float]] | None = Field(
+        None, description="The values of the parameters that Assign changes."
+    )
 
 
 class FinalState(Told):
@@ -108,6 +111,7 @@ class FinalState(Told):
 
     rng_offset: dict[str, Offset] | None = None
     recurrent: dict[str, Tensor] | None = None
+    assigned: dict[str, Tensor] | None = None
 
 
 class EvaluationRequest(Asked):

@@ -70,11 +70,10 @@ def typed_array(data: Any, dtype: np.dtype[Any], what: str) -> Array:
     numbers = data if isinstance(data, np.ndarray) else _numbers(data, dtype, what)
     if numbers.dtype == dtype:
         return numbers
-    if dtype.kind in "biu" or dtype.name.startswith(("int", "uint")):
+    if dtype.kind in "biu" or (dtype.kind == "V" and "int" in dtype.name):
         return _whole(numbers, dtype, what)
     try:
-        with np.errstate(over="raise"):
-            array = numbers.astype(dtype)
+        array = _cast(numbers, dtype)
         if dtype.kind == "f" or (np.isfinite(array) == np.isfinite(numbers.astype(np.float64))).all():
             return array
     except (FloatingPointError, OverflowError):
@@ -180,7 +179,7 @@ def json_data(array: Array) -> Any:
             raise UnsupportedError("JSON has no complex numbers. Ask for a binary reply.")
         flat = widened(flat)
         flat = flat.astype(np.float32) if flat.dtype == np.float16 else flat
-    if flat.dtype.kind != "f" or np.isfinite(flat).all():
+    if flat.dtype.kind != "f" or np.count_nonzero(np.isfinite(flat)) == flat.size:
         return flat
     data = flat.astype(object)
     for word, test in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
@@ -195,6 +194,11 @@ def widened(array: Array) -> Array:
     if array.dtype.type.__module__ == "numpy":
         return array
     return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
+
+
+@np.errstate(over="raise")
+def _cast(numbers: Array, dtype: np.dtype[Any]) -> Array:
+    return numbers.astype(dtype)
 
 
 def _decode_object(value: dict[str, Any], variable: gm.Variable | None, dtype: np.dtype[Any], what: str) -> Any:
