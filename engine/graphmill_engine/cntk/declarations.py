@@ -14,6 +14,8 @@ from graphmill_engine.graph.tensor import Tensor
 from graphmill_engine.graph.variables import Definition, Function, Variable
 
 CUSTOM_ATTRIBUTES = Attribute("customAttributes", OBJECT, None, "Free-form data, which any node may carry.", inert=True)
+_NAME_ENDINGS = {("TopK", 1): "_TopKIndexMask", ("UnpackSequence", 1): "_UnpackSequenceMask"}
+"""What CNTK adds to a node's name for some second outputs."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ def make_function(
     function = Function(op, uid, declaration.definition, name, list(operands), parsed)
     count = declaration.count_outputs
     for index in range(count(len(operands), parsed) if count else len(declaration.outputs)):
-        function.add_output(f"{uid}_Output_{index}", name)
+        function.add_output(f"{uid}_Output_{index}", name and name + _NAME_ENDINGS.get((op, index), ""))
     return function
 
 

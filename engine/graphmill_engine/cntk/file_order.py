@@ -144,6 +144,10 @@ def translate_attributes(op: str, stored: Mapping[str, Any], weights_rank: int |
         attributes.pop("axis", None)
     if isinstance(axes := stored.get("newDynamicAxes"), list):
         attributes["newDynamicAxes"] = dynamic_axes(axes)
+    elif [stored.get(f"newSequenceAxisLength{kind}Factor") for kind in ("Scaling", "Additive")] == [0, 1]:
+        attributes["newDynamicAxes"] = ["batch"]
+    if op == "ROIPooling" and "spatialScale" not in stored:
+        attributes["relativeRegions"] = True
     if isinstance(code := stored.get("newDataType"), int):
         attributes["newDataType"] = DATA_TYPES.get(code, code) if code else None
     for name in "inferInputRankToMap", "DelayConstraint":

@@ -59,9 +59,10 @@ def _leaf(record: Record) -> Variable:
     if kind in ("parameter", "constant"):
         if (values := _field(record, "value", FileArray).values) is None:
             raise damaged(f"the {kind} {uid[:80]!r} has no values")
+        values = values.astype(np.float32) if values.dtype.kind == "i" else values
         variable.value, variable.shape, variable.dtype = values, values.shape, values.dtype
         return variable
-    variable.dtype = np.dtype(DATA_TYPES.get(code, "float32"))
+    variable.dtype = np.dtype(name if (name := DATA_TYPES.get(code, "")).startswith("float") else "float32")
     variable.dynamic_axes = dynamic_axes(_field(record, "dynamic_axis", list))
     variable.sparse = _field(record, "is_sparse", bool, False)
     if any(size and size >= 2**31 for size in variable.shape or ()):
@@ -218,6 +219,9 @@ class _Reader:
             pending += [(operand.rpartition(_OUTPUT)[0], blocks) for operand in record["inputs"]]
             if function := self.functions.get(uid):
                 function.blocks = blocks
+                if any(block.name == function.name for block in blocks):  # The name should find the block.
+                    for named in function, *function.outputs:
+                        named.name = ""
                 if function.op == "Block":
                     pending.append((self._body(record), (*blocks, function)))
 

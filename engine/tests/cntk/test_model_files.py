@@ -44,6 +44,12 @@ def test_what_a_graph_says_of_itself():
     assert "Inner" not in [variable.uid for variable in graph.variables]
 
 
+def test_a_name_finds_the_block_and_not_its_namesake_inside():
+    file = cntk_files.nested_blocks()
+    file.functions[1]["name"] = "dense"
+    assert gm.load(file.content()).find("dense").uid == "Block3_Output_0"
+
+
 def test_a_cycle_that_was_cut_by_a_placeholder():
     result = run(cntk_files.running_sum().content(), {"x": [np.array([[1, 2], [3, 4]]), np.array([[5, 6]])]})
     assert list(result) == ["total", "last", "x"]
@@ -76,7 +82,7 @@ def test_convolution_lists_and_old_batch_normalization():
         ("gathered", np.stack([2 * CUBE, 2 * CUBE + 1], -1)),
         ("cropped", CUBE[..., 1:, 3:]),
         ("hot", CUBE[..., None, :] == np.arange(5)[:, None]),
-        ("mask", np.ones((2, 2))),
+        ("mask_UnpackSequenceMask", np.ones((2, 2))),
     ],
 )
 def test_axes_are_translated_and_survive_saving(name, expected, tmp_path):
@@ -89,6 +95,7 @@ def test_axes_are_translated_and_survive_saving(name, expected, tmp_path):
 def test_names_types_and_foreign_attributes_are_kept():
     graph = gm.load(cntk_files.assorted().content())
     assert graph.find("steps").dynamic_axes == ("batch", "sequence:own")
+    assert graph.find("top_TopKIndexMask").uid == "Node_top_Output_1"
     assert graph.find("wide").dtype == np.float64
     assert graph.find("softmax").owner.attributes == {"customAttributes": {"unheardOf": 3}}
 

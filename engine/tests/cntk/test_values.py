@@ -185,6 +185,8 @@ BINS = np.stack([IMAGES[..., :3, 1:3].max((2, 3)), IMAGES[..., :3, 3:5].max((2, 
 case(
     "ROIPooling", [batch(IMAGES), REGIONS], np.stack([BINS, 0 * BINS], 1), [0], roiOutputShape=[1, 2], spatialScale=0.5
 )
+FRACTIONS = batch([[[1 / 6, 0, 4 / 6, 3 / 5]]] * 2)
+case("ROIPooling", [batch(IMAGES), FRACTIONS], BINS[:, None], [0], roiOutputShape=[1, 2], relativeRegions=True)
 NORMAL = (X - Y[0]) / np.sqrt(Y[1] + 0.1) * LONG[0] + LONG[1]
 case("BatchNormalization", [batch(X), *LONG[:2], *Y], NORMAL, epsilon=0.1)
 CHANNELS = np.stack([IMAGES[:, 0] - 1, (IMAGES[:, 1] - 2) * 2 + 1], 1)
@@ -296,6 +298,13 @@ LAMBDA = (IDEAL - SWAPPED) / IDEAL / (1 + math.exp(-1))
 def test_gradients_that_are_conventions(op, operands, attributes, expected):
     network = Network()
     assert_same(network.gradient(network(op, *operands, **attributes), network.leaves[0]), expected)
+
+
+def test_a_float16_mean_does_not_overflow():
+    network = Network()
+    x = network("Cast", batch(np.full((1, 70_000), 3)), newDataType="float16")
+    found = network.value(network("ReduceElements", x, reductionOpName="Mean"))
+    np.testing.assert_array_equal(found, np.float16([[3]]), strict=True)
 
 
 def test_second_outputs():

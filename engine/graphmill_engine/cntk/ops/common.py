@@ -29,6 +29,12 @@ def floating(x: Tensor) -> Node:
     return matching(x)[0].node
 
 
+def widened(x: Tensor) -> Node:
+    """In at least float32: float16 overflows in a count or a sum long before its mean does."""
+    node = floating(x)
+    return cast(node, FLOAT32) if node.dtype.itemsize < FLOAT32.itemsize else node
+
+
 def as_indices(x: Node) -> Node:
     """CNTK keeps indices in floats. Going back to their source keeps the large ones exact."""
     return x.inputs[0] if x.op is CAST and x.inputs[0].dtype == INT64 else cast(x, INT64)

@@ -27,6 +27,7 @@ from graphmill_engine.cntk.ops.common import (
     require_static,
     spread,
     static_axis,
+    widened,
     widest,
 )
 from graphmill_engine.cntk.ops.geometry import Sweep, per_axis, record_placement, sweeps, window_attributes
@@ -239,7 +240,7 @@ def _pooling(call: Call, x: Tensor) -> Tensor:
     node, largest = floating(x), call["poolingType"] == "max"
     if call["poolingWindowShape"] is None:
         spatial = range(x.batched + 1, node.rank)
-        return x.holding(_largest(call, node, spatial) if largest else mean(node, spatial))
+        return x.holding(_largest(call, node, spatial) if largest else cast(mean(widened(x), spatial), node.dtype))
     axes = _pooling_sweeps(call, x, call["poolingWindowShape"])
     shape, inner = node.shape[node.rank - len(axes) :], range(node.rank, node.rank + len(axes))
     record_placement(call, axes, shape)

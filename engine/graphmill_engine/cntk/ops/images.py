@@ -16,6 +16,7 @@ from graphmill_engine.cntk.ops.common import (
     outside_loops,
     require_static,
     spread,
+    widened,
     widest,
 )
 from graphmill_engine.cntk.ops.geometry import Placement
@@ -49,8 +50,7 @@ from graphmill_engine.limits import Limits
     Attribute("disableRegularization", BOOLEAN, False, "A hint to CNTK's learners.", inert=True),
 )
 def _batch_normalization(call: Call, x: Tensor, *operands: Tensor) -> Tensor:
-    given, sample = floating(x), x.sample_shape
-    node = cast(given, FLOAT32) if given.dtype.itemsize < 4 else given
+    node, sample = widened(x), x.sample_shape
     shape = sample[:1] + (1,) * len(sample[1:]) if call["spatial"] else sample
     statistics = []
     for name, operand in zip(("scale", "bias", "mean", "variance"), operands, strict=False):
@@ -79,7 +79,7 @@ def _batch_normalization(call: Call, x: Tensor, *operands: Tensor) -> Tensor:
                 own_inverse + share * (inverse - own_inverse),
             )
         centre, inverse = own_centre, own_inverse
-    return x.holding(cast((node - centre) * (scale * inverse) + bias, given.dtype))
+    return x.holding(cast((node - centre) * (scale * inverse) + bias, floating(x).dtype))
 
 
 def _ancestors(call: Call, start: Variable, axis: int) -> Iterator[tuple[Variable, Placement | None]]:
@@ -155,17 +155,29 @@ def _bins(first: Array, last: Array, count: int, size: int) -> Array:
     return (bounds + first[..., None, None]).clip(0, size).astype(INT64)
 
 
+def _rounded(x: Array) -> Array:
+    return np.trunc(x + np.copysign(0.5, x))
+
+
+def _corners(regions: Array, scale: float, relative: bool, height: int, width: int) -> Array:
+    """Left, top, right and bottom, on the first axis."""
+    wide = np.moveaxis(regions.astype(np.promote_types(regions.dtype, FLOAT32)), -1, 0)
+    corners = _rounded(wide * (np.array([width, height] * 2, wide.dtype)[:, None, None] if relative else scale))
+    if relative:
+        corners[2:] += corners[:2] - 1
+    if not np.isfinite(corners).all():
+        raise InputError("The corners of a region must be finite.")
+    return corners
+
+
 def _pool_regions(
-    images: Array, regions: Array, bins: tuple[int, int], scale: float, locate: bool, limits: Limits
+    images: Array, regions: Array, bins: tuple[int, int], scale: float, relative: bool, locate: bool, limits: Limits
 ) -> Array:
     """Each bin's maximum, or with `locate` its flat position among the images, which is -1 for an empty bin."""
     _, channels, height, width = images.shape
     shape = (*regions.shape[:2], *bins, channels)
     limits.check("memory", math.prod(shape) * INT64.itemsize, "The size in bytes of the pooled regions")
-    scaled = regions.astype(np.promote_types(regions.dtype, FLOAT32)) * scale
-    if not np.isfinite(scaled).all():
-        raise InputError("The corners of a region must be finite.")
-    left, top, right, bottom = np.moveaxis(np.trunc(scaled + np.copysign(0.5, scaled)), -1, 0)
+    left, top, right, bottom = _corners(regions, scale, relative, height, width)
     rows, columns = _bins(top, bottom, bins[0], height).tolist(), _bins(left, right, bins[1], width).tolist()
     pooled = np.full(shape, -1, INT64) if locate else np.zeros(shape, images.dtype)
     pixels = np.ascontiguousarray(np.moveaxis(images, 1, -1))
@@ -193,6 +205,12 @@ def _pool_regions(
     "bin of each region. Both corners are inside, and an empty bin gives 0.",
     Attribute("roiOutputShape", POSITIVES, REQUIRED, "The number of bins: (height, width)."),
     Attribute("spatialScale", NUMBER, 1.0, "The corners are multiplied by this, then rounded."),
+    Attribute(
+        "relativeRegions",
+        BOOLEAN,
+        False,
+        "Whether regions are (x, y, width, height) as fractions of the image, as before CNTK 2.1.",
+    ),
     Attribute("poolingType", choice("max", numbered=True), "max", "CNTK has only this kind.", inert=True),
 )
 def _roi_pooling(call: Call, x: Tensor, regions: Tensor) -> Tensor:
@@ -205,7 +223,12 @@ def _roi_pooling(call: Call, x: Tensor, regions: Tensor) -> Tensor:
     checks: list[Node] = []
     sizes.unify(images.shape[0], corners.shape[0], checks, "Each image needs one list of regions.")
     images, shape = checked(images, checks=checks), (*corners.shape[:2], images.shape[1], *bins)
-    settings = {"bins": bins, "scale": call["spatialScale"], "limits": call.lowering.limits}
+    settings = {
+        "bins": bins,
+        "scale": call["spatialScale"],
+        "relative": call["relativeRegions"],
+        "limits": call.lowering.limits,
+    }
 
     def picked() -> Node:
         places = host(_pool_regions, INT64, shape, images, corners, locate=True, **settings)

@@ -24,6 +24,7 @@ from graphmill_engine.cntk.ops.common import (
     packing_of,
     sample_axes,
     static_axis,
+    widened,
 )
 from graphmill_engine.core import sizes
 from graphmill_engine.core.compositions import flat_argreduce, log_softmax, softmax
@@ -67,12 +68,12 @@ def reduce_as_cntk(x: Tensor, op: str, axes: Sequence[int | str], keep: bool) ->
     ),
 )
 def _reduce_elements(call: Call, x: Tensor) -> Tensor:
-    x, op = x.holding(floating(x)), call["reductionOpName"]
-    reduced = reduce_as_cntk(x, op, axes_of(call) or ("static",), call["reductionKeepDimensions"])
-    value = cast(reduced.node, x.node.dtype)
+    op = call["reductionOpName"]
+    reduced = reduce_as_cntk(x.holding(widened(x)), op, axes_of(call) or ("static",), call["reductionKeepDimensions"])
+    value = reduced.node
     if op == "Prod":
         value = differentiated_as(call, value, lambda: select(equal(reduced.node, 0), 0, reduced.node))
-    return reduced.holding(value)
+    return reduced.holding(cast(value, floating(x).dtype))
 
 
 @declare("SumAll", "x", "The sum over every axis, dynamic ones included.")
@@ -103,14 +104,14 @@ def _log_softmax_of_steps(x: Tensor) -> Node:
 def _softmax(call: Call, x: Tensor) -> Tensor:
     if call["axis"] == "sequence":
         return x.holding(exp(_log_softmax_of_steps(x)))
-    return x.holding(softmax(floating(x), _span(call, x)))
+    return x.holding(cast(softmax(widened(x), _span(call, x)), floating(x).dtype))
 
 
 @declare("LogSoftmax", "x", "The logarithm of Softmax.", _SPAN)
 def _log_softmax(call: Call, x: Tensor) -> Tensor:
     if call["axis"] == "sequence":
         return x.holding(_log_softmax_of_steps(x))
-    return x.holding(log_softmax(floating(x), _span(call, x)))
+    return x.holding(cast(log_softmax(widened(x), _span(call, x)), floating(x).dtype))
 
 
 def first_maximum(x: Node, axes: Sequence[int]) -> Node:

@@ -24,6 +24,7 @@ from graphmill_engine.cntk.ops.common import (
     sample_axes,
     spread,
     static_axis,
+    widened,
     widest,
 )
 from graphmill_engine.cntk.ops.sequences import slice_steps
@@ -225,7 +226,7 @@ def _pad(call: Call, x: Tensor) -> Tensor:
 def _one_hot(call: Call, indices: Tensor) -> Tensor:
     count, given = call["numClass"], indices.node
     axis = static_axis(_with_rank(call, indices, len(indices.sample_shape) + 1), call["onehotAxis"])
-    wide = cast(given, "float32") if given.dtype.itemsize < 4 else given
+    wide = widened(indices)
     chosen = as_indices(select((wide >= 0) & (wide < count), wide, -1))
     vectors = cast(one_hot(chosen, count, axis), floating(indices).dtype)
     if axis == given.rank:
