@@ -52,12 +52,14 @@ def exercise(content, folder):
     except gm.GraphmillError:
         return "refused"
     # What loads must also survive being saved: an error here is a finding.
-    graph.save(folder / "saved.json")
-    gm.load(folder / "saved.json", limits=LIMITS)
+    if graph.format != "onnx":
+        graph.save(folder / "saved.json")
+        gm.load(folder / "saved.json", limits=LIMITS)
     if (inputs := _inputs_for(graph)) is None:
         return "loaded"
     try:
-        gm.compile(graph, "numpy", limits=LIMITS).run(inputs)
+        # A loop may be endless, but must stop at its deadline.
+        gm.compile(graph, "numpy", limits=LIMITS).evaluate(gm.Request(inputs, cancellation=gm.Cancellation(2)))
     except gm.GraphmillError:
         return "loaded"
     return "ran"

@@ -145,7 +145,8 @@ def image_block():
 def loop_with_branch():
     return parse(
         """(double[n] x, double[n] w, int64 most) => (double[n] last, double[steps, n] all) <bool yes = {1}> {
-            last, all = Loop(most, yes, x) <body = step (int64 i, bool on, double[n] h) => (bool go, double[n] next, double[n] seen) {
+            last, all = Loop(most, yes, x)
+                <body = step (int64 i, bool on, double[n] h) => (bool go, double[n] next, double[n] seen) {
                 two = Constant<value_int = 2>()
                 zero = Constant<value_int = 0>()
                 left = Mod(i, two)

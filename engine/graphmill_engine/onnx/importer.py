@@ -55,8 +55,8 @@ def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) 
             define(_stored("parameter" if is_float(array.dtype) else "constant", name, array))
     functions = []
     for step in graph.steps:
-        if (array := _plain_constant(step)) is not None:
-            define(_stored("constant", step.outputs[0], array))
+        if (literal := _plain_constant(step)) is not None:
+            define(_stored("constant", step.outputs[0], literal))
             continue
         attributes = {name: attribute.value for name, attribute in step.attributes.items()}
         function = Function(step.op, step.label, Definition(partial(_lower, model, step)), step.name, [], attributes)

@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from onnx import AttributeProto
 
+import onnx
 from graphmill_engine.errors import ModelError, UnsupportedError
+from graphmill_engine.limits import Limits
 from graphmill_engine.onnx import wire
 from graphmill_engine.onnx.tensors import TensorReader
+from onnx import AttributeProto
+
+M = TypeVar("M", onnx.ModelProto, onnx.GraphProto, onnx.TensorProto)
+_FIELDS_PER_NODE = 40
+_OPERANDS_PER_NODE = 16
 
 
 class Declared(NamedTuple):
@@ -100,19 +105,28 @@ class Model:
     """By domain, name and overload."""
 
 
+def _merge(message: M, content: bytes, limits: Limits) -> M:
+    """Two bytes of a file can cost the parser a hundred, so the fields of a large message are counted first."""
+    if len(content) > (most := _FIELDS_PER_NODE * limits.nodes):
+        count = wire.count_fields(memoryview(content), message.DESCRIPTOR, most)
+        limits.check("nodes", -(-count // _FIELDS_PER_NODE), "The number of nodes that the model's fields amount to")
+    message.MergeFromString(content)
+    return message
+
+
 def read_model(content: memoryview, tensors: TensorReader) -> Model:
     """`content` is rearranged, and becomes the memory of the weights."""
     try:
         rest, graphs = wire.extract(content, wire.MODEL_GRAPH, 1000)
-        model = onnx.ModelProto.FromString(rest)
+        model = _merge(onnx.ModelProto(), rest, tensors.limits)
         weights = {}
         for part in graphs:
             rest, initializers = wire.extract(part, wire.GRAPH_INITIALIZER, 4 * tensors.limits.nodes)
-            model.graph.MergeFromString(rest)
+            _merge(model.graph, rest, tensors.limits)
             tensors.limits.check("nodes", len(initializers), "The number of initialisers")
             for initializer in initializers:
                 rest, raw = wire.extract(initializer, wire.TENSOR_RAW_DATA, 64)
-                tensor = onnx.TensorProto.FromString(rest)
+                tensor = _merge(onnx.TensorProto(), rest, tensors.limits)
                 weights[_text(tensor.name)] = tensors.dense(tensor, wire.aligned(initializer, raw[-1]) if raw else None)
     except DecodeError:
         raise ModelError("The ONNX model is damaged or cut short: it is not a valid protobuf message.") from None
@@ -131,9 +145,10 @@ class Reader:
     _nodes: int = 0
 
     def graph(self, graph: onnx.GraphProto) -> Subgraph:
+        self.tensors.limits.check("nodes", len(graph.input) + len(graph.output), "The number of inputs and outputs")
         initializers = {_text(tensor.name): self.tensors.dense(tensor) for tensor in graph.initializer}
         initializers |= {_text(tensor.values.name): self.tensors.sparse(tensor) for tensor in graph.sparse_initializer}
-        declared = {value.name: _declared(value.type) for value in (*graph.output, *graph.input)}
+        declared = {_text(value.name): _declared(value.type) for value in (*graph.output, *graph.input)}
         inputs, outputs = (_names(value.name for value in side) for side in (graph.input, graph.output))
         return Subgraph(inputs, outputs, self._steps(graph.node), initializers, declared, graph)
 
@@ -150,7 +165,7 @@ class Reader:
         }
 
     def _steps(self, nodes: Sequence[onnx.NodeProto]) -> tuple[Step, ...]:
-        self._nodes += len(nodes)
+        self._nodes += sum(1 + (len(node.input) + len(node.output)) // _OPERANDS_PER_NODE for node in nodes)
         self.tensors.limits.check("nodes", self._nodes, "The number of nodes")
         return tuple(
             Step(

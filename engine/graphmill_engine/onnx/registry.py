@@ -2,7 +2,8 @@
 
 A lowering takes the node's inputs, with None for an omitted one, then its attributes by keyword, with the
 schema's defaults filled in. It returns a value, or a list of them. Where an opset turned an attribute into an
-input, one parameter receives both. A parameter called `context` receives a `Context`.
+input, one parameter receives both. A parameter called `context` receives a `Context`. For an op that the onnx
+package has no schema for, the lowering's signature stands in.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ class Rule:
 
 
 MICROSOFT = "com.microsoft"
-"""The domain of ONNX Runtime's own ops. They have no schemas, so their lowerings' signatures stand in."""
+"""The domain of ONNX Runtime's own ops."""
 RULES: dict[tuple[str, str], Rule] = {}
 """By domain and name."""
 

@@ -12,7 +12,7 @@ from graphmill_engine.core.node import BOOL, Node
 from graphmill_engine.errors import ModelError, UnsupportedError, listing
 from graphmill_engine.limits import Limits
 from graphmill_engine.onnx.model import Attribute, Reader, Routine, Step, Subgraph
-from graphmill_engine.onnx.registry import MICROSOFT, RULES
+from graphmill_engine.onnx.registry import RULES
 from graphmill_engine.onnx.tensors import TensorReader, code_of
 from onnx import defs, helper, numpy_helper
 
@@ -20,6 +20,7 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, defs.onnx_opset_version())
 """A later opset may give an op a meaning that its lowering does not know."""
 
+_ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", Sequence[int]: "INTS", Sequence[float]: "FLOATS"}
 _OPTION = defs.OpSchema.FormalParameterOption
 
 
@@ -131,8 +132,8 @@ class Schema:
 @lru_cache(1024)
 def find_schema(domain: str, op: str, opset: int) -> Schema | None:
     """None for an unknown op, and for a form that had been replaced by the oldest supported opset."""
-    if domain == MICROSOFT and (domain, op) in RULES:
-        return Schema(_from_signature(op, RULES[domain, op].lower), opset)
+    if (domain, op) in RULES and not defs.has(op, domain):
+        return Schema(_from_signature(domain, op, RULES[domain, op].lower), opset)
     if not (0 < opset <= NEWEST_OPSET and defs.has(op, opset, domain)):
         return None
     native = defs.get_schema(op, opset, domain)
@@ -141,12 +142,12 @@ def find_schema(domain: str, op: str, opset: int) -> Schema | None:
     return Schema(native, opset)
 
 
-def _from_signature(op: str, lower: Callable[..., Any]) -> defs.OpSchema:
-    """A schema for an op that has none: any tensors as inputs, and attributes of the types of their defaults."""
-    inputs, attributes, kinds = [], [], defs.OpSchema.AttrType
+def _from_signature(domain: str, op: str, lower: Callable[..., Any]) -> defs.OpSchema:
+    """A schema for an op that has none: any tensors as inputs, and attributes of their annotated types."""
+    inputs, attributes = [], []
     for name, parameter in inspect.signature(lower).parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY:
-            kind = {int: kinds.INT, float: kinds.FLOAT, str: kinds.STRING, tuple: kinds.INTS}[type(parameter.default)]
+            kind = getattr(defs.OpSchema.AttrType, _ATTRIBUTE_TYPES[parameter.annotation])
             attributes.append(defs.OpSchema.Attribute(name, kind, required=False))
             continue
         option = _OPTION.Single if parameter.annotation is Node else _OPTION.Optional
@@ -154,9 +155,7 @@ def _from_signature(op: str, lower: Callable[..., Any]) -> defs.OpSchema:
         inputs.append(defs.OpSchema.FormalParameter(name, "T", param_option=option))
     outputs = [defs.OpSchema.FormalParameter("Y", "T")]
     types = [("T", ["tensor(float)", "tensor(int8)"], "")]
-    return defs.OpSchema(
-        op, MICROSOFT, 1, inputs=inputs, outputs=outputs, type_constraints=types, attributes=attributes
-    )
+    return defs.OpSchema(op, domain, 1, inputs=inputs, outputs=outputs, type_constraints=types, attributes=attributes)
 
 
 def _message(name: str, attribute: Attribute) -> onnx.AttributeProto:
@@ -165,7 +164,7 @@ def _message(name: str, attribute: Attribute) -> onnx.AttributeProto:
         value = value.message
     elif attribute.type == onnx.AttributeProto.TENSOR:
         value = numpy_helper.from_array(value)
-    return helper.make_attribute(name, value, attr_type=attribute.type)  # type: ignore[arg-type]
+    return helper.make_attribute(name, value, attr_type=attribute.type)
 
 
 def _type_message(value: Any) -> onnx.TypeProto:

@@ -5,11 +5,12 @@ back to a core size, so that dimensions that are equal by construction are the s
 is left for run time.
 """
 
+import itertools
 import math
 import weakref
 from collections.abc import Sequence
 from functools import reduce as fold_left
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +55,7 @@ Integers: TypeAlias = Node | Sequence[int]
 INT32 = np.dtype(np.int32)
 _MOVES = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, CONCATENATE)
 _COMBINERS = {"sum": add, "prod": multiply, "max": maximum, "min": minimum}
+_MOST_SETTLED = 16
 _MOST_TRACED = 256
 _MOST_EVALUATED = 1 << 16
 _dimensions: weakref.WeakSet[Node] = weakref.WeakSet()
@@ -110,7 +112,7 @@ def wrapped(index: Size, size: Size) -> Size:
 
 def static_count(node: Node) -> int | None:
     """The number of elements, if no dimension is free."""
-    return math.prod(node.shape) if all(isinstance(size, int) for size in node.shape) else None  # type: ignore[arg-type]
+    return math.prod(node.shape) if is_static(node.shape) else None
 
 
 def known(node: Node) -> NDArray[Any] | None:
@@ -119,10 +121,10 @@ def known(node: Node) -> NDArray[Any] | None:
         node = node.inputs[0]
     if node.is_constant:
         return np.asarray(node.value)
-    if not node.fixed or len(steps := in_order([node])) > _MOST_TRACED:
+    entered = itertools.count(1)
+    if not node.fixed or len(steps := in_order([node], lambda _: next(entered) <= _MOST_TRACED)) == _MOST_TRACED:
         return None
-    counts = (static_count(step) for step in steps)
-    light = all(count is not None and count <= _MOST_EVALUATED for count in counts)
+    light = all(size is not None and size <= _MOST_EVALUATED for size in map(static_count, steps))
     return evaluate(node) if light and not any(step.dtype.hasobject for step in steps) else None
 
 
@@ -168,12 +170,11 @@ def _apply(node: Node, items: Sequence[Node]) -> Node:
 
 def _trace(node: Node, through_data: bool) -> list[Node] | None:
     """A small tensor's elements as scalar nodes. None if some are plain data, unless `through_data`."""
-    entered: list[Node] = []
+    entered = itertools.count()
 
     def enters(step: Node) -> bool:
         is_leaf = not step.shape and step is not node and not any(operand.shape for operand in step.inputs)
-        entered.append(step)
-        return len(entered) < _MOST_TRACED and not is_leaf and not step.is_constant and _is_transparent(step)
+        return next(entered) < _MOST_TRACED and not is_leaf and not step.is_constant and _is_transparent(step)
 
     # Each tensor is an array of places in `items`, so that numpy's own kernels can move its elements.
     items: list[Node] = []
@@ -216,7 +217,7 @@ def settled(node: Node) -> Node:
         return node
     if (value := known(node)) is not None:
         return constant(value)
-    items = _trace(node, through_data=False)
+    items = _trace(node, through_data=False) if (static_count(node) or 0) <= _MOST_SETTLED else None
     return reshape(concatenate([reshape(item, (1,)) for item in items], 0), node.shape) if items else node
 
 
@@ -252,10 +253,10 @@ def integers_of(value: Integers, name: str) -> list[int]:
     found = sizes_of(value, name)
     if not is_static(found):
         raise UnsupportedError(f"The input {name!r} must be known at load, but it depends on the model's inputs.")
-    return found  # type: ignore[return-value]
+    return list(found)
 
 
-def is_static(values: Sequence[Size]) -> bool:
+def is_static(values: Sequence[Size]) -> TypeGuard[Sequence[int]]:
     return all(isinstance(value, int) for value in values)
 
 

@@ -6,6 +6,7 @@ are views of the one buffer that the file was read into.
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +47,19 @@ def is_onnx(content: bytes | memoryview) -> bool:
     """Whether this starts with an IR version, as every writer's output does, and goes on to a graph."""
     tags = (tag for tag, *_ in islice(_fields(memoryview(content)), 1000))
     return next(tags, None) == 1 << 3 | _VARINT and MODEL_GRAPH << 3 | _DELIMITED in tags
+
+
+def count_fields(message: memoryview, descriptor: Any, most: int) -> int:
+    """The fields of a message and of all those inside it, counted up to just over `most`."""
+    count, pending = 0, [(message, descriptor)]
+    while pending and count <= most:
+        message, descriptor = pending.pop()
+        for tag, _, content, end in islice(_fields(message), most + 1 - count):
+            count += 1
+            field = descriptor.fields_by_number.get(tag >> 3)
+            if field and field.message_type and end > content:
+                pending.append((message[content:end], field.message_type))
+    return count
 
 
 def aligned(message: memoryview, content: memoryview) -> memoryview:

@@ -42,7 +42,8 @@ def test_gradients_through_loop_and_branch(most):
 @pytest.mark.parametrize("device", DEVICES)
 def test_only_the_chosen_branch_runs(device):
     model = parse("""(float[n] x, int64[k] at, bool on) => (float[m] y) {
-        y = If(on) <then_branch = a () => (float[k] p) { p = Gather(x, at) }, else_branch = b () => (float[n] q) { q = Neg(x) }>
+        y = If(on) <then_branch = a () => (float[k] p) { p = Gather(x, at) },
+            else_branch = b () => (float[n] q) { q = Neg(x) }>
     }""")
     assert run(model, {"x": [1, 2], "at": [99], "on": False}, device)[0].tolist() == [-1, -2]
     assert run(model, {"x": [1, 2], "at": [1], "on": True}, device)[0].tolist() == [2]
@@ -53,7 +54,8 @@ def test_only_the_chosen_branch_runs(device):
 def test_branches_of_different_ranks_keep_the_usual_one():
     model = parse("""(float[n, 2] x) => (float[] y) <int64[1] one = {1}, int64[1] zero = {0}> {
         size = Shape<end = 1>(x)  single = Equal(size, one)
-        y = If(single) <then_branch = a () => (float[] p) { p = Squeeze(x, zero) }, else_branch = b () => (float[] q) { q = Identity(x) }>
+        y = If(single) <then_branch = a () => (float[] p) { p = Squeeze(x, zero) },
+            else_branch = b () => (float[] q) { q = Identity(x) }>
     }""")
     assert_agrees(model, {"x": normal(3, 2)})
     with pytest.raises(gm.InputError, match="different ranks"):

@@ -116,7 +116,8 @@ def test_one_error_lists_every_missing_op():
     model = parse(
         """(float[1] x, bool on) => (float[1] y) {
         a = Unheard(x)  b = local.F(a)  c = StringConcat(b, b)
-        y = If(on) <then_branch = p () => (float[1] d) { d = other.Inner(c) }, else_branch = q () => (float[1] e) { e = Neg(c) }>
+        y = If(on) <then_branch = p () => (float[1] d) { d = other.Inner(c) },
+            else_branch = q () => (float[1] e) { e = Neg(c) }>
     } <domain: "local", opset_import: ["": 20]> F (a) => (b) { b = Hidden(a) }""",
         20,
     )
@@ -171,3 +172,11 @@ def test_every_truncation_is_refused():
 
 def test_other_formats_do_not_pay_for_importing_onnx():
     subprocess.run([sys.executable, "-c", "import sys, graphmill_engine; sys.exit('onnx' in sys.modules)"], check=True)
+
+
+def test_a_flood_of_empty_messages_is_refused_before_it_is_parsed():
+    model = parse(SCALED, w=normal(300))
+    for _ in range(5000):
+        model.graph.node[0].attribute.add()
+    with pytest.raises(gm.LimitError, match="fields"):
+        load(model, nodes=100)

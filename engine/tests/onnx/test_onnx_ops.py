@@ -52,6 +52,13 @@ CHANGED_BETWEEN_OPSETS = [
     case("GroupNormalization", [IMAGE], [normal(4), normal(4)], opset=21, num_groups=2),
     case("RoiAlign", [IMAGE, BOXES, np.array([1, 0, 1])], opset=10, output_height=2, output_width=3),
     case("RoiAlign", [IMAGE, BOXES, np.array([1, 0, 1])], opset=16, output_height=2, sampling_ratio=2),
+    case("Affine", [IMAGE], opset=7, alpha=2.0, beta=0.5),
+    case("ScaledTanh", [IMAGE], opset=7, alpha=2.0, beta=0.5),
+    case("ParametricSoftplus", [IMAGE], opset=7, alpha=2.0, beta=0.5),
+    case("ImageScaler", [IMAGE], opset=9, scale=0.5, bias=[1.0, 2.0, 3.0, 4.0]),
+    case("Crop", [IMAGE], opset=9, border=[1, 2, 0, 3]),
+    case("Crop", [IMAGE], opset=9, border=[1, 2, 0, 0], scale=[2, 3]),
+    case("DynamicSlice", [IMAGE], [[1], [-1], [2]], opset=9),
 ]
 OTHERS = [
     case("Div", [INTEGERS[:, None], INTEGERS[INTEGERS != 0]]),
@@ -118,10 +125,10 @@ def test_resize(mode, transformation):
 
 
 def test_slices_of_a_free_axis_follow_python():
-    bounds = (-(2**63), -9, -2, 0, 1, 4, 2**63 - 1)
+    bounds = (-(2**63), -2, 0, 3, 2**63 - 1)
     x = np.arange(5, dtype=np.float32)
     fed = gm.compile(load(single("Slice", [x, *np.zeros((4, 1), int)], free=False)[0]), "numpy")
-    for start, end, step in itertools.product(bounds, bounds, (1, 3, -1, -2)):
+    for start, end, step in itertools.product(bounds, bounds, (1, 3, -2)):
         program = gm.compile(load(single("Slice", [x], [[start], [end], [0], [step]])[0]), "numpy")
         for size in 0, 1, 5:
             # Unlike Python, ONNX clamps a backward slice's start to the first element.

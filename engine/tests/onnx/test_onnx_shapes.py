@@ -87,7 +87,8 @@ def test_a_rank_that_only_the_run_could_tell_is_refused():
 
 
 def test_integer_arithmetic_on_sizes_truncates():
-    model = parse("""(float[n] x) => (int64[1] y, int64[m] z) <int64[1] five = {5}, int64[1] two = {2}, int64 down = {-2}> {
+    model = parse("""(float[n] x) => (int64[1] y, int64[m] z)
+        <int64[1] five = {5}, int64[1] two = {2}, int64 down = {-2}> {
         size = Shape(x)  less = Sub(size, five)  y = Div(less, two)  count = Size(x)  z = Range(count, down, down)
     }""")
     assert_agrees(model, *({"x": normal(size)} for size in (0, 2, 5, 8)))

@@ -15,6 +15,7 @@ from graphmill_engine.onnx.ops import (
     reductions,
     resampling,
     signals,
+    withdrawn,
 )
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "reductions",
     "resampling",
     "signals",
+    "withdrawn",
 ]

@@ -17,6 +17,12 @@ from graphmill_engine.onnx.tensors import dtype_of
 _POWER_OF_TWO = "float8_e8m0fnu"
 
 
+def number_info(dtype: DType) -> Any:
+    """A numeric type's `min`, `max` and `bits`."""
+    describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
+    return describe(dtype)
+
+
 def clamp(x: Node, low: float, high: float) -> Node:
     return minimum(maximum(x, low), high)
 
@@ -48,7 +54,7 @@ def convert(x: Node, dtype: DType, saturate: int = 1, round_mode: str = "up") ->
     elif is_float(dtype) and dtype.itemsize == 1:
         x = x if is_float(x.dtype) else cast(x, FLOAT32)
         if saturate:
-            largest = float(ml_dtypes.finfo(dtype).max)
+            largest = float(number_info(dtype).max)
             x = clamp(x, -largest, largest)
     return rounded(x, dtype)
 
@@ -76,4 +82,4 @@ def reinterpret(x: Node, *, to: int) -> Node:
 
 
 def _bits(dtype: DType) -> int:
-    return 8 if dtype == BOOL else int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)
+    return 8 if dtype == BOOL else int(number_info(dtype).bits)

@@ -20,6 +20,8 @@ from graphmill_engine.onnx.registry import Context, Empty, Value, op
 from graphmill_engine.onnx.shapes import axis_in, integers_of, known, scalar, settled, size_of
 
 Items = tuple[Node, ...]
+_ITEMS_PER_NODE = 64
+"""Copying a sequence counts towards the limit on nodes."""
 _FOR_EVER = 2**63 - 1
 
 
@@ -165,22 +167,26 @@ def items_of(*items: Node) -> Items:
 
 
 @op("SequenceInsert")
-def insert_item(items: Items, item: Node, position: Node | None = None) -> Items:
+def insert_item(items: Items, item: Node, position: Node | None = None, *, context: Context) -> Items:
+    context.scope.spend(len(items) // _ITEMS_PER_NODE)
     index = len(items) if position is None else _position(position, len(items), 1)
     return (*items[:index], item, *items[index:])
 
 
 @op("SequenceErase")
-def erase_item(items: Items, position: Node | None = None) -> Items:
+def erase_item(items: Items, position: Node | None = None, *, context: Context) -> Items:
+    context.scope.spend(len(items) // _ITEMS_PER_NODE)
     index = _position(constant(-1) if position is None else position, len(items))
     return items[:index] + items[index + 1 :]
 
 
 @op("SequenceAt")
-def item_at(items: Items, position: Node) -> Node:
+def item_at(items: Items, position: Node, *, context: Context) -> Node:
     if known(position) is None and len({item.shape for item in items}) == 1:
         index = cast(scalar(position, "position"), INT64)
-        return gather(join_items(items, axis=0, new_axis=1), index + cast(index < 0, INT64) * len(items))
+        return gather(
+            join_items(items, axis=0, new_axis=1, context=context), index + cast(index < 0, INT64) * len(items)
+        )
     return items[_position(position, len(items))]
 
 
@@ -190,7 +196,8 @@ def item_count(items: Items) -> Node:
 
 
 @op("ConcatFromSequence")
-def join_items(items: Items, *, axis: int, new_axis: int) -> Node:
+def join_items(items: Items, *, axis: int, new_axis: int, context: Context) -> Node:
+    context.scope.spend(len(items))
     if not new_axis:
         return join(*items, axis=axis)
     axis = axis_in(axis, items[0].rank + 1)

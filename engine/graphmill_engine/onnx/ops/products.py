@@ -111,6 +111,7 @@ def _contract(first: Labelled, second: Labelled, needed: set[str]) -> Labelled:
 
 @op("Einsum", widen=True)
 def einsum(*operands: Node, equation: str) -> Node:
+    sizes.require(len(operands) <= 256, "Expected at most 256 inputs, but got {}.", len(operands))
     terms, arrow, result = equation.replace(" ", "").partition("->")
     labelled = [(x, _labels(term, x.rank)) for x, term in zip(operands, terms.split(","), strict=True)]
     counts = Counter(label for _, labels in labelled for label in labels)
@@ -246,7 +247,7 @@ def convolve_transposed(
         (size - 1) * stride + span for size, stride, span in zip(spatial, geometry.strides, geometry.spans, strict=True)
     ]
     if output_shape or geometry.auto_pad.startswith("SAME"):
-        wanted = output_shape[-len(spatial) :] or [
+        wanted: Sequence[Size] = output_shape[-len(spatial) :] or [
             size * stride for size, stride in zip(spatial, geometry.strides, strict=True)
         ]
         totals = [size + more - target for size, more, target in zip(whole, extra, wanted, strict=True)]

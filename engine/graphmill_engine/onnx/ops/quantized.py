@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from graphmill_engine.core import sizes
@@ -15,7 +14,7 @@ from graphmill_engine.core.movement import iota, move_axis, replace, reshape, sw
 from graphmill_engine.core.node import FLOAT32, FLOAT64, DType, Node, constant
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.onnx.ops.arithmetic import leaky_relu
-from graphmill_engine.onnx.ops.casts import clamp, convert
+from graphmill_engine.onnx.ops.casts import clamp, convert, number_info
 from graphmill_engine.onnx.ops.layers import average_pool
 from graphmill_engine.onnx.ops.movement import join
 from graphmill_engine.onnx.ops.products import convolve, matrix_product
@@ -42,7 +41,7 @@ def _round_to(scaled: Node, zero_point: Node | None, dtype: DType, saturate: int
     if zero_point is not None:
         scaled = scaled + convert(zero_point, scaled.dtype)
     if not is_float(dtype):
-        limits = ml_dtypes.iinfo(dtype)
+        limits = number_info(dtype)
         scaled = clamp(scaled, limits.min, limits.max)
     return convert(scaled, dtype, saturate)
 

@@ -25,19 +25,19 @@ from graphmill_engine.core.node import INT64, Node, Size, as_node, constant
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.sequences import Packing, Recurrence, state
 from graphmill_engine.errors import ModelError
-from graphmill_engine.onnx.ops import arithmetic
+from graphmill_engine.onnx.ops import arithmetic, withdrawn
 from graphmill_engine.onnx.ops.indexing import everywhere
 from graphmill_engine.onnx.registry import choose, op
 
 Activation = Callable[[Node], Node]
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[str, ...]]] = {
-    "affine": (lambda x, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
+    "affine": (withdrawn.affine, ("alpha", "beta")),
     "elu": (arithmetic.exponential_linear, ("alpha",)),
     "hardsigmoid": (arithmetic.hard_sigmoid, ("alpha", "beta")),
     "leakyrelu": (arithmetic.leaky_relu, ("alpha",)),
     "relu": (relu, ()),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: tanh(x * beta) * alpha, ("alpha", "beta")),
+    "scaledtanh": (withdrawn.scaled_tanh, ("alpha", "beta")),
     "sigmoid": (sigmoid, ()),
     "softplus": (arithmetic.softplus, ()),
     "softsign": (arithmetic.softsign, ()),

@@ -50,7 +50,7 @@ def _register_reduction(name: str, reducer: Reducer) -> None:
         if not listed and not noop_with_empty_axes:
             listed = list(range(x.rank))
         if is_static(listed):
-            fixed = sorted({axis_in(axis, x.rank) for axis in listed})  # type: ignore[arg-type]
+            fixed = sorted({axis_in(axis, x.rank) for axis in listed})
             reduced, listed = reducer(x, fixed), list(fixed)
         else:
             # Each axis becomes a kept one and a reduced one, and the run decides which of the two has size 1.
@@ -82,7 +82,9 @@ def around_axis(x: Node, axis: Node | int) -> Node:
     """`x` with three axes: all before one that may be known only at run time, that one, and all after it."""
     given = size_of(axis, "axis")
     index = axis_in(given, x.rank) if isinstance(given, int) else wrapped(given, x.rank)
-    checks = sizes.require((index >= 0) & (index < x.rank), "There is no axis {} in {}.", given, x.shape)
+    checks = sizes.require(
+        (as_node(index) >= 0) & (as_node(index) < x.rank), "There is no axis {} in {}.", given, x.shape
+    )
     before = sizes.product(pick(index > other, size, 1) for other, size in enumerate(x.shape))
     size = sizes.product(pick(sizes.equal_sizes(index, other), size, 1) for other, size in enumerate(x.shape))
     after = sizes.product(pick(index < other, size, 1) for other, size in enumerate(x.shape))

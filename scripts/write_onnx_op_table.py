@@ -1,0 +1,59 @@
+"""Write the table of supported ops into docs/onnx.md. With --check, only fail if it is stale."""
+
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from graphmill_engine.onnx.ops import __all__ as FAMILIES
+from graphmill_engine.onnx.registry import RULES
+from graphmill_engine.onnx.schemas import NEWEST_OPSET, find_schema
+from onnx import defs
+
+PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
+MARKER = "<!-- The rest of this page is written by scripts/write_onnx_op_table.py. -->\n"
+TITLES = {
+    "arithmetic": "Arithmetic, logic and activations",
+    "casts": "Conversions",
+    "control": "Control flow, sequences and optionals",
+    "detection": "Detection (no gradients)",
+    "indexing": "Indexing and sorting",
+    "layers": "Pooling, normalisation and softmax",
+    "movement": "Shapes and rearranging",
+    "products": "Products and convolutions",
+    "quantized": "Quantisation",
+    "random": "Random",
+    "recurrent": "Recurrent",
+    "reductions": "Reductions",
+    "resampling": "Resampling",
+    "signals": "Signals",
+    "withdrawn": "Withdrawn from the standard",
+}
+
+
+def table() -> str:
+    rows = defaultdict(list, {TITLES[family]: [] for family in FAMILIES})
+    for (domain, op), rule in sorted(RULES.items()):
+        rows[f"`{domain}`" if domain else TITLES[rule.lower.__module__.rpartition(".")[2]]].append(op)
+    missing = []
+    for domain, op in sorted({(schema.domain, schema.name) for schema in defs.get_all_schemas()} - RULES.keys()):
+        schema = find_schema(domain, op, NEWEST_OPSET)
+        if schema and schema.has_body:
+            rows["Expanded from the standard's functions"].append(op)
+        else:
+            missing.append(f"all of `{domain}`" if domain else op)
+    lines = [f"| {title} | {', '.join(ops)} |" for title, ops in rows.items()]
+    refused = ", ".join(dict.fromkeys(missing))
+    return "\n".join(["", "| Family | Ops |", "| --- | --- |", *lines, "", f"Not supported: {refused}.", ""])
+
+
+def main() -> int:
+    text = PAGE.read_text()
+    fresh = text[: text.index(MARKER)] + MARKER + table()
+    if "--check" in sys.argv:
+        return int(fresh != text)
+    PAGE.write_text(fresh)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
