@@ -32,6 +32,8 @@ def load(source: str | os.PathLike[str] | bytes | Mapping[str, Any], *, limits: 
             raise ModelError(f"Cannot read {str(path)[:200]!r}: {getattr(error, 'strerror', error)}.") from None
     if isinstance(source, bytearray | memoryview):
         source = bytes(source)
+    if isinstance(source, bytes) and not source:
+        raise ModelError("Expected a CNTK model, an ONNX model or graph JSON, but the content is empty.")
     if isinstance(source, Mapping) or (isinstance(source, bytes) and looks_like_json(source)):
         return read_graph(source, limits)
     if isinstance(source, bytes) and is_v1_model(source):

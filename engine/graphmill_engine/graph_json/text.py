@@ -9,10 +9,17 @@ from typing import Any
 from graphmill_engine.errors import LimitError, ModelError
 from graphmill_engine.limits import Limits
 
+_HINTS = {
+    "//": " JSON has no comments.",
+    "/*": " JSON has no comments.",
+    "```": " Remove the Markdown fence around it.",
+}
+
 
 def looks_like_json(content: bytes) -> bool:
+    """Text that starts with a comment or a Markdown fence counts, so that its error can say what is wrong."""
     start = content[:65536]
-    return start.decode(json.detect_encoding(start), "replace").lstrip().startswith(("{", "["))
+    return start.decode(json.detect_encoding(start), "replace").lstrip().startswith(("{", "[", *_HINTS))
 
 
 def parse(content: bytes, limits: Limits) -> Any:
@@ -20,9 +27,7 @@ def parse(content: bytes, limits: Limits) -> Any:
     try:
         return json.loads(content, object_pairs_hook=_object, parse_float=_finite)
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
-        hint = " The text stops early: the file may be cut short." if cut else ""
-        place = f"line {error.lineno}, column {error.colno}"
+        place, hint = f"line {error.lineno}, column {error.colno}", _hint(error)
         raise ModelError(f"The graph is not valid JSON at {place}: {error.msg.removesuffix(' at')}.{hint}") from None
     except UnicodeDecodeError as error:
         raise ModelError(f"The graph is not valid {error.encoding} at byte {error.start}; save it as UTF-8.") from None
@@ -48,6 +53,15 @@ def check_tree(document: Any, limits: Limits) -> None:
             level += container
             if isinstance(container, Mapping):
                 level += container.values()
+
+
+def _hint(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not after or error.msg.startswith("Unterminated"):
+        return " The text stops early: the file may be cut short."
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return " JSON allows no trailing comma."
+    return next((hint for start, hint in _HINTS.items() if after.startswith(start)), "")
 
 
 def _is_container(item: Any) -> bool:

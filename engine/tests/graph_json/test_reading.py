@@ -179,7 +179,10 @@ def test_an_ambiguous_name_lists_the_uids():
     ("content", "message"),
     [
         (json.dumps(dense()).encode()[:-20], "cut short"),
-        (b'{"version": 1,\n "outputs": ["z",]}', "line 2"),
+        (b'{"version": 1,\n "outputs": ["z",]}', "line 2.*trailing comma"),
+        (b'// a model\n{"version": 1}', "no comments"),
+        (b'```json\n{"version": 1}\n```', "Markdown fence"),
+        (b"", "empty"),
         (b'{"name": "caf\xe9"}', "not valid utf-8 at byte 13"),
         (b'{"name": "z", "op": "Plus", "op": "Minus"}', "'op' appears twice in an object named 'z'"),
         (b'{"version": 1e999}', "1e999 overflows"),
