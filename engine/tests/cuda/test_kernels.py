@@ -1,12 +1,12 @@
 """The generated kernels, built for the host and run on the double, and compiled for a card with the real NVRTC."""
 
+import os
 import warnings
 from unittest import mock
 
 import cupy
 import numpy as np
 import pytest
-from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import graphmill_engine as gm
@@ -15,8 +15,11 @@ from graphmill_engine.backends import open_backend
 from graphmill_engine.backends.cuda import cards, fused
 from graphmill_engine.backends.cuda.backend import CudaBackend
 from graphmill_engine.backends.cuda.compiler import compile_source
+from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.node import OPS
 from graphmill_engine.core.walk import in_order
+from onnx import numpy_helper
+from random_graphs import RandomGraph
 
 SLOW = ("float64", "int8", "uint32", "long_reductions", "more_convolutions")
 NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
@@ -74,6 +77,20 @@ def test_plain_cupy_matches_numpy(machine, name):
     outputs, feeds = build(name)
     assert_matches_numpy(execute(CudaBackend(cards.open_card(0), cards.FAMILIES), outputs, feeds), outputs, feeds)
     assert not machine.launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_GRAPHS", 100))))
+def test_random_graphs_and_their_gradients(machine, seed):
+    graph = RandomGraph(seed, steps=4 if seed % 3 == 0 else 7)
+    outputs = graph.outputs
+    if seed % 3 == 0:
+        outputs = gradients(outputs[0], graph.operand(*outputs[0].shape), graph.values[:1])
+    found = execute(open_backend("cuda:0", None), outputs, graph.feeds)
+    for value, wanted in zip(found, execute(open_backend("numpy", None), outputs, graph.feeds), strict=True):
+        tolerance = 1e-10 if wanted.dtype == np.float64 else 3e-5
+        scale = max(1, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
+        np.testing.assert_allclose(value, wanted, tolerance, tolerance * scale, strict=True)
 
 
 def _array(value):

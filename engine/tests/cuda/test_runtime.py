@@ -1,5 +1,6 @@
 """Copies, replay, errors and the self-test, on the double."""
 
+import ctypes
 import inspect
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -222,3 +223,9 @@ def test_the_double_has_cupys_signatures(path):
     for name in path.split("."):
         ours, theirs = getattr(ours, name, None) or getattr(cupy_double, name), getattr(theirs, name)
     assert _parameters(ours) == _parameters(theirs)
+
+
+@pytest.mark.parametrize("number", [5, -1, 0x7F12_3456_7890])
+def test_cupy_passes_a_python_integer_as_64_bits(number):
+    argument = real._core._scalar.CScalar(number)
+    assert (argument.descr, ctypes.c_longlong.from_address(argument.ptr).value) == (np.int64, number)
