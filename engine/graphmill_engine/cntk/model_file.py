@@ -220,8 +220,9 @@ class _Reader:
             if function := self.functions.get(uid):
                 function.blocks = blocks
                 if any(block.name == function.name for block in blocks):  # The name should find the block.
-                    for named in function, *function.outputs:
-                        named.name = ""
+                    function.name = ""
+                    for output in function.outputs:
+                        output.name = ""
                 if function.op == "Block":
                     pending.append((self._body(record), (*blocks, function)))
 

@@ -5,7 +5,7 @@ import pytest
 
 import graphmill_engine as gm
 from cntk_helpers import Network, assert_same, batch, steps
-from graphmill_engine.errors import ModelError, UnsupportedError
+from graphmill_engine.errors import LimitError, ModelError, UnsupportedError
 
 RANDOM = np.random.default_rng(3)
 SEQUENCES = [RANDOM.normal(size=(length, 2)) for length in (3, 1, 5)]
@@ -109,6 +109,15 @@ def test_cycles_that_have_no_meaning(body, error, message):
     before = network("PastValue", None)
     with pytest.raises(error, match=message):
         gm.Graph(close(network, before, body(network, before, network.variable(steps(*SEQUENCES)))))
+
+
+def test_a_small_graph_cannot_expand_without_bound():
+    network = Network()
+    output = network(
+        "OptimizedRNNStack", steps([[1]]), np.ones(400), hiddenSize=1, numLayers=100, recurrentOp="rnnTanh"
+    )
+    with pytest.raises(LimitError, match="expands to"):
+        gm.Graph(output, limits=gm.Limits(nodes=500))
 
 
 def test_a_cycle_that_passes_no_delay():

@@ -15,6 +15,7 @@ from graphmill_engine.cntk.ops.common import (
     from_rows,
     outside_loops,
     require_static,
+    spend,
     spread,
     widened,
     widest,
@@ -88,6 +89,7 @@ def _ancestors(call: Call, start: Variable, axis: int) -> Iterator[tuple[Variabl
     pending: deque[tuple[Variable, Placement | None]] = deque([(start, Placement())])
     while pending:
         variable, placement = pending.popleft()
+        spend(call.lowering, 0.01)
         yield variable, placement
         if (owner := variable.owner) is None:
             continue

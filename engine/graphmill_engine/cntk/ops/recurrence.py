@@ -10,7 +10,7 @@ import numpy as np
 
 from graphmill_engine.cntk.attributes import POSITIVE, Attribute
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import along, floating, outside_loops, packing_of, reshape_samples
+from graphmill_engine.cntk.ops.common import along, floating, outside_loops, packing_of, reshape_samples, spend
 from graphmill_engine.cntk.ops.elementwise import BROADCASTING
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import CAST, cast, checked, equal, maximum, minimum, select
@@ -25,6 +25,7 @@ from graphmill_engine.graph.variables import Function, Variable
 
 DELAYS = ("PastValue", "FutureValue")
 _MOST_ROUNDS = 40
+_NODES_OF_A_CELL = 25
 _NO_INITIAL = Tensor(constant(0, FLOAT32))
 
 
@@ -123,6 +124,7 @@ def recur(
     The initials have the states' shapes, and `step(*states)` gives the next states.
     """
     outside_loops(like)
+    spend(call.lowering, _NODES_OF_A_CELL)
     loop, rows, dtype = object(), packing_of(like).rows, floating(like).dtype
     edges = []
     for index, initial in enumerate(initials):
@@ -172,6 +174,7 @@ class _Cycle:
         self.names = listing(function.label for function in self.delays)
         if len({function.op for function in self.delays}) > 1:
             raise ModelError(f"The cycle through {self.names} has both a PastValue and a FutureValue.")
+        spend(lowering, len(self.delays) * len(functions) / 8)  # Each value of the body is tied to every delay.
         inside = set(functions)
         operands = {function: [operand for operand in function.operands if operand] for function in functions}
         self.outer = {x: lowering.tensor(x) for listed in operands.values() for x in listed if x.owner not in inside}
@@ -200,6 +203,7 @@ class _Cycle:
         forms = [self._first_guess(delay) for delay in self.delays]
         known_states = len(self.lowering.states)
         for _ in range(_MOST_ROUNDS):
+            spend(self.lowering, (len(self.order) + len(self.delays)) / 2)
             del self.lowering.states[known_states:]
             loop = object()
             states = [

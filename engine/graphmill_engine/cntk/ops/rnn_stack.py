@@ -62,7 +62,6 @@ def _rnn_stack(call: Call, x: Tensor, weights: Tensor) -> Tensor:
     step, gates, states = _CELLS[call["recurrentOp"]]
     node, width = flat_rows(x), gates * size
     depths = [node.shape[1]] + [size * len(directions)] * (call["numLayers"] - 1)
-    call.lowering.limits.check("nodes", 50 * len(depths), "The number of nodes for a stack of recurrent layers")
     counts = [width * columns for depth in depths for _ in directions for columns in (depth, size)]
     counts += [width] * len(counts)
     needed, given = sizes.total(counts), sizes.product(require_static(weights, "weights").shape)

@@ -124,13 +124,15 @@ def _where(call: Call, condition: Tensor) -> Tensor:
     outside_loops(condition)
     packing, flags = packing_of(condition), _scalars(condition.holding(floating(condition)), "condition")
     single = call["newDynamicAxes"] == ("batch",)
+    sequence = None
     if single and (last := call.lowering.notes.get(("marks last step", condition.node))) is not None:
-        return Tensor(cast((_at_least_steps(packing, 1) - 1) * int(last), flags.dtype), batched=True)
-    found = host_call(_repeat_steps, flags, packing.lengths, limits=call.lowering.limits, single=single)
-    if single:
-        return Tensor(cast(result(found, 0, INT64, (packing.batch,)), flags.dtype), batched=True)
-    sequence = new_sequence(call, result(found, 1, INT64, (packing.batch,)))
-    return Tensor(cast(result(found, 0, INT64, (sequence.packing.rows,)), flags.dtype), True, sequence)
+        steps = (_at_least_steps(packing, 1) - 1) * int(last)
+    else:
+        found = host_call(_repeat_steps, flags, packing.lengths, limits=call.lowering.limits, single=single)
+        sequence = None if single else new_sequence(call, result(found, 1, INT64, (packing.batch,)))
+        steps = result(found, 0, INT64, (sequence.packing.rows if sequence else packing.batch,))
+    call.lowering.notes["steps of", steps, packing] = True  # So PackedIndex need not check them.
+    return Tensor(cast(steps, flags.dtype), True, sequence)
 
 
 @declare("PackedIndex", "source steps", "Where's steps, as positions among all the steps of the source's batch.")
@@ -138,7 +140,8 @@ def _packed_index(call: Call, source: Tensor, steps: Tensor) -> Tensor:
     outside_loops(steps)
     packing, index = packing_of(source, "source"), as_indices(_scalars(steps, "steps"))
     starts, lengths = (along(Tensor(vector, True), steps).node for vector in (packing.starts, packing.lengths))
-    checks = sizes.require((index >= 0) & (index < lengths), "A step lies outside its sequence.")
+    inside = call.lowering.notes.get(("steps of", index, packing), False)
+    checks = sizes.require(inside or (index >= 0) & (index < lengths), "A step lies outside its sequence.")
     return steps.holding(cast(checked(starts + index, checks=checks), floating(steps).dtype))
 
 
