@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "engine" / "tests"))
 
-from data.fuzzing import compare_ctf_parsers, fuzz
+from data.fuzzing import compare_ctf_parsers, fuzz, fuzz_evaluation
 from data.samples import SAMPLES
 
 ROUNDS = 200
@@ -30,11 +30,13 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 try:
                     refused += fuzz(name, Path(folder), seed, ROUNDS)
+                    fuzz_evaluation(name, Path(folder), seed, ROUNDS)
                     files += ROUNDS
                 except Exception:
                     failures += 1
                     sys.excepthook(*sys.exc_info())
-    print(f"{files:,} damaged files ({refused:,} refused), {compared:,} CTF texts parsed twice, {failures} failures")
+    print(f"{files:,} damaged files ({refused:,} refused), and as many evaluations")
+    print(f"{compared:,} CTF texts parsed both ways; {failures} failures")
     return int(failures > 0)
 
 

@@ -52,7 +52,8 @@ def _kind(name: str, source: Source) -> str | None:
     for kind, pattern in _LINES.items():
         if 2 * sum(re.match(pattern, line) is not None for line in lines) >= len(lines):
             return kind
-    return "csv" if any(is_number(cell) for line in lines for cell in re.split(r'[\s,;|"]', line)) else None
+    has_numbers = any(is_number(cell) for line in lines for cell in re.split(r'[\s,;|"]', line))
+    return "csv" if has_numbers or re.search(r"\w[,;]\w", lines[0]) else None
 
 
 def detect(name: str, source: Source, find_state_list: bool = True) -> dict[str, Any]:

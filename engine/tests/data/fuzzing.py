@@ -1,17 +1,22 @@
 """Damages the samples at random. A reader must then give values or a GraphmillError, soon and in little memory."""
 
+import copy
+import functools
+import itertools
 import random
 import time
 import tracemalloc
 import warnings
+from contextlib import suppress
 
 import numpy as np
 
 import graphmill_engine as gm
 from data.samples import SAMPLES
 from graphmill_engine.data.readers import ctf
-from graphmill_engine.data.reading import read_blocks
+from graphmill_engine.data.reading import READERS, read_blocks
 from graphmill_engine.data.source import Source
+from graphmill_engine.graph.reductions import REDUCTIONS
 
 MOST_MEMORY, MOST_SECONDS = 256 << 20, 20
 PIECES = [
@@ -28,6 +33,15 @@ WORDS = [
     b"\xff" * 8,
     b"\xff\x7f",
     b"\1",
+]
+OPTIONS = [
+    *("type", "streams", "dim", "sparse", "field", "context", "start", "columns", "label_dim", "label_type"),
+    *("label_column", "delimiter", "decimal", "header", "crop", "scale_mode", "mean_file", "precision", "state_list"),
+]
+SETTINGS = [
+    *(None, True, False, 0, 1, 2, -1, 1000, 2**31 - 1, 2**70, 0.5, "", ",", " ", "\\", "\0", "\ud800", "d", "x" * 5000),
+    *("pad", "none", "category", "double", [], [0], [9, 9], [[]], {}, {"x": {}}, {"x": {}, "labels": {}}, {"x": 1}),
+    *READERS,
 ]
 
 
@@ -115,3 +129,43 @@ def compare_ctf_parsers(seed, rounds):
                 assert got.tolist() == expected.tolist(), text
             np.testing.assert_allclose(fields.values, plain_fields.values, 0 if exact else 5e-16, err_msg=repr(text))
     return accepted
+
+
+def _places(value):
+    """Each map or list in a configuration, with each of its keys."""
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from _places(value[key])
+
+
+def fuzz_evaluation(name, folder, seed, rounds):
+    """The same for a whole evaluation, with a damaged configuration or a damaged file."""
+    sample, draw = SAMPLES[name], random.Random(f"{name} {seed}")
+    graphs = [_doubler(*kind) for kind in itertools.product(((2,), (3,), (None,), (3, 1, 2)), (1, 2))]
+    for _ in range(rounds):
+        readers = [{"file": reader} if isinstance(reader, str) else copy.deepcopy(reader) for reader in sample.readers]
+        files = {file: text.encode() if isinstance(text, str) else text for file, text in sample.files.items()}
+        holder, key = draw.choice(list(_places(readers)))
+        if (choice := draw.random()) < 0.4:
+            file = draw.choice(list(files))
+            files[file] = mutate(files[file], draw)
+        elif choice < 0.9:
+            key = draw.choice([key, key, draw.choice(OPTIONS)]) if isinstance(holder, dict) else key
+            holder[key] = copy.deepcopy(draw.choice(SETTINGS))
+        sample._replace(files=files).save(folder)
+        graph, reductions = draw.choice(graphs), [gm.Reduction("r", "z", draw.choice(REDUCTIONS))]
+        try:
+            with suppress(gm.GraphmillError):
+                options = {"device": "numpy", "write": len, "limits": gm.Limits(memory=1 << 24), "max_errors": 2}
+                gm.data.evaluate(graph, readers, folder, reductions=reductions, **options)
+        except Exception as error:
+            error.add_note(f"{name}, seed {seed}: {graph.inputs} {readers} {str(files)[:2000]}")
+            raise
+
+
+@functools.cache
+def _doubler(shape, axes):
+    inputs = [{"name": "x", "shape": list(shape), "dynamicAxes": ["batch", "sequence"][:axes]}]
+    nodes = [{"name": "z", "op": "Plus", "inputs": ["x", "x"]}]
+    return gm.load({"version": 1, "inputs": inputs, "nodes": nodes, "outputs": ["z"]})

@@ -1,12 +1,13 @@
 import pytest
 
-from data.fuzzing import compare_ctf_parsers, fuzz
+from data.fuzzing import compare_ctf_parsers, fuzz, fuzz_evaluation
 from data.samples import SAMPLES
 
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damage_gives_values_or_a_clear_error(name, tmp_path):
-    assert fuzz(name, tmp_path, seed=0, rounds=40) > 0
+    assert fuzz(name, tmp_path, seed=0, rounds=25) > 0
+    fuzz_evaluation(name, tmp_path, seed=0, rounds=10)
 
 
 def test_the_native_ctf_parser_agrees_with_the_plain_one():

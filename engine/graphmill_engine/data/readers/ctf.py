@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.data.blocks import Array, Block, Column, Rows, join_rows, numbered, sparse_rows, to_float
+from graphmill_engine.data.blocks import Array, Block, Column, Rows, join_rows, numbered, spans, sparse_rows, to_float
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
 from graphmill_engine.data.readers.scanner import Fields, Kind, scan
 from graphmill_engine.data.source import Source, encoded, natural, number, numbers, shown
@@ -122,43 +122,56 @@ def _streams(config: Config, source: Source, start: bytes) -> dict[str, Stream]:
 
 def _pieces(chunk: bytes, most_lines: int) -> Iterator[tuple[bytes, int]]:
     """Parts of a chunk, each with its number of lines."""
-    ends = np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n")) + 1
+    is_end = np.frombuffer(chunk, np.uint8) == ord("\n")
+    if (count := int(np.count_nonzero(is_end))) <= most_lines:
+        yield chunk, count
+        return
+    ends = np.flatnonzero(is_end) + 1
     for first in range(0, len(ends), most_lines):
         last = min(first + most_lines, len(ends))
         yield chunk[ends[first - 1] if first else 0 : ends[last - 1]], last - first
 
 
+def _where(keep: Array, *arrays: Array) -> tuple[Array, ...]:
+    return arrays if keep.all() else tuple(array.compress(keep) for array in arrays)
+
+
 def parse_quickly(text: bytes, streams: list[Stream], exact: bool) -> Lines | None:
     """What `parse` gives, for text with no fault and no rare spelling; else nothing."""
     codes = np.frombuffer(text, np.uint8)
-    line_ends, bars = np.flatnonzero(codes == ord("\n")), np.flatnonzero(codes == ord("|"))
+    marks = np.flatnonzero((codes == ord("\n")) | (codes == ord("|")))
+    is_bar = codes.take(marks) == ord("|")
+    bar_marks = np.flatnonzero(is_bar)
+    # The marks before a bar are the bars before it and the ends of the lines above.
+    line_ends, names, bar_lines = (
+        marks.compress(~is_bar),
+        marks.take(bar_marks) + 1,
+        bar_marks - np.arange(len(bar_marks)),
+    )
     ids = scan(text, np.concatenate([[0], line_ends[:-1] + 1]), Kind.INDICES)
     if ids is None or ids.counts.max() > 1:
         return None
-    bar_lines = np.searchsorted(line_ends, bars)
+    initials = codes.take(names)
     bare = ids.counts > 0
     bare[bar_lines] = False
-    if bare.any() or _ENDS_NAME[codes[bars + 1]].any():
+    if bare.any() or _ENDS_NAME.take(initials).any():
         return None
-    is_data = codes[bars + 1] != ord("#")
-    bars, bar_lines = bars[is_data], bar_lines[is_data]
+    names, bar_lines = _where(initials != ord("#"), names, bar_lines)
     has_data = np.zeros(len(line_ends), bool)
     has_data[bar_lines] = True
     position = np.cumsum(has_data) - 1
     parsed = []
     for stream in streams:
-        after, lines = bars + 1, bar_lines
+        after, lines = names, bar_lines
         for code in stream.field:
-            same = codes[after] == code
-            after, lines = after[same] + 1, lines[same]
-        whole = _ENDS_NAME[codes[after]]
-        after, lines = after[whole], lines[whole]
+            after, lines = _where(codes.take(after) == code, after + 1, lines)
+        after, lines = _where(_ENDS_NAME.take(codes.take(after)), after, lines)
         fields = scan(text, after, Kind.PAIRS if stream.sparse else Kind.NUMBERS, exact)
-        if fields is None or (np.diff(lines) == 0).any():
+        if fields is None or (lines[1:] == lines[:-1]).any():
             return None
         if (fields.indices + 1 if stream.sparse else fields.counts).max(initial=0) > stream.dim:
             return None
-        parsed.append((position[lines], fields))
+        parsed.append((position.take(lines), fields))
     line_ids = np.full(len(line_ends), _NO_ID)
     line_ids[ids.counts > 0] = ids.indices
     return Lines(line_ids[has_data], np.zeros(int(has_data.sum()), bool), parsed)
@@ -235,7 +248,7 @@ def _rows(stream: Stream, fields: Fields, dtype: np.dtype[Any]) -> Rows:
     if values.size == shape[0] * shape[1]:
         return values.reshape(shape)
     padded = np.zeros(shape, dtype)
-    padded[np.arange(stream.dim) < fields.counts[:, None]] = values
+    padded.ravel()[spans(np.arange(shape[0]) * stream.dim, fields.counts)] = values
     return padded
 
 
@@ -263,7 +276,8 @@ class _Grouper:
         if self.uses_ids:
             # A line without an id continues the sequence above it.
             ids = np.concatenate([[self.last_id], ids])
-            ids = ids[np.maximum.accumulate(np.where(ids != _NO_ID, np.arange(len(ids)), 0))]
+            if (missing := ids == _NO_ID).any():
+                ids = ids[np.maximum.accumulate(np.where(missing, 0, np.arange(len(ids))))]
             continued, self.last_id, ids = ids[0] == ids[1], ids[-1], ids[1:]
             opens = np.concatenate([[True], ids[1:] != ids[:-1]])
             keys, sequence = list(map(str, ids[opens].tolist())), np.cumsum(opens) - 1

@@ -12,8 +12,12 @@ from graphmill_engine.data.source import shown
 from graphmill_engine.errors import DataError
 
 WHITE_SPACE = " "
+LABEL_NAME = re.compile(r"labels?|targets?|class(es)?|category|y", re.IGNORECASE)
+KEY_NAME = re.compile(r"key|id|index|unnamed: 0", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?((\d+([.,]\d+|\.)?|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# A column of these, such as $5 or 1 250 kg, holds numbers that cannot be read: it must not pass for labels or notes.
+_AMOUNT = re.compile(r"\W{0,3}\d[\d.,'\s]{0,40}[^\d\s]{0,3}\s?")
 
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
@@ -48,7 +52,8 @@ def split(lines: Iterable[tuple[int, str]], delimiter: str, name: str) -> Iterat
     def texts() -> Iterator[str]:
         for line_number, line in lines:
             numbers.append(line_number)
-            yield line
+            # The csv module takes spaces after a closing quote for damage.
+            yield re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line) if '" ' in line else line
 
     try:
         for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True):
@@ -78,11 +83,11 @@ def _usual(rows: list[Row]) -> list[list[str]]:
 
 
 def _delimiter(lines: list[tuple[int, str]], name: str, width: int | None) -> str:
-    def score(delimiter: str) -> tuple[float, int]:
-        """How many of the characters end up in numbers, and then how many cells a row has."""
+    def score(delimiter: str) -> tuple[int, bool]:
+        """How many digits end up in numbers, and then whether it splits the rows at all."""
         usual = _usual(_sample(lines, delimiter))
         digits = sum(sum(map(str.isdigit, cell)) for cells in usual for cell in cells if is_number(cell))
-        return digits, len(usual[0]) if usual else 0
+        return digits, bool(usual) and len(usual[0]) > 1
 
     best = max("\t", ";", ",", WHITE_SPACE, "|", key=score)
     rows = _sample(lines, best)
@@ -102,18 +107,28 @@ def _delimiter(lines: list[tuple[int, str]], name: str, width: int | None) -> st
     return best
 
 
-def _decimal(rows: list[Row], name: str) -> str:
+def _decimal(rows: list[Row], delimiter: str, name: str) -> str:
     cells = [(line_number, cell.strip()) for line_number, row in rows for cell in row if is_number(cell)]
     commas = [(line_number, cell) for line_number, cell in cells if "," in cell]
-    points = sum("." in cell for _, cell in cells)
-    if len(commas) <= points:
+    points = [(line_number, cell) for line_number, cell in cells if "." in cell]
+    # A program that pads 4.5 to 4.500 would not write 7 bare in the same column.
+    if delimiter in ";\t" and points and all(_MAYBE_THOUSANDS.fullmatch(cell) for _, cell in points):
+        padded = [point for point in points if point[1].endswith("0")]
+        for column in zip(*(row for _, row in rows), strict=False):
+            if padded and padded[0][1] in column and any(cell.lstrip("-").isdigit() for cell in column):
+                raise _unclear(name, *padded[0], ".")
+    if len(commas) <= len(points):
         return "."
     if all(_MAYBE_THOUSANDS.fullmatch(cell) for _, cell in commas):
-        raise DataError(
-            f"{name}, line {commas[0][0]}: the comma in {shown(commas[0][1])} may mark decimals or thousands. "
-            "Set 'decimal' to ',' for decimals, or save the file without thousands separators."
-        )
+        raise _unclear(name, *commas[0], ",")
     return ","
+
+
+def _unclear(name: str, line_number: int, cell: str, mark: str) -> DataError:
+    return DataError(
+        f"{name}, line {line_number}: the {mark!r} in {shown(cell)} may mark decimals or thousands. "
+        f"Set 'decimal' to {mark!r} for decimals, or save the file without thousands separators."
+    )
 
 
 def _is_heading(cells: list[str], numeric: list[bool]) -> bool:
@@ -145,7 +160,8 @@ def sniff(lines: list[tuple[int, str]], config: Config, name: str, width: int | 
     if not (usual := _usual(rows)):
         list(split(lines, delimiter, name))
         raise DataError(f"{name}, line {lines[0][0]}: expected rows of numbers, but got {shown(lines[0][1].strip())}.")
-    numeric = [2 * sum(map(is_number, column)) >= len(column) for column in zip(*usual[-50:], strict=True)]
+    columns = zip(*usual[-50:], strict=True)
+    numeric = [2 * sum(is_number(c) or bool(_AMOUNT.fullmatch(c)) for c in cells) >= len(cells) for cells in columns]
     header = config.find("header", bool)
     above = 0
     if header is not False and any(numeric):
@@ -162,7 +178,16 @@ def sniff(lines: list[tuple[int, str]], config: Config, name: str, width: int | 
     data = rows[above:]
     if not (sample := [cells for _, cells in data if len(cells) == len(numeric)]):
         raise DataError(f"{name}: there are no rows of data below the header.")
-    names = [cell.strip("#\"' \t") for cell in rows[above - 1][1]] if above else []
-    names = names[1:] if len(names) == len(numeric) + 1 and not names[0] else names
-    known = names if len(names) == len(numeric) else None
-    return Dialect(delimiter, decimal or _decimal(data, name), data[0][0], above, known, sample, numeric)
+    names = _names([cells for _, cells in rows[:above]], len(numeric), delimiter)
+    return Dialect(delimiter, decimal or _decimal(data, delimiter, name), data[0][0], above, names, sample, numeric)
+
+
+def _names(headings: list[list[str]], width: int, delimiter: str) -> list[str] | None:
+    """The header is the lowest row that covers the columns, unless that gives units and one above has known names."""
+    rows = [
+        [cell[:200].strip("#\"' \t") for cell in cells if cell != "#" or delimiter != WHITE_SPACE] for cells in headings
+    ]
+    # Empty cells at the end of a row are lost, so a header may be longer than the rows.
+    rows = [row for row in rows if len(row) == width or (len(row) > width and delimiter != WHITE_SPACE)]
+    known = [row for row in rows if any(LABEL_NAME.fullmatch(cell) or KEY_NAME.fullmatch(cell) for cell in row)]
+    return (known or rows)[-1] if rows else None

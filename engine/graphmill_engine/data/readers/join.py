@@ -16,8 +16,8 @@ from graphmill_engine.sparse import Sparse
 class _Partner:
     """Finds sequences by key. Those that it passes over wait in a temporary file, so only their keys take memory."""
 
-    def __init__(self, name: str, blocks: Iterator[Block], spill: IO[bytes]) -> None:
-        self.name, self.spill = name, spill
+    def __init__(self, name: str, blocks: Iterator[Block], spill: IO[bytes], source: Source) -> None:
+        self.name, self.spill, self.source = name, spill, source
         self.records = (record for block in blocks for record in block.records())
         self.waiting: dict[str, int] = {}
         self.dimensions: dict[str, int | None] = {}
@@ -34,6 +34,8 @@ class _Partner:
             if other in self.waiting:
                 raise DataError(f"{self.name}: the key {shown(other)} is there twice, so the join is ambiguous.")
             self.waiting[other] = self.spill.seek(0, 2)
+            if self.source.confined:  # A small upload can stand for enough values to fill the disk.
+                self.source.reserve(self.waiting[other], self.name)
             for name, rows in streams.items():
                 self.dimensions[name] = rows.dimension if isinstance(rows, Sparse) else None
                 for array in (rows.indices, rows.values, rows.starts) if isinstance(rows, Sparse) else (rows,):
@@ -60,7 +62,7 @@ def join(readers: Sequence[tuple[str, Iterator[Block]]], source: Source) -> Iter
 def _joined(readers: Sequence[tuple[str, Iterator[Block]]], source: Source) -> Iterator[Record]:
     (name, blocks), *others = readers
     with ExitStack() as stack:
-        partners = [_Partner(*other, stack.enter_context(tempfile.TemporaryFile())) for other in others]
+        partners = [_Partner(*other, stack.enter_context(tempfile.TemporaryFile()), source) for other in others]
         matched, example = False, None
         for key, streams in (record for block in blocks for record in block.records()):
             example, joined = example or key, dict(streams)

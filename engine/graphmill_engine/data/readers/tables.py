@@ -9,13 +9,12 @@ from typing import Any
 
 from graphmill_engine.data.blocks import Block, Column, to_float
 from graphmill_engine.data.config import Config
-from graphmill_engine.data.readers.dialect import Dialect, sniff, split
+from graphmill_engine.data.readers.dialect import KEY_NAME, LABEL_NAME, WHITE_SPACE, Dialect, sniff, split
 from graphmill_engine.data.source import Source, number, numbers, shown
 from graphmill_engine.errors import DataError, listing, suggestion
 from graphmill_engine.sparse import Sparse
 
-LABEL_NAME = re.compile(r"labels?|targets?|class(es)?|category|y", re.IGNORECASE)
-_KEY_NAME = re.compile(r"|key|id|index|unnamed: 0", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|average", re.IGNORECASE)
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _BLOCK_CELLS = 200, 1 << 16, 1 << 17
 
 
@@ -90,13 +89,18 @@ def read_table(config: Config, source: Source) -> Iterator[Block]:
         source.skipped[f"title rows of {name}"] += titles
     data = (line for line in itertools.chain(start, lines) if line[0] >= dialect.first_line)
     rows, width = enumerate(split(data, dialect.delimiter, name)), len(dialect.numeric)
+    # Under a header, the unused cells at the end of a row may be empty.
+    used = 1 + max(key_column or 0, *(max(stream.columns) for stream in streams.values()))
+    fewest = used if dialect.names and dialect.delimiter != WHITE_SPACE else width
     step = max(1, _BLOCK_CELLS // max(width, sum(len(stream.columns) for stream in streams.values())))
     while group := list(itertools.islice(rows, step)):
         keys, parsed = [], []
         for position, (line_number, cells) in group:
             try:
-                if len(cells) != width:
+                if not fewest <= len(cells) <= len(dialect.names or dialect.numeric):
                     raise ValueError(f"expected {width} columns, but got {len(cells)}")
+                if key_column is not None and _TOTAL.fullmatch(cells[key_column].strip()):
+                    raise ValueError(f"the row {shown(cells[key_column])} is a spreadsheet's total, not a sample")
                 parsed.append([stream.parse(cells, dialect.decimal) for stream in streams.values()])
                 keys.append(str(position) if key_column is None else cells[key_column].strip())
             except ValueError as cause:
@@ -111,7 +115,7 @@ def read_table(config: Config, source: Source) -> Iterator[Block]:
 
 def _column(reference: Any, dialect: Dialect, name: str) -> int:
     """Find a column by its header, or by its position from 0 (from -1 at the end)."""
-    width, names = len(dialect.numeric), dialect.names or []
+    width, names = len(dialect.numeric), (dialect.names or [])[: len(dialect.numeric)]
     if type(reference) is int and -width <= reference < width:
         return reference % width
     found = [index for index, header in enumerate(names) if header.casefold() == str(reference).casefold()]
@@ -165,18 +169,25 @@ def _arrange(config: Config, dialect: Dialect, source: Source, name: str) -> tup
     label = _column(config.options["label_column"], dialect, name) if "label_column" in config else None
     free = [column for column in free if column != label]
     key_column = None
-    if names and free[:1] == [0] and len(free) > 1 and _KEY_NAME.fullmatch(names[0]) and names[0] not in dims:
-        key_column = free.pop(0)
+    keyed = [
+        c for c in free if names and names[c] not in dims and (KEY_NAME.fullmatch(names[c]) or not (c or names[c]))
+    ]
+    if keyed and len(free) > 1:
+        free.remove(key_column := keyed[0])
     streams = {}
     for key, dim in dims.items():
         named = [c for c in free if names and re.fullmatch(rf"{re.escape(key)}([ _.]?\d+|\[\d+\])?", names[c], re.I)]
         if len(named) == dim:
             streams[key] = _Stream(named)
-            free = [column for column in free if column not in named]
+            free = sorted({*free} - {*named})
     wanted = sum(dim for key, dim in dims.items() if key not in streams) if dims else None
     vector = [c for c in free if names and LABEL_NAME.fullmatch(re.sub(r"[ _.]?\d+$|\[\d+\]$", "", names[c]))]
+    notes = [column for column in {*free} - {*vector} if names and not dialect.numeric[column]]
+    if notes and (label is not None or vector or len(notes) > 1):
+        source.skipped[f"columns of text in {name}"] += len(notes)
+        free = sorted({*free} - {*notes})
     if label is None and len(vector) > 1 and len(free) != wanted:
-        streams["labels"], free = _Stream(vector), [column for column in free if column not in vector]
+        streams["labels"], free = _Stream(vector), sorted({*free} - {*vector})
     elif label is None and len(free) != wanted:
         label = _label_column(free, wanted, dialect, source, name)
         free = [column for column in free if column != label]
