@@ -1,0 +1,162 @@
+"""Each call as data, with how to read its reply. Nothing here touches the network, so both clients share it."""
+
+import io
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypedDict, TypeVar
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+
+import graphmill_engine as gm
+from graphmill.wire import tensors
+
+Value = TypeVar("Value")
+Document = dict[str, Any]
+ModelFile = str | os.PathLike[str] | bytes | Mapping[str, Any]
+"""A path, a file's content, or graph JSON."""
+
+
+class Asking(TypedDict, total=False):
+    """The keywords of an evaluation."""
+
+    outputs: Sequence[str] | None
+    reductions: Sequence[gm.Reduction]
+    gradients: gm.Gradients | None
+    options: Mapping[str, bool] | None
+    state: Mapping[str, Mapping[str, Any]] | None
+    device: str | None
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Call(Generic[Value]):
+    method: str
+    path: str
+    read: Callable[[httpx.Response], Value]
+    query: Mapping[str, Any] = field(default_factory=dict)
+    content: bytes | Path | None = None
+    parts: Mapping[str, bytes] | None = None
+
+
+def models() -> Call[list[Document]]:
+    return Call("GET", "v1/models", lambda reply: reply.json()["models"])
+
+
+def devices() -> Call[list[Document]]:
+    return Call("GET", "v1/devices", lambda reply: reply.json()["devices"])
+
+
+def describe(name: str, version: int | None, nodes: bool) -> Call[Document]:
+    return Call("GET", _path(name), httpx.Response.json, {"version": version, "nodes": nodes})
+
+
+def upload(name: str, model: ModelFile) -> Call[Document]:
+    return Call("PUT", _path(name), httpx.Response.json, content=_content(model))
+
+
+def delete(name: str, version: int | None) -> Call[None]:
+    return Call("DELETE", _path(name), lambda _: None, {"version": version})
+
+
+def evaluate(name: str, version: int | None, inputs: Mapping[str, Any] | None, asking: Asking) -> Call[gm.Result]:
+    return Call("POST", f"{_path(name)}/evaluate", _result, {"version": version}, parts=_parts(inputs, asking))
+
+
+def evaluate_graph(graph: ModelFile, inputs: Mapping[str, Any] | None, asking: Asking) -> Call[gm.Result]:
+    content = _content(graph)
+    file = content.read_bytes() if isinstance(content, Path) else content
+    return Call("POST", "v1/evaluate", _result, parts={"graph": file, **_parts(inputs, asking)})
+
+
+def _path(name: str) -> str:
+    # Dots too, or the names "." and ".." would change the route.
+    return f"v1/models/{quote(name, safe='').replace('.', '%2E')}"
+
+
+def _content(model: ModelFile) -> bytes | Path:
+    if isinstance(model, Mapping):
+        return _json(model)
+    return Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
+
+
+def _parts(inputs: Mapping[str, Any] | None, asking: Asking) -> dict[str, bytes]:
+    if unknown := asking.keys() - Asking.__optional_keys__:
+        raise TypeError(f"{min(unknown)!r} is not one of the keywords {', '.join(Asking.__annotations__)}.")
+    document: Document = {key: asking.get(key) for key in ("outputs", "options", "device", "timeout")}
+    arrays: dict[str, Any] = {}
+    for name, value in (inputs or {}).items():
+        if pieces := _arrays(value, f"Input {name!r}"):
+            arrays |= {f"{kind}/{name}": array for kind, array in pieces.items()}
+        else:
+            document.setdefault("inputs", {})[name] = value
+    document["reductions"] = [
+        {"name": each.name, "of": each.of, "op": each.op, "axis": each.axis, "keepDimensions": each.keep_dimensions}
+        for each in asking.get("reductions", ())
+    ]
+    if gradients := asking.get("gradients"):
+        document["gradients"] = {"of": gradients.of, "wrt": gradients.wrt}
+        if "inputs" in (pieces := _arrays(gradients.weights, "The gradient's weights")):
+            arrays |= {"weights" if kind == "inputs" else "lengths/weights": array for kind, array in pieces.items()}
+        else:
+            document["gradients"]["weights"] = gradients.weights
+    for kind, nodes in (asking.get("state") or {}).items():
+        binary = {node for node, value in nodes.items() if isinstance(value, np.ndarray) and kind != "rngOffset"}
+        arrays |= {f"state/{kind}/{node}": nodes[node] for node in binary}
+        document.setdefault("state", {})[kind] = {node: nodes[node] for node in nodes if node not in binary}
+    return {"request": _json(document), **{name: _npy(array) for name, array in arrays.items()}}
+
+
+def _arrays(value: Any, what: str) -> dict[str, Any]:
+    """A value as arrays, by the kind of part that carries each. Plain lists have none: they travel as JSON."""
+    if isinstance(value, gm.Sequences):
+        data = _arrays(value.data, what) or {"inputs": value.data}
+        return {**data, "lengths": np.asarray(value.lengths)}
+    if isinstance(value, gm.Sparse):
+        return {"indices": value.indices, "values": value.values, "starts": value.starts}
+    if hasattr(value, "__array__"):
+        return {"inputs": value}
+    if not (isinstance(value, list | tuple) and value and all(getattr(item, "shape", ()) for item in value)):
+        return {}
+    sparse = all(isinstance(item, gm.Sparse) for item in value)
+    try:
+        joined = gm.Sparse.concatenate(value) if sparse else np.concatenate(value)
+    except ValueError:
+        shapes = sorted({tuple(item.shape[1:]) for item in value})
+        raise gm.InputError(f"{what} needs one shape for the steps of all its sequences, but has {shapes}.") from None
+    return _arrays(gm.Sequences(joined, [len(item) for item in value]), what)
+
+
+def _npy(value: Any) -> bytes:
+    file = io.BytesIO()
+    np.save(file, tensors.widened(np.asarray(value)), allow_pickle=False)
+    return file.getvalue()
+
+
+def _json(document: Mapping[str, Any]) -> bytes:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        raise TypeError(f"A request cannot hold a {type(value).__name__}.")
+
+    return json.dumps(dict(document), default=plain).encode()
+
+
+def _result(reply: httpx.Response) -> gm.Result:
+    result = gm.Result()
+    with np.load(io.BytesIO(reply.content), allow_pickle=False) as file:
+        arrays = dict(file)
+    for key, value in arrays.items():
+        if (lengths := arrays.get(f"lengths/{key}")) is not None:
+            value = np.split(value, lengths.cumsum())[:-1]
+        kind, _, name = key.partition("/")
+        if kind == "state":
+            kind, _, node = name.partition("/")
+            result.state.setdefault(kind, {})[node] = int(value) if kind == "rngOffset" else value
+        elif kind in ("outputs", "reductions", "gradients"):
+            getattr(result, kind)[name] = value
+    return result
