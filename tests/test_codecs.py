@@ -58,7 +58,6 @@ def test_rectangular_numbers_come_as_arrays():
         ("float64", [0.1, 5e-324, 1.7976931348623157e308, "NaN", "Infinity", "-Infinity"]),
         ("float16", [0.5, 65504.0, "NaN"]),
         ("bfloat16", [0.5, "-Infinity"]),
-        ("string", ["a", "NaN", "é"]),
     ],
 )
 def test_values_survive_the_round_trip(dtype, data):
@@ -114,7 +113,6 @@ def test_deep_json_is_refused(start, depth):
         np.array(3),
         np.array(True),
         np.zeros((0, 3), np.float16),
-        np.array(["a", "bc"]),
     ],
 )
 def test_npy_in_any_layout(array):

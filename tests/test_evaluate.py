@@ -29,7 +29,8 @@ def test_a_stored_model_and_an_inline_graph_give_the_same_reply(client):
 
 
 @pytest.mark.parametrize(
-    "x", [{"shape": [2, 3], "data": [1, 2, 3, 4, 5, 6]}, {"dtype": "float32", "shape": [2, 3], "data": X}, {"data": X}]
+    "x",
+    [{"shape": [2.0, 3], "data": [1, 2, 3, 4, 5, 6]}, {"dtype": "float32", "shape": [2, 3], "data": X}, {"data": X}],
 )
 def test_tensor_objects(client, x):
     assert values(evaluate(client, "affine", inputs={"x": x})["outputs"]["z"]) == Z
@@ -43,7 +44,7 @@ def test_any_node_is_an_output_and_needs_only_its_own_inputs(client):
 def test_reductions_and_gradients(client):
     reductions = [
         {"name": "total", "of": "z", "op": "Sum"},
-        {"name": "best", "of": "xW", "op": "Argmax", "axis": -1},
+        {"name": "best", "of": "xW", "op": "Argmax", "axis": -1.0},
         {"name": "any", "of": "z", "op": "Any", "axis": ["batch", 0]},
         {"name": "most", "of": "z", "op": "Max", "axis": 0, "keepDimensions": True},
     ]
@@ -187,6 +188,7 @@ def test_compression_both_ways(client):
         ({"inputs": {"x": X}, "options": {"training": "no"}}, "options.training should be a valid boolean"),
         ({"inputs": {"x": X}, "reductions": [{"name": "s", "of": "z"}]}, "reductions[0] needs the key 'op'"),
         ({"inputs": {"x": X}, "reductions": [{"name": "s", "of": "z", "op": "Summ"}]}, "'Sum'"),
+        ({"reductions": [{"name": "s", "of": "z", "op": "Sum", "axis": 0.5}]}, "reductions[0].axis should be"),
         ({"inputs": {"x": X}, "device": "cuda:7"}, "no device 'cuda:7'"),
         ({"inputs": {"x": X}, "graph": AFFINE}, "/v1/evaluate"),
         ([1], "should be an object"),

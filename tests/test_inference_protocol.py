@@ -30,6 +30,7 @@ def tensor(name, array, dtype=np.float32, binary=True):
 def test_health_and_metadata(peer, client):
     assert peer.is_server_live() and peer.is_server_ready()
     assert client.get("/v2/health/ready").json() == {"live": True, "ready": True}
+    assert client.head("/v2/health/ready").status_code == 200
     assert peer.is_model_ready("affine") and peer.is_model_ready("affine", "1")
     assert not peer.is_model_ready("absent") and not peer.is_model_ready("affine", "2")
     assert "binary_tensor_data" in peer.get_server_metadata()["extensions"]
@@ -186,7 +187,7 @@ def test_statistics(peer, client):
 @pytest.mark.parametrize(
     ("change", "tail", "message"),
     [
-        ({"datatype": "FLOAT"}, b"", "unknown datatype 'FLOAT'"),
+        ({"datatype": "FLOAT"}, b"", "datatype 'FLOAT', but needs one of"),
         ({"shape": [-1, 3]}, b"", "none negative"),
         ({"shape": [3, 3]}, b"", "needs 9 values"),
         ({"data": None}, b"", "neither"),
@@ -195,7 +196,6 @@ def test_statistics(peer, client):
         ({"parameters": {"binary_data_size": 20}}, bytes(20), "needs 24 bytes"),
         ({"parameters": {"binary_data_size": 24}}, bytes(25), "1 bytes more"),
         ({"parameters": {"binary_data_size": -1}}, b"", "from 0 up"),
-        ({"datatype": "BYTES", "parameters": {"binary_data_size": 5}}, b"\xff\xff\xff\x7fa", "runs past"),
     ],
 )
 def test_errors_have_the_protocols_form(client, change, tail, message):

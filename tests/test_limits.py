@@ -87,6 +87,8 @@ OUTER_SUM = graph([{"name": "a", "shape": [2000, 1]}, {"name": "b", "shape": [1,
         ({"graph": graph([{"name": "x", "shape": [1] * 5}], node("y", "Negate", "x"))}, "--max-rank"),
         ({"graph": AFFINE, "inputs": {"x": [[[[[[[1]]]]]]]}}, "--max-nesting"),
         ({"graph": OUTER_SUM, "inputs": {"a": [[[1]] * 2000], "b": [[[1] * 2000]]}}, "--max-request-memory"),
+        ({"graph": OUTER_SUM, "inputs": {"a": [[]] * 15_000}}, "Parsing the JSON would take"),
+        ({"graph": slow(400), "outputs": ["H"]}, "Ask for binary"),
         ({"graph": slow(100_000)}, "--max-request-memory"),
     ],
 )

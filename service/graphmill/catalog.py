@@ -51,7 +51,7 @@ class Catalog:
     def record(self, name: str) -> Record:
         if record := self.find(name):
             return record
-        raise unknown_model(name, [record.name for record in self.records()])
+        raise unknown_model(name, [*self._scratch.names_seen(), *self.store.names_seen()])
 
     def records(self) -> list[Record]:
         by_name = {record.name: record for record in (*self.store.records(), *self._scratch.records())}

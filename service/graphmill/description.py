@@ -13,11 +13,11 @@ def describe_variable(graph: gm.Graph, variable: gm.Variable, key: str | None = 
         key=graph.key(variable) if key is None else key,
         name=variable.name,
         uid=variable.uid,
-        dtype=None if variable.dtype is None else dtype_name(variable.dtype),
+        dtype=dtype_name(variable.dtype),
         shape=None if variable.shape is None else list(variable.shape),
         dynamic_axes=list(variable.dynamic_axes),
         sparse=variable.sparse,
-        op=variable.owner.op if variable.owner else None,
+        op=(owner.attributes.get("blockOpName") or owner.op) if (owner := variable.owner) else None,
     )
 
 

@@ -120,9 +120,11 @@ class Registry:
                 await asyncio.to_thread(upload.write, pending)
                 loading = self._loader.submit(self._admit, name, upload)
                 model = await asyncio.wrap_future(loading)
+        except Exception:
+            self.released = True
+            raise
         finally:
             self._uploads -= 1
-            self.released = True
         key = name, model.version.number, model.version.sha256
         if key in self._entries:
             self._drop(key, keep_metrics=True)

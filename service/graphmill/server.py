@@ -10,6 +10,8 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -38,8 +40,10 @@ def serve(settings: Settings) -> None:
     # uvicorn raises the signal again once it has drained. Leaving by an exception lets the clean-up run.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))
-    with tempfile.TemporaryDirectory(prefix="graphmill-") as folder, listen(settings) as listener:
-        scratch = Path(folder)
+    with ExitStack() as stack:
+        stack.callback(logs.finish)
+        listener = stack.enter_context(listen(settings))
+        scratch = stack.enter_context(_scratch_folder())
         Catalog(settings, scratch).open()
         if settings.workers == 1:
             app = _start(settings, scratch)
@@ -47,13 +51,27 @@ def serve(settings: Settings) -> None:
             _announce(settings, listener)
             uvicorn.Server(config).run([listener])
             return
-        os.environ[SHARED_FOLDER_VARIABLE] = folder
+        os.environ[SHARED_FOLDER_VARIABLE] = str(scratch)
         config = configure(settings, partial(_start_worker, settings, scratch), factory=True)
         _announce(settings, listener)
         supervisor = Multiprocess(config, [listener])
         supervisor.run()
         if any(process.exitcode == STARTUP_FAILURE for process in supervisor.processes):
             raise gm.GraphmillError("A worker could not start.")
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="graphmill-") as folder, ExitStack() as stack:
+        if sys.platform == "linux":
+            import fcntl
+
+            # systemd clears old files out of /tmp, except from a folder that is locked.
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield Path(folder)
 
 
 def listen(settings: Settings) -> socket.socket:

@@ -124,7 +124,11 @@ class Store:
     def record(self, name: str) -> Record:
         if record := self.find(name):
             return record
-        raise unknown_model(name, [record.name for record in self.records()])
+        raise unknown_model(name, self.names_seen())
+
+    def names_seen(self) -> list[str]:
+        """The models as of the last look at each, which is good enough for a suggestion."""
+        return [record.name for _, record in list(self._cache.values())]
 
     def records(self) -> list[Record]:
         """The records that can be read. A damaged one does not hide the others."""
@@ -133,7 +137,7 @@ class Store:
         for file in files:
             with suppress(StoreError):
                 records.append(self._read(file))
-        for file in self._cache.keys() - files:
+        for file in set(self._cache) - set(files):
             self._cache.pop(file, None)
         return [record for record in records if record]
 
@@ -213,6 +217,7 @@ class Store:
             if cached is None or cached[0] != stamp:
                 cached = self._cache[file] = stamp, Record.model_validate_json(Path(self._models + file).read_bytes())
         except FileNotFoundError:
+            self._cache.pop(file, None)
             return None
         except OSError as error:
             raise StoreError(f"Cannot read the model store: {error.strerror}.", error.errno) from error

@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,11 +16,13 @@ from rich.text import Text
 import graphmill_engine as gm
 from graphmill.catalog import served_name
 from graphmill.commands.run import ModelArgument, local_settings
+from graphmill.console.drawing import Drawing
 from graphmill.description import count_parameters, describe_graph, describe_variable, node_outputs
 from graphmill.wire import schemas
 from graphmill.wire.tensors import is_sequence
 
 _MOST_NODES = 40
+_STEPS = 3
 _MOST_NUMBERS_IN_JSON = 64
 
 
@@ -27,9 +30,13 @@ def inspect(
     model: ModelArgument,
     everything: Annotated[bool, typer.Option("--all", help="List every node, and the parameters.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the description as JSON.")] = False,
+    as_svg: Annotated[bool, typer.Option("--svg", help="Print a drawing as SVG. --all unfolds its blocks.")] = False,
 ) -> None:
     """Show a model's inputs, outputs, named nodes and parameter count, and a request to paste."""
     graph = gm.load(model, limits=local_settings().limits)
+    if as_svg:
+        typer.echo(Drawing(graph, range(sys.maxsize) if everything else None).svg(), nl=False)
+        return
     details = describe_graph(graph, nodes=as_json)
     if as_json:
         details["parameterCount"] = details.pop("parameter_count")
@@ -57,14 +64,15 @@ def example_commands(graph: gm.Graph, model: Path) -> list[str]:
     values: dict[str, Any] = {}
     lines, parts = [], []
     for index, variable in enumerate(graph.inputs):
-        key, shape = graph.key(variable), _example_shape(variable)
-        dtype = np.dtype(variable.dtype or "float32")
+        sequence = is_sequence(variable) and not _takes_plain_batches(graph, variable)
+        key, shape = graph.key(variable), _example_shape(variable, sequence)
+        dtype = variable.dtype
         if variable.sparse and variable.dynamic_axes:
-            values[key] = {"indices": [0], "lengths": [1]} if is_sequence(variable) else {"indices": [0]}
+            values[key] = {"indices": [0] * _STEPS, "lengths": [_STEPS]} if sequence else {"indices": [0]}
         elif math.prod(shape) <= _MOST_NUMBERS_IN_JSON:
-            values[key] = np.full(shape, "" if dtype.kind in "OU" else False if dtype.kind == "b" else 0).tolist()
+            values[key] = np.full(shape, False if dtype.kind == "b" else 0).tolist()
         else:
-            name = "U1" if dtype.kind in "OU" else dtype.name if dtype.kind != "V" else "float32"
+            name = dtype.name if dtype.kind != "V" else "float32"
             lines.append(f"python -c \"import numpy; numpy.save('input{index}.npy', numpy.zeros({shape}, '{name}'))\"")
             parts.append(f"-F {shlex.quote(f'inputs/{key}=@input{index}.npy')}")
     document = json.dumps({"inputs": values})
@@ -75,13 +83,20 @@ def example_commands(graph: gm.Graph, model: Path) -> list[str]:
     return [*lines, f"curl http://127.0.0.1:8000/v1/models/{served_name(model)}/evaluate {' '.join(parts)}"]
 
 
-def _example_shape(variable: gm.Variable) -> tuple[int, ...]:
+def _takes_plain_batches(graph: gm.Graph, variable: gm.Variable) -> bool:
+    try:
+        return gm.compile(graph, "numpy").accepts_plain_batch(variable)
+    except gm.UnsupportedError:
+        return False
+
+
+def _example_shape(variable: gm.Variable, sequence: bool) -> tuple[int, ...]:
     sample = variable.shape if variable.shape is not None else (1,)
     # A free size that is not the batch's is often an image's, which must survive several poolings.
     free = 64 if len(sample) > 2 else 1
     first = 0 if variable.dynamic_axes else 1
     sizes = [size if size is not None else 1 if axis < first else free for axis, size in enumerate(sample)]
-    return (1,) * len(variable.dynamic_axes) + tuple(sizes)
+    return (*[1] * bool(variable.dynamic_axes), *[_STEPS] * sequence, *sizes)
 
 
 def _print_table(console: Console, title: str, variables: list[schemas.Variable]) -> None:
@@ -94,7 +109,7 @@ def _print_table(console: Console, title: str, variables: list[schemas.Variable]
         sizes = ", ".join("?" if size is None else str(size) for size in variable.shape or ())
         cells = (
             variable.key if variable.name in ("", variable.key) else f"{variable.key} ({variable.name})",
-            f"{variable.dtype or '?'}{' sparse' * variable.sparse}",
+            f"{variable.dtype}{' sparse' * variable.sparse}",
             "?" if variable.shape is None else f"[{sizes}]",
             ", ".join(variable.dynamic_axes),
             variable.op or "",

@@ -53,7 +53,7 @@ def run(
     settings = local_settings(device=device, threads=threads)
     graph = gm.load(model, limits=settings.limits)
     try:
-        parsed = evaluation.parse(request.read_bytes() if request else b"", b"", settings.max_nesting, inline=False)
+        parsed = evaluation.parse(request.read_bytes() if request else b"", b"", settings.limits, inline=False)
     except Refusal as error:
         raise InputError(f"{request}: {error}") from None
     asked = evaluation.decode(parsed, graph, settings.options)

@@ -3,7 +3,6 @@
 Lines are written by a thread of their own, so a slow reader of the log costs lines and never stops the server.
 """
 
-import atexit
 import logging
 import os
 import threading
@@ -26,7 +25,6 @@ def start(level: str) -> None:
     if _writer is None:
         _writer = threading.Thread(target=_write_for_ever, name="graphmill-log", daemon=True)
         _writer.start()
-        atexit.register(finish)
     logging.basicConfig(handlers=[_Handler()], level=logging.WARNING, force=True)
     logging.getLogger("graphmill").setLevel(level.upper())
     logging.captureWarnings(True)
@@ -39,10 +37,9 @@ def write(line: dict[str, Any]) -> None:
 
 def finish() -> None:
     """Write the lines that are left, unless nobody takes them."""
-    with suppress(RuntimeError):  # No thread can start once the interpreter is shutting down.
-        last = threading.Thread(target=_flush, daemon=True)
-        last.start()
-        last.join(1)
+    last = threading.Thread(target=_flush, daemon=True)
+    last.start()
+    last.join(1)
 
 
 class _Handler(logging.Handler):

@@ -17,7 +17,8 @@ from graphmill.problems import Refusal
 from graphmill.service import Service
 from graphmill.settings import Settings
 from graphmill.store import StoreError, UnknownModelError
-from graphmill.web import openapi, routes_data, routes_v1, routes_v2
+from graphmill.telemetry import logs
+from graphmill.web import openapi, routes_console, routes_data, routes_v1, routes_v2
 from graphmill.web.access import Access
 from graphmill.web.exchange import Exchange
 from graphmill.web.gateway import Gateway, failure
@@ -27,7 +28,7 @@ from graphmill_engine.errors import InputError
 if TYPE_CHECKING:
     from graphmill.telemetry.traces import Traces
 
-ROUTERS = [routes_v1.router, routes_data.router, routes_v2.router]
+ROUTERS = [routes_v1.router, routes_data.router, routes_v2.router, routes_console.router]
 
 
 def create_app(settings: Settings, scratch: Path) -> ASGIApp:
@@ -42,6 +43,7 @@ def create_app(settings: Settings, scratch: Path) -> ASGIApp:
             yield
         if traces:
             await asyncio.to_thread(traces.close)
+        logs.finish()
 
     app: ASGIApp = Gateway(service, access, create_api(lifespan), traces)
     if settings.allowed_origins:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from urllib.parse import parse_qs
 
 import graphmill_engine as gm
-from graphmill.problems import Refusal
+from graphmill.problems import Refusal, past_limit
 from graphmill.registry import ServedModel
 from graphmill.settings import spelled
 from graphmill.store import UnknownModelError
@@ -22,6 +22,7 @@ _JSON_LENGTH = b"inference-header-content-length"
 _LARGE_TEXT = 1 << 18
 _LARGE_RESULT = 1 << 15
 _LARGE_BINARY = 1 << 22
+_TEXT_BYTES = 12
 
 
 async def evaluate_graph(exchange: Exchange) -> Reply:
@@ -56,9 +57,7 @@ async def infer(exchange: Exchange, name: str, version: str | None = None) -> Re
     shift = -json_length % 16 if json_length else 0
     body = memoryview(await exchange.body(bytes(shift)))[shift:]
     large = len(body) > _LARGE_BINARY or (len(body) if json_length is None else json_length) > _LARGE_TEXT
-    asked = await compute(
-        large, inference.decode, body, json_length, model.graph, settings.options, settings.max_nesting
-    )
+    asked = await compute(large, inference.decode, body, json_length, model.graph, settings.options, settings.limits)
     request = asked.request
     request.cancellation = service.cancellation(exchange.started, asked.timeout)
     if asked.sequence_id is None:
@@ -69,8 +68,9 @@ async def infer(exchange: Exchange, name: str, version: str | None = None) -> Re
         )
     _note(exchange, request, outcome)
     all_binary = all(item.binary and not item.classes for item in asked.wanted) if asked.wanted else asked.binary
-    large = not all_binary and evaluation.size(outcome.result) > _LARGE_RESULT
-    pieces = await compute(large, inference.encode, asked, outcome.result, model)
+    size = 0 if all_binary else evaluation.size(outcome.result)
+    _check_text_size(exchange, size)
+    pieces = await compute(size > _LARGE_RESULT, inference.encode, asked, outcome.result, model)
     binary = [(b"content-type", b"application/octet-stream"), (_JSON_LENGTH, b"%d" % len(pieces[0]))]
     return await exchange.compressed(Reply(pieces, binary if len(pieces) > 1 else [_JSON]))
 
@@ -112,8 +112,7 @@ async def _parse(exchange: Exchange, inline: bool) -> tuple[evaluation.Parsed, b
     body = await exchange.body()
     content_type = exchange.headers.get(b"content-type", b"")
     large = len(body) > _LARGE_TEXT
-    nesting = exchange.service.settings.max_nesting
-    return await compute(large, evaluation.parse, body, content_type, nesting, inline), large
+    return await compute(large, evaluation.parse, body, content_type, exchange.service.settings.limits, inline), large
 
 
 async def _evaluate(exchange: Exchange, model: Model, parsed: evaluation.Parsed, large: bool) -> Reply:
@@ -128,6 +127,7 @@ async def _evaluate(exchange: Exchange, model: Model, parsed: evaluation.Parsed,
         archive = await compute(size > 8 * _LARGE_RESULT, evaluation.encode_npz, outcome.result)
         reply = Reply([archive], [(b"content-type", b"application/x-npz")])
     else:
+        _check_text_size(exchange, size)
         reply = Reply([await compute(size > _LARGE_RESULT, evaluation.encode_json, outcome.result)], [_JSON])
     reply.headers.append((b"graphmill-device", outcome.device.encode()))
     return await exchange.compressed(reply)
@@ -137,6 +137,12 @@ def _note(exchange: Exchange, request: gm.Request, outcome: Outcome) -> None:
     exchange.outcome = outcome
     exchange.samples = count_samples(request.inputs)
     exchange.evaluated = time.monotonic()
+
+
+def _check_text_size(exchange: Exchange, numbers: int) -> None:
+    if numbers * _TEXT_BYTES > (most := exchange.service.settings.max_request_memory):
+        detail = f"{numbers:,} numbers as JSON would take more than the limit of {most:,} bytes. Ask for binary."
+        raise past_limit("max_request_memory", detail)
 
 
 def _prefers_npz(accept: bytes) -> bool:

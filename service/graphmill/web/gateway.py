@@ -72,6 +72,8 @@ class Gateway:
             await send(message)
 
         inner = {**scope, "graphmill.exchange": exchange}
+        if scope["method"] == "HEAD":  # Some health checks use it. uvicorn leaves the body out.
+            inner["method"] = "GET"
         try:
             await self._api(inner, receive, send_with_id)
         finally:

@@ -176,8 +176,8 @@ async def unload_model(name: Name, service: ServiceDependency) -> None:
 
 async def _read(request: Request, schema: type[schemas.Document]) -> schemas.Document:
     exchange = Exchange.of(request)
-    body = await exchange.body()
-    value = await compute(len(body) > 1 << 18, json_text.loads, body or b"{}", exchange.service.settings.max_nesting)
+    body, limits = await exchange.body(), exchange.service.settings.limits
+    value = await compute(len(body) > 1 << 18, json_text.loads, body or b"{}", limits.nesting, limits.memory)
     return schemas.checked(schema, value)
 
 
@@ -190,7 +190,7 @@ async def _metadata(service: Service, model: ServedModel) -> documents.ModelMeta
     sequences = [] if model.warnings else await asyncio.to_thread(needing_lengths)
 
     def described(key: str, variable: gm.Variable, lengths: bool) -> Iterable[documents.TensorMetadata]:
-        datatype = inference.datatype_of(variable.dtype or "float32")
+        datatype = inference.datatype_of(variable.dtype)
         yield documents.TensorMetadata(name=key, datatype=datatype, shape=inference.full_shape(variable))
         if lengths:
             yield documents.TensorMetadata(name=key + inference.LENGTHS, datatype="INT64", shape=[-1])
@@ -214,7 +214,7 @@ def _config(metadata: documents.ModelMetadata) -> documents.ModelConfig:
     batched = all(tensor.shape[:1] == [-1] and not tensor.name.endswith(inference.LENGTHS) for tensor in tensors)
 
     def configured(tensor: documents.TensorMetadata) -> documents.TensorConfig:
-        data_type = "TYPE_" + tensor.datatype.replace("BYTES", "STRING")
+        data_type = "TYPE_" + tensor.datatype
         return documents.TensorConfig(name=tensor.name, data_type=data_type, dims=tensor.shape[batched:])
 
     return documents.ModelConfig(

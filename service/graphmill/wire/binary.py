@@ -13,7 +13,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from graphmill.problems import Refusal
-from graphmill.wire.tensors import Array, check_shape, widened
+from graphmill.wire.tensors import Array, checked_shape, widened
 from graphmill_engine.errors import InputError
 
 _MOST_PARTS = 10_000
@@ -82,15 +82,13 @@ def read_npy(content: bytes | memoryview, what: str) -> Array:
         shape, fortran, dtype = _npy_header(bytes(content[: min(end, 4096)]))
     except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError):
         raise InputError(f"{what} is an .npy file with a damaged header.") from None
-    if dtype.kind not in "biufcU" or not dtype.itemsize:
-        raise InputError(f"{what} must hold numbers or text, but its dtype is {dtype}. Pickled objects are never read.")
-    check_shape(list(shape), what)
+    if dtype.kind not in "biufc":
+        raise InputError(f"{what} must hold numbers, but its dtype is {dtype}. Pickled objects are never read.")
+    checked_shape(list(shape), what)
     needed, found = math.prod(shape) * dtype.itemsize, len(content) - end
     if needed != found:
         raise InputError(f"{what} is {dtype.name} {list(shape)}, which needs {needed:,} bytes, but has {found:,}.")
     array = np.frombuffer(content[end:], dtype).reshape(shape, order="F" if fortran else "C")
-    if dtype.kind == "U":
-        return _text(array, what)
     return usable(array)
 
 
@@ -115,11 +113,3 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     read = np.lib.format.read_array_header_1_0 if header[6] == 1 else np.lib.format.read_array_header_2_0
     with warnings.catch_warnings(action="ignore"):  # numpy warns of files that Python 2 wrote.
         return read(file)
-
-
-def _text(array: Array, what: str) -> Array:
-    array = usable(array)
-    points = array.ravel().view(np.uint32)
-    if ((points > 0x10FFFF) | ((points >= 0xD800) & (points < 0xE000))).any():
-        raise InputError(f"{what} holds text that is not valid Unicode.")
-    return array.astype(object)

@@ -25,7 +25,7 @@ class Parsed:
     arrays: dict[str, tensors.Array]
 
 
-def parse(body: bytes, content_type: bytes, nesting: int, inline: bool) -> Parsed:
+def parse(body: bytes, content_type: bytes, limits: gm.Limits, inline: bool) -> Parsed:
     """Whatever is not multipart is JSON: `curl -d` calls its body a form, and many clients call it nothing."""
     graph, arrays = None, {}
     if content_type[:10].lower() == b"multipart/":
@@ -37,7 +37,7 @@ def parse(body: bytes, content_type: bytes, nesting: int, inline: bool) -> Parse
                 hint = suggestion(name, ["request", "graph", f"inputs/{name.rpartition('/')[2]}"])
                 raise InputError(f"The request has the unknown part {name[:80]!r}. Parts are {_PARTS}.{hint}")
             arrays[name] = binary.read_npy(content, f"The part {name[:80]!r}")
-    value = json_text.loads(body, nesting) if body else {}
+    value = json_text.loads(body, limits.nesting, limits.memory) if body else {}
     if not inline:
         if graph is not None:
             raise InputError("A stored model takes no 'graph'. Send a graph to /v1/evaluate.")

@@ -14,7 +14,7 @@ from graphmill.wire.inference_schemas import InferenceInput, InferenceRequest
 from graphmill.wire.tensors import Array
 from graphmill_engine.errors import InputError, UnsupportedError, listing
 
-_SPECIAL = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16", "string": "BYTES"}
+_SPECIAL = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 DTYPES = {_SPECIAL.get(name, name.upper()): dtype for name, dtype in tensors.DTYPES.items()}
 _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 _OPTIONS = frozenset(field.alias for field in schemas.Options.model_fields.values())
@@ -53,7 +53,7 @@ def datatype_of(dtype: Any) -> str:
         return datatype
     if np.dtype(dtype).kind == "c":
         raise UnsupportedError("The Open Inference Protocol has no complex numbers.")
-    return "BYTES" if np.dtype(dtype).kind in "US" else _DATATYPES[tensors.widened(np.zeros(0, dtype)).dtype]
+    return _DATATYPES[tensors.widened(np.zeros(0, dtype)).dtype]
 
 
 def full_shape(variable: gm.Variable) -> list[int]:
@@ -69,7 +69,7 @@ def json_length(header: bytes | None) -> int | None:
     return None if header is None else int(header)
 
 
-def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Options, nesting: int) -> Inference:
+def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Options, limits: gm.Limits) -> Inference:
     """`split` is the length of the JSON, if binary tensors follow it."""
     if split == 0:
         return Inference(gm.Request(_raw_input(body, graph), options=defaults))
@@ -77,7 +77,7 @@ def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Op
         split = len(body)
     elif split > len(body):
         raise InputError(f"{_LENGTH_HEADER} is {split:,}, but the body has only {len(body):,} bytes.")
-    document = schemas.checked(InferenceRequest, json_text.loads(bytes(body[:split]), nesting))
+    document = schemas.checked(InferenceRequest, json_text.loads(bytes(body[:split]), limits.nesting, limits.memory))
     inputs: dict[str, Any] = {}
     rest = body[split:]
     for item in document.inputs:
@@ -113,13 +113,13 @@ def encode(inference: Inference, result: gm.Result, model: ServedModel) -> list[
     listed = {item.name for item in wanted}
 
     def add(name: str, array: Array, as_binary: bool) -> None:
-        datatype = datatype_of(array.dtype)
+        datatype = "BYTES" if array.dtype.kind == "O" else datatype_of(array.dtype)
         output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
         if as_binary:
             pieces.append(_bytes_of(array, datatype))
             output["parameters"] = {"binary_data_size": len(pieces[-1])}
         else:
-            output["data"] = tensors.json_data(array)
+            output["data"] = array.ravel().tolist() if datatype == "BYTES" else tensors.json_data(array)
         outputs.append(output)
 
     for item in {item.name: item for item in wanted}.values():
@@ -144,7 +144,7 @@ def _input(item: InferenceInput, rest: memoryview) -> tuple[Array, memoryview]:
     what = f"Input {item.name[:80]!r}"
     dtype = DTYPES.get(item.datatype)
     if dtype is None:
-        raise InputError(f"{what} has the unknown datatype {item.datatype[:40]!r}. Known: {listing(DTYPES, 20)}.")
+        raise InputError(f"{what} has the datatype {item.datatype[:40]!r}, but needs one of {listing(DTYPES, 20)}.")
     size = _parameter(item.parameters, "binary_data_size", int, None) if item.parameters else None
     if size is None:
         if item.data is None:
@@ -153,12 +153,10 @@ def _input(item: InferenceInput, rest: memoryview) -> tuple[Array, memoryview]:
         return tensors.shaped(tensors.typed_array(data, dtype, what), item.shape, what), rest
     if size > len(rest):
         raise InputError(f"{what} has a binary_data_size of {size:,}, but only {len(rest):,} bytes are left for it.")
-    tensors.check_shape(item.shape, what)
-    if item.datatype == "BYTES":
-        return tensors.shaped(_read_strings(rest[:size], what), item.shape, what), rest[size:]
-    if size != (needed := math.prod(item.shape) * dtype.itemsize):
-        raise InputError(f"{what} is {item.datatype} {item.shape}, which needs {needed:,} bytes, but has {size:,}.")
-    return binary.usable(np.frombuffer(rest[:size], dtype).reshape(item.shape)), rest[size:]
+    shape = tensors.checked_shape(item.shape, what)
+    if size != (needed := math.prod(shape) * dtype.itemsize):
+        raise InputError(f"{what} is {item.datatype} {shape}, which needs {needed:,} bytes, but has {size:,}.")
+    return binary.usable(np.frombuffer(rest[:size], dtype).reshape(shape)), rest[size:]
 
 
 def _nulls_as_nan(data: list[Any]) -> list[Any]:
@@ -208,7 +206,7 @@ def _join_companions(inputs: dict[str, Any], graph: gm.Graph) -> None:
 
 
 def _parameter(parameters: dict[str, Any], name: str, kind: type, default: Any) -> Any:
-    value = parameters.get(name)
+    value = schemas.whole(parameters.get(name))
     if value is None:
         return default
     if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 1 << 64):
@@ -261,7 +259,7 @@ def _lengths(name: str, array: Array, lengths: list[int] | None, graph: gm.Graph
 
 def _classes(wanted: Wanted, array: Array, graph: gm.Graph) -> Array:
     """The largest entries of each sample, as "value:index"."""
-    if array.dtype.kind in "OUSc":
+    if array.dtype.kind == "c":
         raise InputError(f"Classification needs real numbers, but {wanted.name!r} has none.")
     variable = graph.find(wanted.source)
     batched = bool(variable.dynamic_axes) or (array.ndim > 1 and full_shape(variable)[0] == -1)
@@ -275,22 +273,7 @@ def _classes(wanted: Wanted, array: Array, graph: gm.Graph) -> Array:
     return cells.reshape(order.shape) if batched else cells
 
 
-def _read_strings(content: memoryview, what: str) -> Array:
-    strings, position = [], 0
-    while position < len(content):
-        start = position + 4
-        position = start + int.from_bytes(content[position:start], "little")
-        if position > len(content):
-            raise InputError(f"{what} has a BYTES element that runs past its binary_data_size.")
-        try:
-            strings.append(str(content[start:position], "utf-8"))
-        except UnicodeDecodeError:
-            raise InputError(f"{what} has a BYTES element that is not UTF-8 text.") from None
-    return np.array(strings, object)
-
-
 def _bytes_of(array: Array, datatype: str) -> bytes | memoryview:
-    if datatype != "BYTES":
-        return array.astype(DTYPES[datatype], copy=False).ravel().view(np.uint8).data
-    cells = [cell if isinstance(cell, bytes) else str(cell).encode() for cell in array.ravel().tolist()]
-    return b"".join([len(cell).to_bytes(4, "little") + cell for cell in cells])
+    if datatype == "BYTES":
+        return b"".join([len(cell).to_bytes(4, "little") + cell.encode() for cell in array.ravel()])
+    return array.astype(DTYPES[datatype], copy=False).ravel().view(np.uint8).data

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from graphmill.problems import Refusal, past_limit
 
+# About what an item and a list take once they are parsed, however short their text is.
+_ITEM_BYTES, _CONTAINER_BYTES = 32, 100
 _CONTAINERS = (simdjson.Array, simdjson.Object)
 
 
@@ -19,11 +21,13 @@ def dumps(value: Any) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def loads(text: bytes, nesting: int) -> Any:
+def loads(text: bytes, nesting: int, memory: int | None = None) -> Any:
     """Parse JSON in any Unicode encoding, and accept a bare NaN or Infinity.
 
     The rectangular lists of numbers that make up the values under "inputs" may come as arrays.
     """
+    if memory is not None and len(text) * _CONTAINER_BYTES > memory:
+        _check_memory(text, memory)
     try:
         document: Any = simdjson.Parser().parse(text)
     except (ValueError, RuntimeError):
@@ -98,6 +102,13 @@ class _Reader:
             self.arrays += arrays
             return flat.reshape(shape) if len(shape) > 1 else flat
         return None
+
+
+def _check_memory(text: bytes, memory: int) -> None:
+    needed = _ITEM_BYTES * text.count(b",") + _CONTAINER_BYTES * (text.count(b"[") + text.count(b"{"))
+    if needed > memory:
+        detail = f"Parsing the JSON would take {needed:,} bytes, but the limit is {memory:,}. Binary values take less."
+        raise past_limit("max_request_memory", detail)
 
 
 def _keys(node: Any) -> list[str]:

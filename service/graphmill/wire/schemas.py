@@ -4,12 +4,18 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
 from graphmill_engine.errors import InputError, listing, suggestion
 
 REDUCTIONS = ["Sum", "LogSum", "Mean", "Max", "Min", "Prod", "All", "Any", "Argmax", "Argmin"]
+
+
+def whole(value: Any) -> Any:
+    """JSON has one kind of number, and some languages write the integer 2 as 2.0."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
 
 # Tensors are checked by `wire.tensors`, far faster than item by item, so here they are only described.
 Element = Annotated[
@@ -17,7 +23,8 @@ Element = Annotated[
     WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "string"}, {"type": "boolean"}]}),
 ]
 Size = Annotated[int, Field(ge=0, json_schema_extra={"format": "int64"})]
-Offset = Annotated[int, Field(ge=0, lt=1 << 63, json_schema_extra={"format": "int64"})]
+Offset = Annotated[int, Field(ge=0, lt=1 << 63, json_schema_extra={"format": "int64"}), BeforeValidator(whole)]
+Axis = Annotated[int | str, BeforeValidator(whole)]
 _DATA = 'Flat, in row-major order. Non-finite numbers are the strings "NaN", "Infinity" and "-Infinity".'
 _LENGTHS = "Only for sequences, which are concatenated on axis 0: the steps in each."
 
@@ -69,7 +76,7 @@ class Reduction(Asked):
     name: str = Field(description="The result's key in the reply.")
     of: str
     op: str = Field(json_schema_extra={"enum": [*REDUCTIONS]})
-    axis: int | str | list[int | str] | None = Field(
+    axis: Axis | list[Axis] | None = Field(
         None, description="One or several of: an axis of the sample, batch, sequence, static, and all (the default)."
     )
     keep_dimensions: bool = False
@@ -146,11 +153,11 @@ class Variable(Told):
     key: str = Field(description="What to call it in a request: its name if that is unambiguous, or else its uid.")
     name: str
     uid: str
-    dtype: str | None
+    dtype: str
     shape: list[int | None] | None = Field(description="Of one sample. null is a free size, or an unknown rank.")
     dynamic_axes: list[str]
     sparse: bool
-    op: str | None = Field(None, description="The op that makes it.")
+    op: str | None = Field(None, description="The op that makes it, or the kind of CNTK block.")
 
 
 class ModelVersion(Told):
@@ -259,7 +266,8 @@ def checked(schema: type[Document], value: Any) -> Document:
 def explained(errors: Iterable[Mapping[str, Any]], schema: type[BaseModel] | None = None) -> str:
     """pydantic's findings as a message. An unknown key comes first, since it is often why another is missing."""
     error = min(errors, key=lambda error: error["type"] != "extra_forbidden")
-    steps = [step for step in error["loc"] if step not in ("int", "str", "bool", "float", "list[union[int,str]]")]
+    # For a choice of types, pydantic adds the names of those that it tried.
+    steps = [step for step in error["loc"] if step not in ("int", "str") and not str(step).endswith("]")]
     if error["type"] == "extra_forbidden" and schema:
         *parents, key = error["loc"]
         known = [

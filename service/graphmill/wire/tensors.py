@@ -13,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import graphmill_engine as gm
+from graphmill.wire.schemas import whole
 from graphmill_engine.errors import InputError, UnsupportedError, listing, suggestion
 
 Array = NDArray[Any]
 
 _NATIVE = ("bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in (*_NATIVE, "float16")}
-DTYPES |= {"bfloat16": np.dtype(ml_dtypes.bfloat16), "string": np.dtype(object)}
+DTYPES |= {"bfloat16": np.dtype(ml_dtypes.bfloat16)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _WRITTEN_AS_IS = {DTYPES[name] for name in _NATIVE}
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -31,7 +32,7 @@ class _RaggedError(InputError):
 
 
 def dtype_name(dtype: Any) -> str:
-    return _NAMES.get(dtype) or ("string" if np.dtype(dtype).kind in "US" else np.dtype(dtype).name)
+    return _NAMES.get(dtype) or np.dtype(dtype).name
 
 
 def is_sequence(variable: gm.Variable) -> bool:
@@ -40,7 +41,7 @@ def is_sequence(variable: gm.Variable) -> bool:
 
 def decode_value(value: Any, variable: gm.Variable | None, what: str) -> Any:
     """A value in any of its JSON forms, as the engine takes it. The variable supplies what the JSON leaves out."""
-    dtype = np.dtype(variable.dtype) if variable and variable.dtype is not None else DTYPES["float64"]
+    dtype = np.dtype(variable.dtype) if variable else DTYPES["float64"]
     if isinstance(value, dict):
         return _decode_object(value, variable, dtype, what)
     if not (variable and is_sequence(variable)):
@@ -62,11 +63,6 @@ def decode_value(value: Any, variable: gm.Variable | None, what: str) -> Any:
 
 def typed_array(data: Any, dtype: np.dtype[Any], what: str) -> Array:
     """Nested lists or an array as `dtype`. Nothing changes on the way, except that floats are rounded."""
-    if dtype.kind in "OU":
-        cells = _cells(data, what)
-        if wrong := [cell for cell in cells.ravel() if type(cell) is not str]:
-            raise InputError(f"{what} takes strings, but has {_shown(wrong[0])}.")
-        return cells
     numbers = data if isinstance(data, np.ndarray) else _numbers(data, dtype, what)
     if numbers.dtype == dtype:
         return numbers
@@ -86,7 +82,7 @@ def typed_array(data: Any, dtype: np.dtype[Any], what: str) -> Array:
 
 def shaped(array: Array, shape: Any, what: str) -> Array:
     """Give flat data its declared shape. Nested data must have that shape already."""
-    check_shape(shape, what)
+    shape = checked_shape(shape, what)
     if array.size != math.prod(shape):
         raise InputError(f"{what} has the shape {shape}, which needs {math.prod(shape)} values, but has {array.size}.")
     if array.ndim > 1 and array.size and list(array.shape) != shape:
@@ -94,12 +90,14 @@ def shaped(array: Array, shape: Any, what: str) -> Array:
     return array.reshape(shape)
 
 
-def check_shape(shape: Any, what: str) -> None:
-    if type(shape) is not list or not all(type(size) is int and size >= 0 for size in shape):
+def checked_shape(shape: Any, what: str) -> list[int]:
+    sizes: list[Any] = [whole(size) for size in shape] if type(shape) is list else [None]
+    if not all(type(size) is int and size >= 0 for size in sizes):
         raise InputError(f"{what} needs a list of sizes, none negative, as its shape, but has {_shown(shape)}.")
     # A zero would hide the other sizes from a comparison with the data.
-    if len(shape) > 64 or (0 in shape and math.prod(size or 1 for size in shape) >= 1 << 56):
+    if len(sizes) > 64 or (0 in sizes and math.prod(size or 1 for size in sizes) >= 1 << 56):
         raise InputError(f"{what} has the shape {_shown(shape)}, which is too large for any array.")
+    return sizes
 
 
 def with_lengths(value: Any, lengths: Any, what: str) -> gm.Sequences:
@@ -110,8 +108,7 @@ def with_lengths(value: Any, lengths: Any, what: str) -> gm.Sequences:
     steps = len(value) if value.shape else 0
     if counts.size and counts.min() < 0:
         raise InputError(f"{what} has the negative length {counts.min()}.")
-    if not value.shape or (total := sum(counts.tolist())) != steps:
-        total = sum(counts.tolist())
+    if (total := sum(counts.tolist())) != steps or not value.shape:
         raise InputError(f"{what} has {steps} steps on axis 0, but its lengths add up to {total}.")
     return gm.Sequences(value, counts)
 
@@ -149,15 +146,10 @@ def packed(value: Any) -> tuple[Array, list[int] | None]:
     if isinstance(value, np.ndarray):
         return value, None
     if not isinstance(value, list):
-        if value is None:
-            raise UnsupportedError("An output is an optional value that is absent, which a reply cannot hold.")
         return np.asarray(value), None
     if not value:
         return np.zeros(0, np.float32), []
-    try:
-        return np.concatenate(value) if len(value) > 1 else np.asarray(value[0]), [len(item) for item in value]
-    except (ValueError, TypeError):
-        raise UnsupportedError("An output is a list of tensors that cannot be joined on axis 0 for a reply.") from None
+    return np.concatenate(value) if len(value) > 1 else np.asarray(value[0]), [len(item) for item in value]
 
 
 def encode_value(value: Any) -> dict[str, Any]:
@@ -173,8 +165,6 @@ def json_data(array: Array) -> Any:
     """The values in row-major order, ready for `json_text.dumps`."""
     flat = array.ravel()
     if flat.dtype not in _WRITTEN_AS_IS:
-        if flat.dtype.kind in "OUS":
-            return [cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in flat.tolist()]
         if flat.dtype.kind == "c":
             raise UnsupportedError("JSON has no complex numbers. Ask for a binary reply.")
         flat = widened(flat)
@@ -189,8 +179,6 @@ def json_data(array: Array) -> Any:
 
 def widened(array: Array) -> Array:
     """The same values in a dtype of numpy's own, which every client can read."""
-    if array.dtype.kind == "O":
-        return array.astype(str)
     if array.dtype.type.__module__ == "numpy":
         return array
     return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
