@@ -126,7 +126,8 @@ class Slot:
         batch = self._packing.batch
         if isinstance(batch, Node) and bound.setdefault(batch, len(lengths)) != len(lengths):
             raise InputError(f"Expected a batch of {bound[batch]}, as in the other inputs, but got {len(lengths)}.")
-        if (known := bound.setdefault(self._packing.lengths, lengths)) is not lengths and (known != lengths).any():
+        known: Array = bound.setdefault(self._packing.lengths, lengths)
+        if known is not lengths and not np.array_equal(known, lengths):
             index = int(np.argmax(known != lengths))
             raise InputError(
                 f"It shares its sequence axis with another input, whose sequence {index} has {known[index]} steps; "
@@ -135,7 +136,7 @@ class Slot:
         self._bind_rows(data, bound)
         return form
 
-    def _pack(self, value: Any) -> tuple[Array, Array | None]:
+    def _pack(self, value: Any) -> tuple[Array, Array]:
         """All steps as rows, and the sequences' lengths; None for those if it is a plain batch."""
         rank = self._node.rank
         if isinstance(value, Sequences):

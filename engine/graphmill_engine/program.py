@@ -116,11 +116,18 @@ class Program:
 
     def _prepare(self, request: Request) -> _Prepared:
         wanted = request.gradients
-        gradient = (wanted.of, _strings(wanted.wrt), wanted.weights is not None) if wanted else (None, (), False)
-        asked = (tuple(request.inputs), _strings(request.outputs), tuple(request.reductions), *gradient)
-        streaming = request.state is not None and "recurrent" in request.state
-        if (prepared := self._prepared.get(key := (asked, request.options, streaming))) is None:
-            prepared = _Prepared(Query(self.graph, Question(*asked, request.options or self.options, streaming)))
+        # A plain tuple with the fields of a Question, since this runs for every request.
+        key: Any = (
+            tuple(request.inputs),
+            None if request.outputs is None else _strings(request.outputs),
+            tuple(request.reductions),
+            *((wanted.of, _strings(wanted.wrt), wanted.weights is not None) if wanted else (None, (), False)),
+            request.options,
+            request.state is not None and "recurrent" in request.state,
+        )
+        if (prepared := self._prepared.get(key)) is None:
+            question = Question._make(key)._replace(options=request.options or self.options)
+            prepared = _Prepared(Query(self.graph, question))
             _remember(self._prepared, key, prepared)
         return prepared
 

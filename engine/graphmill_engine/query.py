@@ -42,7 +42,7 @@ class _Answer(NamedTuple):
 
     section: str
     key: str
-    index: int
+    position: int
     lengths: int | None
 
 

@@ -54,11 +54,12 @@ def as_array(value: Any, dtype: DType) -> Array:
 
 
 def _describe_range(dtype: DType) -> str:
+    ranges: Any = ml_dtypes
     if is_float(dtype):
-        return f"{dtype}, whose largest is {float(ml_dtypes.finfo(dtype).max):.4g}"
+        return f"{dtype}, whose largest is {float(ranges.finfo(dtype).max):.4g}"
     if dtype.kind == "b":
         return "bool, which holds 0 and 1"
-    return f"{dtype}, which holds whole numbers from {ml_dtypes.iinfo(dtype).min} to {ml_dtypes.iinfo(dtype).max}"
+    return f"{dtype}, which holds whole numbers from {ranges.iinfo(dtype).min} to {ranges.iinfo(dtype).max}"
 
 
 def _parse_elements(elements: Array, dtype: DType) -> Array:
@@ -76,7 +77,7 @@ def _parse_elements(elements: Array, dtype: DType) -> Array:
 
 
 def _describe_raggedness(value: Any) -> str:
-    level = [((), value)]
+    level: list[tuple[tuple[int, ...], Any]] = [((), value)]
     for _ in range(64):
         lengths = [len(item) if depth_of(item) else None for _, item in level]
         for (path, _), length in zip(level, lengths, strict=True):
@@ -86,5 +87,5 @@ def _describe_raggedness(value: Any) -> str:
                 return f"The nesting is ragged: {places[0]} has {first}, but {places[1]} has {other}."
         if not lengths or lengths[0] is None:
             break
-        level = [((*path, index), part) for path, item in level for index, part in enumerate(item)]  # type: ignore[misc]
+        level = [((*path, index), part) for path, item in level for index, part in enumerate(item)]
     return "The nesting is ragged, or too deep."

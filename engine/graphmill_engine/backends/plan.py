@@ -151,7 +151,7 @@ class Plan:
 
     def run(self, arguments: Sequence[Array], run: Run) -> list[Array]:
         """The outputs, as arrays that belong to the caller."""
-        values = [*arguments, *self._blank]
+        values: list[Array] = [*arguments, *self._blank]
         key = tuple([int(values[slot]) for slot in self._scalar_slots])
         if (known := self._by_sizes.get(key)) is None:
             known = self._work_out_sizes(key, values, run)

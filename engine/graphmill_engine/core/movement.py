@@ -310,7 +310,7 @@ def _fold(
     return result
 
 
-fold = Op(
+fold: Op = Op(
     "fold",
     _infer_fold,
     _fold,

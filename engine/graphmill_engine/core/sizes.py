@@ -137,6 +137,16 @@ def product(sizes: Iterable[Size]) -> Size:
     return as_size(result)
 
 
+def known_count(shape: Iterable[Size]) -> int | None:
+    """The number of elements, if no size waits for run time."""
+    count = 1
+    for size in shape:
+        if not isinstance(size, int):
+            return None
+        count *= size
+    return count
+
+
 def total(sizes: Iterable[Size]) -> Size:
     result: Size = 0
     for size in sizes:

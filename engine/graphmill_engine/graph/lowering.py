@@ -72,7 +72,7 @@ class Lowering:
                     self._lower_cycle(component)
                     continue
                 (function,) = component
-                operands = [operand and self.tensor(operand) for operand in function.operands]
+                operands = [self.tensor(operand) if operand else None for operand in function.operands]
                 for output, tensor in zip(function.outputs, self.apply(function, operands), strict=False):
                     self.bind(output, self.probe(output, tensor))
             except UnavailableError as error:
@@ -104,6 +104,8 @@ class Lowering:
         except (ModelError, InputError) as error:
             kind = type(error) if isinstance(error, ModelError) else ModelError
             raise kind(f"Node {function.label!r} ({function.op}): {error}") from None
+        except OverflowError:
+            raise ModelError(f"Node {function.label!r} ({function.op}): A size or a number overflows.") from None
 
     def bind(self, variable: Variable, tensor: Tensor) -> None:
         self._tensors[variable] = tensor

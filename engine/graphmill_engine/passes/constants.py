@@ -9,6 +9,7 @@ import numpy as np
 
 from graphmill_engine.core.calls import Body
 from graphmill_engine.core.node import SEVERAL, Array, Node, constant
+from graphmill_engine.core.sizes import known_count
 from graphmill_engine.core.walk import apply, in_order, substitute, users_of
 
 ALIGNMENT = 64
@@ -32,8 +33,7 @@ def _foldable(order: Sequence[Node]) -> set[Node]:
             continue
         if any(isinstance(value, Body) for value in node.attributes.values()):
             continue
-        if all(isinstance(size, int) for size in node.shape):
-            count: int = math.prod(node.shape)  # type: ignore[arg-type]
+        if (count := known_count(node.shape)) is not None:
             sources = count if node.is_constant else min(sum(budget[need] for need in node.needs), 1 << 28)
             if node.is_constant or count <= max(_FREE_ELEMENTS, _MOST_GROWTH * sources):
                 budget[node] = sources

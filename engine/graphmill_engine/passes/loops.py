@@ -6,7 +6,7 @@ steps, which makes a state just an earlier block of its own update.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,10 @@ from graphmill_engine.core.node import (
     placeholder,
 )
 from graphmill_engine.core.sequences import SCAN, Recurrence, check_lengths
-from graphmill_engine.core.walk import in_order, rebuild, substitute
+from graphmill_engine.core.walk import in_order, rebuild, substitute, users_of
 from graphmill_engine.errors import UnsupportedError
+
+_FARTHEST_MOVE = 6
 
 
 def _schedule(lengths: Array, rows: int, reverse: bool) -> tuple[Array, ...]:
@@ -87,8 +89,8 @@ The body takes a step's number of rows (at most `widest`), the states, then the 
 class _Closer:
     """Builds the loop for one recurrence."""
 
-    def __init__(self, recurrence: Recurrence) -> None:
-        self.recurrence = recurrence
+    def __init__(self, recurrence: Recurrence, users: Mapping[Node, Sequence[Node]]) -> None:
+        self.recurrence, self.users = recurrence, users
         self.rows, self.live = recurrence.packing.rows, sizes.symbol()
         schedule = host_call(_schedule, recurrence.packing.lengths, rows=self.rows, reverse=recurrence.reverse)
         self.starts = result(schedule, 0, INT64, (self.rows + 1,))
@@ -111,8 +113,18 @@ class _Closer:
 
         return map_nodes(attribute, convert)
 
-    def by_time(self, node: Node) -> Node:
-        return node if self.repeats_over_rows(node) else gather(node, self.order)
+    def by_time(self, node: Node, depth: int = 0) -> Node:
+        """The node's rows in order of time. An input projection is wider than its input, so that is what moves."""
+        if self.repeats_over_rows(node):
+            return node
+        moving = [x for x in node.inputs if any(map(self.counts_rows, x.shape))]
+        private = all(map(self.recurrence.holds, self.users[node])) if depth == 0 else len(self.users[node]) == 1
+        by_rows = node.op.elementwise or node.op.name in ("matmul", "contract", "reshape")
+        aligned = all(x.shape[0] is self.rows and not any(map(self.counts_rows, x.shape[1:])) for x in moving)
+        if depth == _FARTHEST_MOVE or not (private and by_rows and aligned and moving):
+            return gather(node, self.order)
+        with made_for(node.origin):
+            return rebuild(node, {x: self.by_time(x, depth + 1) for x in moving})
 
     def repeats_over_rows(self, node: Node) -> bool:
         """Whether it is a broadcast with the same value in every row. Its source may have rows under another size."""
@@ -133,7 +145,7 @@ class _Closer:
             raise _mixes_steps(node)
         whole = front if each == 1 else reshape(front, (self.rows, each, *front.shape[1:]))
         block = placeholder(node.dtype, self.per_step(whole.shape))
-        self.stepped[block] = gather(whole, self.order)
+        self.stepped[block] = self.by_time(whole)
         return move_axis(reshape(block, self.per_step(front.shape)), 0, axes[0])
 
     def operand(self, node: Node) -> Node:
@@ -195,11 +207,18 @@ def close_loops(outputs: Sequence[Node]) -> list[Node]:
         return list(outputs)
     # Close each loop on its original operands; the rewrite below then swaps in the loops that feed it.
     closed: dict[Node, Node] = {}
+    inverses: dict[Node, Node] = {}
+    users = users_of(order)
     for scans in groups.values():
         with made_for(scans[0].origin):
-            values = _Closer(Recurrence.of(scans[0])).close([scan.inputs[0] for scan in scans])
+            closer = _Closer(Recurrence.of(scans[0]), users)
+            values = closer.close([scan.inputs[0] for scan in scans])
+        inverses[closer.order] = closer.inverse
         closed.update(zip(scans, values, strict=True))
     replaced: dict[Node, Node] = {}
     for node in in_order(outputs, needs=lambda node: (closed[node],) if node in closed else node.needs):
         replaced[node] = replaced[closed[node]] if node in closed else rebuild(node, replaced)
+        source = closed.get(node.inputs[0]) if node.op is GATHER else None
+        if source is not None and inverses.get(node.inputs[1]) is source.inputs[1]:
+            replaced[node] = replaced[source.inputs[0]]  # Between stacked layers the rows stay in order of time.
     return [replaced[output] for output in outputs]

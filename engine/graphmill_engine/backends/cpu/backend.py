@@ -22,23 +22,37 @@ from graphmill_engine.backends.plan import Step
 from graphmill_engine.backends.reference import Backend, Compilation
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import RESULT
+from graphmill_engine.core.elementwise import CAST, cast, select
 from graphmill_engine.core.indexing import SCATTER, densify
 from graphmill_engine.core.movement import fold
-from graphmill_engine.core.node import BOOL, PLACEHOLDER, Node, nodes_in
-from graphmill_engine.core.walk import in_order
+from graphmill_engine.core.node import BOOL, FLOAT32, PLACEHOLDER, Node, nodes_in
+from graphmill_engine.core.products import convolution, matmul
+from graphmill_engine.core.reductions import REDUCE, argreduce
+from graphmill_engine.core.walk import in_order, rewrite
 from graphmill_engine.passes.loops import LOOP, close_loops
 from graphmill_engine.passes.optimise import optimise
 
 _WRITERS = {CONTRACT: write_product, **WINOGRAD_WRITERS}
+_WIDENED = (REDUCE, argreduce, convolution, matmul)
 
 
 def is_compiled(node: Node) -> bool:
     """Whether the generators can handle a node's types and sizes."""
     if not all(operations.has_dtype(part.dtype) and 0 not in part.shape for part in (node, *node.inputs)):
         return False
-    if node.op in (SCATTER, densify, fold) and node.dtype == BOOL:
+    if node.op in (SCATTER, densify, fold) and node.dtype in (BOOL, operations.HALF):
+        return False
+    if node.op in _WIDENED and node.inputs[0].dtype == operations.HALF:
         return False
     return not node.op.elementwise or operations.has_operation(node)
+
+
+def _widen_halves(node: Node, original: Node) -> Node | None:
+    """Arithmetic on float16 is done in float32 and rounded after each op, as numpy does it."""
+    computes = node.op in _WIDENED or (node.op.elementwise and node.op not in (CAST, select))
+    if not computes or node.fixed or node.inputs[-1].dtype != operations.HALF:
+        return None
+    return cast(node.op(*(cast(x, FLOAT32) for x in node.inputs), **node.attributes), node.dtype)
 
 
 def _is_written(node: Node) -> bool:
@@ -63,7 +77,7 @@ class CpuBackend(Backend):
         self.threads, self.target = threads or usable_cores(), target or host_target()
 
     def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
-        outputs = use_winograd(optimise(outputs, compilation.check), self.target)
+        outputs = use_winograd(rewrite(optimise(outputs, compilation.check), _widen_halves), self.target)
         outputs = pack_products(to_fusable_forms(outputs, is_compiled), self.target)
         outputs = self.constants.fold(close_loops(outputs), compilation.check)
         # What no kernel writes is copied by the plan; what one does must not be shared between outputs.

@@ -45,11 +45,11 @@ _machine = cache(_new_machine)
 def compile_object(source: str, name: str, target: Target) -> bytes:
     """An object file that defines the function under this name."""
     # A context of its own, because a shared one keeps every constant that it has ever seen.
-    with _lock, llvm.create_context() as context:
-        with llvm.parse_assembly(source.replace(f"@{FUNCTION_NAME}(", f"@{name}(", 1), context) as module:
-            module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
-            module.verify()
-            return bytes(_machine(target).emit_object(module))
+    named = source.replace(f"@{FUNCTION_NAME}(", f"@{name}(", 1)
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(named, context) as module:
+        module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
+        module.verify()
+        return bytes(_machine(target).emit_object(module))
 
 
 def load(sources: Iterable[str], target: Target, check: Callable[[], None] = lambda: None) -> dict[str, Code]:

@@ -16,6 +16,7 @@ from graphmill_engine.backends.cpu.terms import Point, cycles_of, lanes_for
 from graphmill_engine.backends.fusion.kernels import Kernel
 from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, DType, Size
 from graphmill_engine.core.reductions import identity_of
+from graphmill_engine.core.sizes import known_count
 
 _CHUNK = 4096
 """Elements of the vector axis in one unit of work, and in one float32 partial sum."""
@@ -142,43 +143,39 @@ class _Nest:
         point.store()
 
     def _strip(self, point: Point, start: Integer, stop: Integer, whole: bool) -> None:
-        function, axis = self.function, point.axis
+        function, axis, terms = self.function, point.axis, self.kernel.terms
         assert axis is not None
-        strips: dict[int, Value] = {}
+        finished: dict[int, Value] = {}
 
-        def place(here: Point, number: int) -> Value:
-            return strips[number] + (here.counters[axis] - start) * 8
+        def place(here: Point, strip: Value) -> Value:
+            return strip + (here.counters[axis] - start) * (width // here.lanes)
 
         def over_strip(outer: Point, body: Callable[[Point], None]) -> None:
             def step(here: Point) -> None:
-                for done in list(strips)[: len(finished)]:
-                    wide, dtype = self._total_dtype(done), self.kernel.terms[done].dtype
-                    here.values[done] = operations.convert(
-                        function.load(here.vector(wide), place(here, done)), wide, dtype
-                    )
+                for number, strip in finished.items():
+                    wide = self._total_dtype(number)
+                    total = function.load(here.vector(wide), place(here, strip))
+                    here.values[number] = operations.convert(total, wide, terms[number].dtype)
                 body(here)
 
             outer.along(start, stop, step, whole=whole)
 
-        finished: list[int] = []
+        def reduce(number: int) -> Value:
+            strip, wide = function.stack(_STRIP * 8), self._total_dtype(number)
+
+            def add(here: Point) -> None:
+                value = operations.convert(here.term(terms[number].operands[0]), terms[number].dtype, wide)
+                total = function.load(value.type, place(here, strip))
+                function.store(place(here, strip), self._combine(here, number, total, value))
+
+            identity = self._identity(point, number, wide)
+            point.along(start, stop, lambda here: function.store(place(here, strip), identity), whole=whole)
+            self._nest(point, self.inner, lambda outer: over_strip(outer, add))
+            return strip
+
+        width = point.lanes * max((self._total_dtype(number).itemsize for number in self.reductions), default=1)
         for number in self.reductions:
-            strips[number], wide, term = (
-                function.stack(_STRIP * 8),
-                self._total_dtype(number),
-                self.kernel.terms[number],
-            )
-
-            def clear(here: Point, number: int = number, wide: DType = wide) -> None:
-                function.store(place(here, number), self._identity(here, number, wide))
-
-            def add(here: Point, number: int = number, wide: DType = wide) -> None:
-                value = operations.convert(here.term(term.operands[0]), term.dtype, wide)
-                total = function.load(value.type, place(here, number))
-                function.store(place(here, number), self._combine(here, number, total, value))
-
-            point.along(start, stop, clear, whole=whole)
-            self._nest(point, self.inner, lambda outer, add=add: over_strip(outer, add))
-            finished.append(number)
+            finished[number] = reduce(number)
         self._nest(point, self.inner if self.stores_inner else [], lambda outer: over_strip(outer, Point.store))
 
     def _row(self, point: Point) -> None:
@@ -257,7 +254,7 @@ class _Nest:
 
 
 def _is_at_most(shape: Sequence[Size], count: int) -> bool:
-    return all(isinstance(size, int) for size in shape) and math.prod(shape) <= count  # type: ignore[arg-type, operator]
+    return (known := known_count(shape)) is not None and known <= count
 
 
 def write_nest(kernel: Kernel, target: Target) -> Source:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphmill_engine.backends.cpu.ir import Type, Value
-from graphmill_engine.backends.cpu.target import Target
+from graphmill_engine.backends.cpu.target import Target, host_target
 from graphmill_engine.backends.cpu.transcendentals import FLOAT32_FUNCTIONS
-from graphmill_engine.core.node import BOOL, DType, Node
+from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, DType, Node
 
+HALF = np.dtype(np.float16)
 _INTRINSICS = {"absolute": "fabs", "floor": "floor", "ceil": "ceil", "rint": "rint", "sqrt": "sqrt"}
 _C_LIBRARY = {
     **{name: name for name in ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "tan", "sinh", "cosh"]},
@@ -29,18 +30,30 @@ COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum
 
 
 def has_dtype(dtype: DType) -> bool:
-    return dtype.kind in "biu" or dtype in (np.float32, np.float64)
+    """float16 can be moved and converted; the back end widens it for arithmetic."""
+    if dtype == HALF:
+        return host_target().has("f16c") or not host_target().is_x86
+    return dtype.kind in "biu" or dtype in (FLOAT32, FLOAT64)
 
 
 def has_operation(node: Node) -> bool:
+    dtypes = {node.dtype, node.inputs[-1].dtype}
+    if HALF in dtypes:
+        return node.op.name == "select" or dtypes == {HALF, FLOAT32}
     return node.op.name in _BY_KIND[node.inputs[-1].dtype.kind]
 
 
 def element_of(dtype: DType) -> str:
     """The LLVM type of a value in a register."""
-    if dtype.kind == "f":
+    if dtype in (FLOAT32, FLOAT64):
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+
+
+def as_element(number: float, dtype: DType) -> float:
+    """A number as a constant of that type spells it: float16 is held as its bits."""
+    with np.errstate(over="ignore"):
+        return int(np.float16(number).view(np.uint16)) if dtype == HALF else number
 
 
 def _compare(name: str, left: Value, right: Value | int, dtype: DType) -> Value:
@@ -92,6 +105,10 @@ def convert(x: Value, source: DType, dtype: DType) -> Value:
     element, signed = element_of(dtype), source.kind == "i"
     if element == x.type.element:
         return x
+    if source == HALF:
+        return x.convert("bitcast", "half").convert("fpext", "float")
+    if dtype == HALF:
+        return x.convert("fptrunc", "half").convert("bitcast", "i16")
     if dtype == BOOL:
         return x.compare("une" if source.kind == "f" else "ne", 0)
     if source.kind == "f" and dtype.kind == "f":

@@ -101,7 +101,7 @@ def loop_rows(loop: Node, outputs: Sequence[Node], body: Sequence[Row]) -> tuple
     def outer_argument(argument: Argument) -> Argument:
         if argument.kind == "code" or argument.subject not in captured:
             return argument
-        outer = captured[argument.subject]  # type: ignore[index]
+        outer = captured[argument.subject]
         return Argument(argument.kind, buffer_of(outer) if argument.kind == "buffer" else outer)
 
     inner = [

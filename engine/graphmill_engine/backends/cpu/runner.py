@@ -11,7 +11,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from graphmill_engine.backends.cpu import jit
@@ -95,7 +95,7 @@ def write_leader(target: Target) -> str:
 
     def together(code: Value, slots: Value, parts: Value) -> None:
         for word, value in (_CODE, code), (_FRAME, frame), (_SLOTS, slots), (_PARTS, parts), (_DONE, 0):
-            function.set_field(team, word, value)  # type: ignore[arg-type]
+            function.set_field(team, word, value)
 
         def deal(countdown: Value) -> None:
             thread = threads - countdown - 1
@@ -165,8 +165,8 @@ class Runner:
         # Helpers may still be in this code while the interpreter shuts down, so it is never unloaded.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((leader, helper)))
         word = ctypes.c_int64
-        self.run = ctypes.CFUNCTYPE(word, ctypes.c_void_p)(leader.address)
-        self.run_holding_gil = ctypes.PYFUNCTYPE(word, ctypes.c_void_p)(leader.address)
+        self.run: Callable[[int], int] = ctypes.CFUNCTYPE(word, ctypes.c_void_p)(leader.address)
+        self.run_holding_gil: Callable[[int], int] = ctypes.PYFUNCTYPE(word, ctypes.c_void_p)(leader.address)
         """For work so short that getting the GIL back would take longer."""
         self.help = ctypes.CFUNCTYPE(word, ctypes.c_void_p, word, word)(helper.address)
 

@@ -50,7 +50,7 @@ class _Workspace:
     """The frame and memory of one run at a time."""
 
     def __init__(self, template: Sequence[int], allocator: Allocator) -> None:
-        self.frame = (ctypes.c_int64 * len(template))(*template)
+        self.frame: Any = (ctypes.c_int64 * len(template))(*template)
         self.address = ctypes.addressof(self.frame)
         self.allocator = allocator
         self.binding: _Binding | None = None
@@ -83,7 +83,7 @@ class Segment(Step):
             arguments.update(dict.fromkeys(row.arguments))
             for kind, node in row.arguments:
                 if kind == "buffer" and node in self._shapes:
-                    spans[node] = spans.get(node, (number,))[0], number  # type: ignore[index, call-overload]
+                    spans[node] = spans.get(node, (number,))[0], number
         for node in self._results:
             del spans[node]
         self._groups = share_buffers(spans, self._shapes, share)
@@ -126,7 +126,7 @@ class Segment(Step):
         size_of = dict(zip(self._sizes, sizes, strict=True)).__getitem__
 
         def resolve(shape: Shape) -> tuple[int, ...]:
-            return tuple([size if type(size) is int else size_of(size) for size in shape])  # type: ignore[arg-type]
+            return tuple([size if type(size) is int else size_of(size) for size in shape])
 
         def count(node: Node) -> int:
             return bytes_of(Type(node.dtype, self._shapes.get(node, node.shape)), size_of)
@@ -179,7 +179,7 @@ class Segment(Step):
         frame[_CANCELLED] = ctypes.addressof(cancellation.flag) if cancellation else _NEVER_CANCELLED_ADDRESS
         frame[_THREADS] = 1
         if points < _POINTS_WITH_GIL and run.timings is None:
-            return self._runner.run_holding_gil(workspace.address)  # type: ignore[no-any-return]
+            return self._runner.run_holding_gil(workspace.address)
         threads = min(self._threads, run.threads or self._threads)
         team = teams.borrow(threads) if threads > 1 and points >= _POINTS_FOR_THREADS else None
         try:
@@ -189,8 +189,8 @@ class Segment(Step):
                 return self._run_timed(workspace, run.timings)
             if cancellation and cancellation.deadline is not None and points >= _POINTS_WITH_DEADLINE:
                 with deadlines.enforcing(cancellation):
-                    return self._runner.run(workspace.address)  # type: ignore[no-any-return]
-            return self._runner.run(workspace.address)  # type: ignore[no-any-return]
+                    return self._runner.run(workspace.address)
+            return self._runner.run(workspace.address)
         finally:
             if team:
                 teams.give_back(team)

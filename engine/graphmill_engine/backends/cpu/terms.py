@@ -13,7 +13,7 @@ from graphmill_engine.backends.cpu.frame import Header, KernelFunction
 from graphmill_engine.backends.cpu.ir import Integer, Type, Value
 from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.fusion.kernels import Access, Index, Kernel, Term
-from graphmill_engine.core.node import BOOL, DType
+from graphmill_engine.core.node import BOOL, FLOAT64, DType
 
 _CYCLES = {"load": 1, "literal": 0, "divide": 5, "sqrt": 8, "exp": 10, "sigmoid": 16, "tanh": 18, "erf": 18, "log": 20}
 
@@ -24,8 +24,7 @@ def cycles_of(term: Term) -> int:
 
 
 def lanes_for(kernel: Kernel, target: Target) -> int:
-    widest = max((term.dtype.itemsize for term in kernel.terms if term.dtype.kind == "f"), default=4)
-    return target.vector_bytes // widest
+    return target.vector_bytes // (8 if any(term.dtype == FLOAT64 for term in kernel.terms) else 4)
 
 
 @dataclass
@@ -89,7 +88,7 @@ class Point:
 
     def _write(self, term: Term) -> Value:
         if term.op == "literal":
-            return self.function.constant(term.detail, self.vector(term.dtype))
+            return self.function.constant(operations.as_element(term.detail, term.dtype), self.vector(term.dtype))
         if term.op == "load":
             return self.load(term.detail)
         if term.op == "index":
@@ -160,6 +159,7 @@ class Point:
     def load(self, access: Access) -> Value:
         function, dtype = self.function, access.buffer.dtype
         stored = Type("i8" if dtype == BOOL else operations.element_of(dtype), self.lanes)
+        fill = operations.as_element(access.fill, dtype)
         inside, lanes_inside = [], []
         for index, size in access.guards:
             if self._varies(index):
@@ -177,9 +177,9 @@ class Point:
                 lanes_inside += [function.splat(condition, self.lanes) for condition in inside]
                 inside = []
             masks = lanes_inside + ([] if self.mask is None else [self.mask])
-            value = function.load(stored, self._or_frame(inside, address), _all(masks), access.fill)
+            value = function.load(stored, self._or_frame(inside, address), _all(masks), fill)
         if inside:
-            value = function.select(reduce(and_, inside), value, access.fill)
+            value = function.select(reduce(and_, inside), value, fill)
         return value.compare("ne", 0) if dtype == BOOL else value
 
     def _or_frame(self, inside: list[Value], address: Value) -> Value:

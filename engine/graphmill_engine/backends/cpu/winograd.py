@@ -14,7 +14,7 @@ from graphmill_engine.backends.cpu.frame import KernelFunction, Source, coordina
 from graphmill_engine.backends.cpu.ir import Integer, Type, Value
 from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.cpu.terms import Point, cycles_of
-from graphmill_engine.backends.fusion.forms import checks_of, compiled_op
+from graphmill_engine.backends.fusion.forms import checks_of, compiled_op, contract_matrices
 from graphmill_engine.backends.fusion.kernels import Kernel
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import checked
@@ -47,7 +47,7 @@ def _tile_size(node: Node, lanes: int) -> int | None:
         or node.loops
     ):
         return None
-    if any(count < _LEAST_CHANNELS or count % lanes for count in weights.shape[2:]):  # type: ignore[operator, truthy-bool]
+    if any(count < _LEAST_CHANNELS or count % lanes for count in weights.shape[2:]):
         return None
     side = min(size if isinstance(size, int) else 32 for size in node.shape[1:3])
     return 4 if side >= 12 else 2 if side >= 4 else None
@@ -74,7 +74,8 @@ def use_winograd(outputs: Sequence[Node], target: Target) -> list[Node]:
         )
         transform = constant(np.kron(_KERNEL_TRANSFORMS[size], _KERNEL_TRANSFORMS[size]), FLOAT32)
         kernels = reshape(transform @ reshape(weights, (9, channels * features)), (shape[0], channels, features))
-        return FROM_TILES(tiles @ kernels, shape=node.shape, size=size, grid=grid, label="convolution")
+        products = contract_matrices(tiles, kernels, (*shape[:2], features), "convolution")
+        return FROM_TILES(products, shape=node.shape, size=size, grid=grid, label="convolution")
 
     return rewrite(outputs, rule)
 

@@ -54,11 +54,14 @@ def contract(left: Node, right: Node, depth: int, shape: Shape, label: str) -> N
     return CONTRACT(left, right, depth=depth, shape=shape, label=label, panel=0)
 
 
+def contract_matrices(left: Node, right: Node, shape: Shape, label: str) -> Node:
+    columns = expand_axes(swap_last_axes(right), [right.rank - 2])
+    return contract(expand_axes(left, [left.rank - 1]), columns, 1, shape, label)
+
+
 def _from_matmul(node: Node) -> Node:
     left, right = node.inputs
-    left = checked(left, checks=checks_of(node))
-    columns = expand_axes(swap_last_axes(right), [right.rank - 2])
-    return contract(expand_axes(left, [left.rank - 1]), columns, 1, node.shape, "matmul")
+    return contract_matrices(checked(left, checks=checks_of(node)), right, node.shape, "matmul")
 
 
 def _from_convolution(node: Node) -> Node:

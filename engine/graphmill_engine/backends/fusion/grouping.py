@@ -19,7 +19,7 @@ from graphmill_engine.core.indexing import GATHER, SCATTER, densify
 from graphmill_engine.core.movement import CONCATENATE, PAD, fold, iota, windows
 from graphmill_engine.core.node import INT64, Node, Op, Size
 from graphmill_engine.core.reductions import REDUCE
-from graphmill_engine.core.walk import in_order
+from graphmill_engine.core.walk import in_order, users_of
 
 _WRITERS = (CONCATENATE, COPY, SCATTER, densify, fold)
 """Ops that are always stored, by one kernel or several."""
@@ -94,10 +94,14 @@ class Fusion:
         self._stored = set(outputs)
         self._uses: defaultdict[Node, dict[_Use, None]] = defaultdict(dict)
         self._after_reduce: set[Node] = set()
+        self._after_anchor: set[Node] = set()
+        users = users_of(order)
         for node in order:
-            follows = any(x in self._after_reduce and x.shape == node.shape for x in node.inputs)
-            if node.op is REDUCE or (node.op.elementwise and follows):
+            alike = [x for x in node.inputs if x.shape == node.shape] if node.op.elementwise else []
+            if node.op is REDUCE or any(x in self._after_reduce for x in alike):
                 self._after_reduce.add(node)
+            if node.op in self._anchors or any(x in self._after_anchor and len(users[x]) == 1 for x in alike):
+                self._after_anchor.add(node)
         groups: dict[Node, list[_Group]] = {}
         self.others: list[Node] = []
         """The nodes that no kernel computes: leaves, ops that are not compiled, and reshapes of stored nodes."""
@@ -159,7 +163,7 @@ class Fusion:
         if count > 1 or use.repeats:
             return False
         unused = group.unused(use)
-        if node.op in self._anchors:
+        if node in self._after_anchor:  # An epilogue stays with its anchor, here or in a kernel of their own.
             return not (group.anchor is not None or group.inner or group.combine or unused) and _is_aligned(use)
         if node.op is REDUCE:
             reduced = [node.inputs[0].shape[axis] for axis in node["axes"]]
@@ -297,7 +301,7 @@ def _through_view(use: _Use) -> _Use:
 def _is_aligned(use: _Use) -> bool:
     """Whether the kernel's axes are the anchor's own: in any order for a product, but with the column last."""
     node, shape = use.node, use.group.shape
-    if node.op is not CONTRACT:
+    if node.op is not CONTRACT and not node.op.elementwise:
         return tuple(shape) == node.shape and use.indices == use.group.variables()
     own = list(zip(use.group.variables(), shape, strict=True))
     wanted = list(zip(use.indices, node.shape, strict=True))
