@@ -1,0 +1,119 @@
+"""`graphmill bench`: a model's latency, throughput and profile."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import graphmill_engine as gm
+from graphmill.commands.inspect import printable
+from graphmill.commands.run import (
+    InputsOption,
+    LengthsOption,
+    ModelArgument,
+    OutputsOption,
+    local_settings,
+    read_inputs,
+)
+
+_PROFILED_RUNS = 5
+
+
+def bench(
+    model: ModelArgument,
+    batch: Annotated[list[int] | None, typer.Option("--batch", "-b", min=1, help="Repeats. By default 1.")] = None,
+    length: Annotated[int, typer.Option(min=1, help="Steps of a sequence, and any other free dimension.")] = 32,
+    inputs: InputsOption = None,
+    lengths: LengthsOption = None,
+    outputs: OutputsOption = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to time each batch size.")] = 2.0,
+    top: Annotated[int, typer.Option(min=0, help="How many of the slowest steps to show.")] = 15,
+    device: Annotated[str, typer.Option(help="cpu, numpy or cuda:N.")] = "cpu",
+    threads: Annotated[int | None, typer.Option(help="Cores to use.")] = None,
+) -> None:
+    """Time a model, and show which of its nodes take the time. Inputs that are not given are made up."""
+    settings, console = local_settings(), Console(highlight=False)
+    started = time.perf_counter()
+    graph = gm.load(model, limits=settings.limits)
+    program = gm.compile(graph, device, threads, options=settings.options, limits=settings.limits)
+    program.prepare(outputs)
+    console.print(f"Loaded and compiled for {device} in {time.perf_counter() - started:.2f} s.", markup=False)
+    given = {graph.find(name): value for name, value in read_inputs(graph, inputs, lengths, settings).items()}
+
+    table = Table("Batch", "Median, ms", "99th percentile, ms", "Runs a second", "Samples a second", box=None)
+    for size in batch or [1]:
+        values = {
+            variable.uid: given[variable] if variable in given else _made_up(variable, program, size, length)
+            for variable in graph.inputs
+            if variable in given or variable.value is None
+        }
+        times = _time(lambda values=values: program.run(values, outputs), seconds)  # type: ignore[misc]
+        rate, samples = len(times) / sum(times), _batch_size(values, size)
+        latencies = (f"{1e3 * duration:.3g}" for duration in np.percentile(times, [50, 99]))
+        table.add_row(str(samples), *latencies, f"{rate:,.1f}", f"{rate * samples:,.1f}")
+    console.print(table)
+    if top:
+        console.print(f"\nThe slowest steps at batch {samples}:")
+        console.print(_profile([program.profile(values, outputs) for _ in range(_PROFILED_RUNS)], top))
+
+
+def _made_up(variable: gm.Variable, program: gm.Program, batch: int, length: int) -> Any:
+    """Normal numbers; ones for integers, which suits both token ids and masks; one-hot rows if it is sparse."""
+    random, shape = np.random.default_rng(0), list(variable.shape or ())
+    if not variable.dynamic_axes and None in shape:
+        names = [name or "" for name in variable.dimension_names]
+        named = (axis for axis, name in enumerate(names) if "batch" in name.lower() and shape[axis] is None)
+        shape[next(named, shape.index(None))] = batch
+    sample = [length if size is None else size for size in shape]
+    steps = 1 if program.accepts_plain_batch(variable) else length
+    rows = [batch * steps] if variable.dynamic_axes else []
+    data: Any
+    if variable.sparse and rows:
+        dimension = int(np.prod(sample))
+        data = gm.Sparse.one_hot(random.integers(dimension, size=rows), dimension, variable.dtype)
+    elif variable.dtype.kind in "biu":
+        data = np.ones(rows + sample, variable.dtype)
+    else:
+        data = random.standard_normal(rows + sample).astype(variable.dtype)
+    return gm.Sequences(data, [steps] * batch) if len(variable.dynamic_axes) > 1 else data
+
+
+def _batch_size(values: dict[str, Any], asked: int) -> int:
+    """That of the inputs, which differs from the one asked for if they were given or the model fixes it."""
+    counts: list[int] = []
+    for value in values.values():
+        counts += np.shape(value.lengths) if isinstance(value, gm.Sequences) else getattr(value, "shape", [len(value)])
+    return asked if asked in counts or not counts else int(counts[0])
+
+
+def _time(call: Callable[[], object], seconds: float) -> list[float]:
+    call()
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def _profile(runs: Sequence[Sequence[Any]], top: int) -> Table:
+    by_step: defaultdict[tuple[str, str, tuple[str, ...]], list[float]] = defaultdict(lambda: [0.0] * len(runs))
+    for number, steps in enumerate(runs):
+        for step in steps:
+            by_step[step.op, step.backend, step.nodes][number] += step.seconds
+    medians = {step: statistics.median(seconds) for step, seconds in by_step.items()}
+    table = Table("ms", "Share", "Op", "Back end", "Nodes", box=None)
+    for (op, backend, nodes), seconds in sorted(medians.items(), key=lambda item: -item[1])[:top]:
+        names = ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
+        table.add_row(
+            f"{1e3 * seconds:.3f}", f"{seconds / sum(medians.values()):.0%}", op, backend, Text(printable(names))
+        )
+    return table
