@@ -3,10 +3,12 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 DEVELOPING := .venv/installed-for-development
 
-.PHONY: serve test test-slow check format sdk pins
+.PHONY: setup serve test test-slow check format sdk pins
 
 serve: $(INSTALLED)
 	$(BIN)/graphmill serve examples/affine.json $(FLAGS)
+
+setup: $(DEVELOPING)
 
 test: $(DEVELOPING)
 	$(BIN)/pytest -q -m "not slow"
@@ -23,6 +25,9 @@ check: $(DEVELOPING)
 format: $(DEVELOPING)
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
+
+sdk: $(DEVELOPING)
+	openapi/make-sdks
 
 # Keeps the versions that are pinned already; `make pins FLAGS=--upgrade` moves them on.
 pins: $(DEVELOPING)

@@ -1,0 +1,62 @@
+"""Timing contenders against each other, and the processor's own peak."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from graphmill_engine.backends.cpu import jit
+from graphmill_engine.backends.cpu.ir import POINTER, WORD, Function, Type
+from graphmill_engine.backends.cpu.target import host_target
+
+Timer = Callable[[int], list[float]]
+"""Makes one call to warm up and then so many more, and returns the seconds that each of those took."""
+
+
+def timer(call: Callable[[], object]) -> Timer:
+    def time_calls(calls: int) -> list[float]:
+        call()
+        seconds = []
+        for _ in range(calls):
+            started = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - started)
+        return seconds
+
+    return time_calls
+
+
+def alternate(*timers: Timer, rounds: int = 7, block_seconds: float = 0.06) -> list[float]:
+    """Each contender's seconds a call: the median over the rounds of each block's median."""
+    calls = [max(1, min(2000, int(block_seconds / min(contender(2))))) for contender in timers]
+    medians: list[list[float]] = [[] for _ in timers]
+    for _ in range(rounds):
+        for contender, count, found in zip(timers, calls, medians, strict=True):
+            time.sleep(0.06)  # The other's idle threads spin for a while.
+            found.append(statistics.median(contender(count)))
+    return [statistics.median(found) for found in medians]
+
+
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference, over the largest value."""
+    if found.shape != expected.shape:
+        raise SystemExit(f"Expected shape {expected.shape}, but got {found.shape}.")
+    return float(np.abs(found.astype(float) - expected).max() / max(np.abs(expected).max(), 1e-30))
+
+
+def peak_operations() -> float:
+    """Float32 operations a second on one core, from a loop of independent multiply-adds in registers."""
+    target, chains, steps = host_target(), 12, 10_000_000
+    vector = Type("float", target.vector_bytes // 4)
+    function = Function(POINTER, WORD)
+    memory, count = function.parameters
+    factor, *totals = (function.load(vector, memory + n * target.vector_bytes) for n in range(chains + 1))
+    totals = function.loop(0, count, 1, lambda _, *values: [function.fma(factor, factor, x) for x in values], totals)
+    for number, total in enumerate(totals):
+        function.store(memory + number * target.vector_bytes, total)
+    (code,) = jit.load([function.finish()], target).values()
+    spin = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(code.address)
+    zeros = np.zeros((chains + 1) * vector.lanes, np.float32)
+    return 2 * vector.lanes * chains * steps / min(timer(lambda: spin(zeros.ctypes.data, steps))(7))
