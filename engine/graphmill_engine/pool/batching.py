@@ -38,7 +38,7 @@ def describe(request: Request) -> tuple[Hashable, int]:
     outputs, wanted = request.outputs, request.gradients
     asked = outputs if outputs is None or isinstance(outputs, str) else tuple(outputs)
     gradients = wanted and (wanted.of, tuple(wanted.wrt))
-    state = tuple(request.state) if request.state else None
+    state = tuple((kind, *values) for kind, values in request.state.items()) if request.state else None
     return (tuple(forms), asked, tuple(request.reductions), gradients, request.options, state), size
 
 
@@ -75,7 +75,8 @@ class Merger:
         if sum(rows) >= MOST_ROWS:
             raise UnmergeableError
         inputs = {key: _join([request.inputs[key] for request in requests]) for key in self.inputs}
-        return Request(inputs, first.outputs, first.reductions, None, first.options), counts
+        state = {"recurrent": _join_states(requests, counts)} if first.state else None
+        return Request(inputs, first.outputs, first.reductions, None, first.options, state), counts
 
     def split(self, result: Result, counts: Sequence[int]) -> list[Result]:
         results = [Result({}, {}, {}, {}) for _ in counts]
@@ -88,6 +89,10 @@ class Merger:
                 else:
                     part = whole[span] if axis == 0 else whole[(*[slice(None)] * axis, span)].copy()
                 getattr(own, section)[key] = part
+        if carried := result.state.get("recurrent"):
+            for own, span in zip(results, spans, strict=True):
+                # Copies, since a stream's state may be kept for long.
+                own.state["recurrent"] = {key: whole[span].copy() for key, whole in carried.items()}
         return results
 
     def _count(self, request: Request) -> tuple[int, int]:
@@ -145,11 +150,21 @@ def _join(values: Sequence[Any]) -> Any:
     return Sparse.concatenate(values) if kind is Sparse else np.concatenate(values)
 
 
+def _join_states(requests: Sequence[Request], counts: Sequence[int]) -> dict[str, Array]:
+    """Recurrent state has a row for each sequence, and is as much that sequence's own as its steps are."""
+    states = [(request.state or {})["recurrent"] for request in requests]
+    for state, count in zip(states, counts, strict=True):
+        for key, value in state.items():
+            if type(value) is not np.ndarray or value.shape[:1] != (count,) or value.dtype != states[0][key].dtype:
+                raise UnmergeableError
+    return {key: np.concatenate([state[key] for state in states]) for key in states[0]}
+
+
 def plan_merger(graph: Graph, request: Request) -> Merger | None:
     """A merger for requests with this one's signature, if each one's answer is proved to be its own."""
     options = request.options or Options()
     # The kernels may round differently for another number of rows, which the deterministic option rules out.
-    if request.gradients or request.state or options.force_deterministic_algorithms:
+    if request.gradients or set(request.state or ()) - {"recurrent"} or options.force_deterministic_algorithms:
         return None
     asked = request.outputs
     outputs = None if asked is None else (asked,) if isinstance(asked, str) else tuple(asked)

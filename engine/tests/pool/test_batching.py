@@ -32,6 +32,7 @@ def batch_sizes(graph, requests):
             continue
         for section in "outputs", "reductions", "gradients":
             assert_same(getattr(future.result().result, section), getattr(expected, section))
+        assert_same(future.result().result.state.get("recurrent", {}), expected.state.get("recurrent", {}))
         sizes.append(future.result().batch_size)
     return sizes
 
@@ -77,6 +78,18 @@ def test_convolution_and_pooling():
 def test_sequences_of_different_lengths(last, size, packed):
     nodes, parameters = recurrence()
     assert batch_sizes(load([sequence("x", 3)], [*nodes, last], parameters), sequences(packed)) == [size] * 3
+
+
+def test_streams_share_a_run_and_keep_their_own_state():
+    graph = load([sequence("x", 3)], *recurrence())
+
+    def streams(*rows):
+        states = [{"before": random(n, n, 4)} if n else {} for n in rows]
+        return [gm.Request(x.inputs, state={"recurrent": state}) for x, state in zip(sequences(), states, strict=True)]
+
+    assert batch_sizes(graph, streams(0, 0, 0)) == [3, 3, 3]
+    assert batch_sizes(graph, streams(2, 0, 3)) == [2, 1, 2]
+    assert batch_sizes(graph, streams(1, 2, 3)) == ["error", "error", 1]
 
 
 def test_sparse_sequences_and_plain_batches():
@@ -180,6 +193,16 @@ def test_onnx_whose_free_first_axis_is_time_runs_alone():
     inputs = {"x": (TensorProto.FLOAT, ["steps", 1, 3])}
     graph = onnx_graph([("RNN", "x W R", "z", {"hidden_size": 2})], inputs, W=random(0, 1, 2, 3), R=random(1, 1, 2, 2))
     assert batch_sizes(graph, batches(1, 3)) == [1, 1, 1]
+
+
+def test_an_onnx_recurrence_with_the_batch_first():
+    nodes = [
+        ("Transpose", "x", "steps", {"perm": [1, 0, 2]}),
+        ("LSTM", "steps W R", "y", {"hidden_size": 2, "direction": "bidirectional"}),
+        ("Transpose", "y", "z", {"perm": [2, 0, 1, 3]}),
+    ]
+    graph = onnx_graph(nodes, {"x": (TensorProto.FLOAT, ["n", "t", 3])}, W=random(0, 2, 8, 3), R=random(1, 2, 8, 2))
+    assert batch_sizes(graph, batches(4, 3)) == [3, 3, 3]
 
 
 def test_onnx_positions_that_the_request_shifts_run_alone():
