@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from cntk_helpers import Network, assert_same, batch, steps
+from cntk_helpers import Given, Network, assert_same, batch, steps
 from graphmill_engine.cntk.file_order import OPS
 
 RANDOM = np.random.default_rng(7)
@@ -346,3 +346,34 @@ def test_batch_normalization_in_training_uses_the_batch(blend, share):
     scale = share / 2 + (1 - share) / IMAGES.std((0, 2, 3), keepdims=True)
     assert_same(network.value(output, training=True), (IMAGES - mean) * scale)
     network.assert_gradients_match_differences(output, training=True)
+
+
+ACROSS_SAMPLES = {
+    *("SquaredError", "CrossEntropyWithSoftmax", "Logistic", "ClassificationError", "NDCG", "LambdaRank"),
+    *("CosDistanceWithNegativeSamples", "UnpackBatch", "EyeLikeOp", "ToSequence", "ToSequenceLike", "ScatterPacked"),
+    *("Unpooling", "ROIPooling"),
+}
+
+
+def works_on_each_sample(op, operands, attributes, *_):
+    dynamic = {operand.axes for operand in operands if isinstance(operand, Given)}
+    plain = "batch" not in str(attributes) and "sharing" not in attributes
+    return plain and dynamic == {("batch",)} and op not in ACROSS_SAMPLES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["numpy", "cpu"])
+@pytest.mark.parametrize(
+    ("op", "operands", "attributes", "expected", "smooth"), [row for row in CASES if works_on_each_sample(*row.values)]
+)
+def test_inside_a_recurrence(op, operands, attributes, expected, smooth, device):
+    """The batch becomes sequences, and the op's operands are made to depend on its last result."""
+    network = Network(device)
+    before = network("PastValue", None)
+    nothing = network("ElementTimes", before, 0)
+    sequences = [steps(x.value, x.value[:1]) if isinstance(x, Given) else x for x in operands]
+    leaves = list(map(network.variable, sequences))
+    output = network(op, *(network("Plus", x, nothing) if x.dynamic_axes else x for x in leaves), **attributes)
+    before.owner.operands[0] = network("ReduceElements", output, reductionOpName="Sum", reductionKeepDimensions=False)
+    assert_same(network.value(output), steps(expected, expected[:1]))
+    network.assert_gradients_match_differences(output, [leaves[index] for index in smooth])
