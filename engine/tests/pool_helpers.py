@@ -8,6 +8,7 @@ import numpy as np
 
 import graphmill_engine as gm
 from graphmill_engine.pool import Device
+from onnx import helper, numpy_helper
 
 
 def node(name, op, *inputs, **attributes):
@@ -42,6 +43,14 @@ def recurrence(delay="PastValue", offset=1):
         node("h", "Tanh", "sum"),
     ]
     return nodes, [weights("W", 3, 4), weights("U", 4, 4)]
+
+
+def onnx_graph(nodes, inputs, **constants):
+    declared = [helper.make_tensor_value_info(name, kind, shape) for name, (kind, shape) in inputs.items()]
+    stored = [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()]
+    made = [helper.make_node(op, operands.split(), outputs.split(), **more) for op, operands, outputs, more in nodes]
+    graph = helper.make_graph(made, "test", declared, [helper.make_empty_tensor_value_info("z")], stored)
+    return gm.load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString())
 
 
 def random(seed, *shape):

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper
 
 import graphmill_engine as gm
-from pool_helpers import assert_same, dense, load, node, random, recurrence, run_together, sequence, weights
+from onnx import TensorProto
+from pool_helpers import assert_same, dense, load, node, onnx_graph, random, recurrence, run_together, sequence, weights
 
 X = {"name": "x", "shape": [3]}
 LENGTHS = [[2, 5], [1], [3, 3, 4]]
@@ -35,14 +35,6 @@ def batch_sizes(graph, requests):
         assert_same(future.result().result.state.get("recurrent", {}), expected.state.get("recurrent", {}))
         sizes.append(future.result().batch_size)
     return sizes
-
-
-def onnx_graph(nodes, inputs, **constants):
-    declared = [helper.make_tensor_value_info(name, kind, shape) for name, (kind, shape) in inputs.items()]
-    stored = [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()]
-    made = [helper.make_node(op, operands.split(), outputs.split(), **more) for op, operands, outputs, more in nodes]
-    graph = helper.make_graph(made, "test", declared, [helper.make_empty_tensor_value_info("z")], stored)
-    return gm.load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString())
 
 
 def test_a_dense_layer_and_a_shared_output():

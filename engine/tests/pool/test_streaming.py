@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import graphmill_engine as gm
-from pool_helpers import assert_same, dense, load, node, random, recurrence, sequence, weights
+from onnx import TensorProto
+from pool_helpers import assert_same, dense, load, node, onnx_graph, random, recurrence, sequence, weights
 
 START = {"recurrent": {}}
 WHOLE = [random(0, 9, 3), random(1, 7, 3)]
@@ -102,3 +103,42 @@ def test_what_needs_the_whole_sequence_is_refused_by_name(nodes):
 def test_refusals(graph, more, message):
     with pytest.raises(gm.InputError, match=message):
         gm.compile(graph, "numpy").evaluate(gm.Request({"x": WHOLE}, **{"state": START, **more}))
+
+
+def onnx_program(op, gates, batch, after, **attributes):
+    """A recurrence over x, of shape (batch, time, 3). Its outputs are `y` (time, 1, batch, 2) and `h`."""
+    nodes = [
+        ("Transpose", "x", "steps", {"perm": [1, 0, 2]}),
+        (op, "steps W R", "y h", {"hidden_size": 2, **attributes}),
+    ]
+    constants = {"W": random(0, 1, 2 * gates, 3), "R": random(1, 1, 2 * gates, 2), "last": -1, "zero": 0}
+    graph = onnx_graph([*nodes, after], {"x": (TensorProto.FLOAT, [batch, "time", 3])}, **constants)
+    return gm.compile(graph, "numpy")
+
+
+@pytest.mark.parametrize(("op", "gates", "batch"), [("LSTM", 4, "n"), ("GRU", 3, 1), ("RNN", 1, 2)])
+def test_an_onnx_recurrence_along_a_free_dimension(op, gates, batch):
+    program = onnx_program(op, gates, batch, ("Gather", "y last", "z", {}))
+    x, state, chunks = random(2, 1 if batch == 1 else 2, 7, 3), START, []
+    for start, end in pairwise([0, 1, 5, 7]):
+        result = program.evaluate(gm.Request({"x": x[:, start:end]}, ["y", "h", "z"], state=state))
+        state = result.state
+        chunks.append(result.outputs["y"])
+        assert_same({**result.outputs, "y": np.concatenate(chunks)}, program.run({"x": x[:, :end]}, ["y", "h", "z"]))
+
+
+@pytest.mark.parametrize(
+    ("after", "direction"),
+    [
+        (("Tanh", "y", "z", {}), "reverse"),
+        (("Gather", "y zero", "z", {}), "forward"),
+        (("Softmax", "y", "z", {"axis": 0}), "forward"),
+        (("Add", "y h", "z", {}), "forward"),
+        (("Shape", "y", "z", {}), "forward"),
+    ],
+)
+def test_onnx_that_needs_the_whole_sequence_is_refused(after, direction):
+    with pytest.raises(gm.InputError, match="be streamed"):
+        onnx_program("RNN", 1, "n", after, direction=direction).evaluate(
+            gm.Request({"x": random(0, 2, 3, 3)}, state=START)
+        )

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from graphmill_engine.core import sizes
 from graphmill_engine.core.compositions import relu
-from graphmill_engine.core.elementwise import cast, checked, maximum, minimum, select, sigmoid, tanh
+from graphmill_engine.core.elementwise import cast, checked, equal, maximum, minimum, select, sigmoid, tanh
 from graphmill_engine.core.indexing import gather, scatter
 from graphmill_engine.core.movement import (
     concatenate,
@@ -24,10 +26,12 @@ from graphmill_engine.core.movement import (
 from graphmill_engine.core.node import INT64, Node, Size, as_node, constant
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.sequences import Packing, Recurrence, state
-from graphmill_engine.errors import ModelError
+from graphmill_engine.errors import ModelError, UnavailableError
+from graphmill_engine.graph.lowering import State
+from graphmill_engine.graph.variables import Variable
 from graphmill_engine.onnx.ops import arithmetic, withdrawn
 from graphmill_engine.onnx.ops.indexing import everywhere
-from graphmill_engine.onnx.registry import choose, op
+from graphmill_engine.onnx.registry import Context, choose, op
 
 Activation = Callable[[Node], Node]
 
@@ -81,6 +85,14 @@ class _Batch:
             rows = scatter(zeros, self.places, rows, 0, "replace")
         return reshape(rows, (self.size, self.steps, rows.shape[1]))
 
+    def continued(self, carried: Node, first: Node) -> Node:
+        """Each row's initial state in a stream: what the chunk before left, or `first` if that has no rows."""
+        given = as_node(carried.shape[0])
+        message = "Expected the recurrent state of {} sequences, but got that of {}."
+        checks = sizes.require(equal(given, 0) | equal(given, self.size), message, self.size, given)
+        whole = pad_axis(checked(carried, checks=checks), 0, 0, sizes.larger(self.size - given, 0))
+        return select(given > 0, gather(whole, self.packing.owners), first)
+
     def final(self, rows: Node, reverse: bool) -> Node:
         """Each sequence's last computed row; zeros for an empty sequence."""
         if self.places is None:
@@ -128,6 +140,7 @@ def _run(
     operands: Sequence[Any],
     initials: Sequence[Node | None],
     *,
+    context: Context,
     direction: str,
     layout: int = 0,
     hidden_size: int | None = None,
@@ -163,15 +176,29 @@ def _run(
             constant(0, x.dtype) if start is None else gather(_part(start, index), batch.packing.owners)
             for start in starts
         )
+        carried = []
+        if context.scope.lowering.mode.streaming and not reverse:
+            carried = [_add_state(context, number, like) for number, like in enumerate(states)]
+            firsts = tuple(batch.continued(kept.current, first) for kept, first in zip(carried, firsts, strict=True))
         updates = tuple(advance(cell, *states))
         recurrence = Recurrence(batch.packing, states, firsts, updates, (1,) * len(states), reverse)
         outputs.append(batch.padded(recurrence.value(updates[0])))
         finals.append([batch.final(recurrence.value(update), reverse) for update in updates])
+        for kept, final in zip(carried, finals[-1], strict=False):
+            kept.update = final
     y = _stack(outputs, 2)
     return [
         y if layout else transpose(y, (1, 2, 0, 3)),
         *(_stack(parts, int(layout != 0)) for parts in zip(*finals, strict=True)),
     ]
+
+
+def _add_state(context: Context, number: int, like: Node) -> State:
+    scope, width = context.scope, like.shape[1]
+    if scope.depth or not isinstance(width, int):
+        raise UnavailableError("A recurrence inside a subgraph or function, or of a free width, cannot be streamed.")
+    key = Variable("output", f"{scope.function.uid}_State_{number}", owner=scope.function)
+    return scope.lowering.add_state("recurrent", key, np.zeros((0, width), like.dtype), (sizes.symbol(), width))
 
 
 def _shaped(x: Node, name: str, *shape: Size) -> Node:
@@ -195,16 +222,16 @@ def _padded(operands: Sequence[Node | None], count: int) -> list[Node | None]:
 
 
 @op("RNN", widen=True)
-def simple(*given: Node | None, **attributes: Any) -> list[Node]:
+def simple(*given: Node | None, context: Context, **attributes: Any) -> list[Node]:
     def advance(cell: _Cell, hidden: Node) -> list[Node]:
         return [cell.activate(0, cell.from_input() + hidden @ swap_last_axes(cell.weights))]
 
     operands = _padded(given, 6)
-    return _run(advance, 1, ["Tanh"], operands[:5], operands[5:], **attributes)
+    return _run(advance, 1, ["Tanh"], operands[:5], operands[5:], context=context, **attributes)
 
 
 @op("GRU", widen=True)
-def gated(*given: Node | None, linear_before_reset: int, **attributes: Any) -> list[Node]:
+def gated(*given: Node | None, context: Context, linear_before_reset: int, **attributes: Any) -> list[Node]:
     def advance(cell: _Cell, hidden: Node) -> list[Node]:
         if linear_before_reset:
             inputs = cell.gates(cell.from_input(constant(0, hidden.dtype)), 3)
@@ -219,11 +246,11 @@ def gated(*given: Node | None, linear_before_reset: int, **attributes: Any) -> l
         return [(1 - keep) * cell.activate(1, inputs[2] + recalled) + keep * hidden]
 
     operands = _padded(given, 6)
-    return _run(advance, 3, ["Sigmoid", "Tanh"], operands[:5], operands[5:], **attributes)
+    return _run(advance, 3, ["Sigmoid", "Tanh"], operands[:5], operands[5:], context=context, **attributes)
 
 
 @op("LSTM", widen=True)
-def long_short_term(*given: Node | None, input_forget: int, **attributes: Any) -> list[Node]:
+def long_short_term(*given: Node | None, context: Context, input_forget: int, **attributes: Any) -> list[Node]:
     *operands, peepholes = _padded(given, 8)
 
     def advance(cell: _Cell, hidden: Node, memory: Node) -> list[Node]:
@@ -239,4 +266,4 @@ def long_short_term(*given: Node | None, input_forget: int, **attributes: Any) -
         memory = (1 - admit if input_forget else gate(2, memory)) * memory + admit * cell.activate(1, gates[3])
         return [gate(1, memory) * cell.activations[2](memory), memory]
 
-    return _run(advance, 4, ["Sigmoid", "Tanh", "Tanh"], operands[:5], operands[5:], **attributes)
+    return _run(advance, 4, ["Sigmoid", "Tanh", "Tanh"], operands[:5], operands[5:], context=context, **attributes)
