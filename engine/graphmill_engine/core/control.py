@@ -146,7 +146,9 @@ def repeat(
         if not inside.isdisjoint(node.needs):
             inside.add(node)
     steady = [[None if size in inside else size for size in x.shape] for x in (*carried, *found.collected)]
-    empty = [(x.dtype, (0, *(0 if size in inside else size for size in x.shape))) for x in found.collected]
+    empty = [
+        (x.dtype, (0, *(0 if size in inside else sizes.larger(size, 0) for size in x.shape))) for x in found.collected
+    ]
     # The carried values are outputs too while the body is cut out, so that the sizes in their shapes are captured.
     body, captured = enclose(own, [*outer, *initials], [*outputs, *carried])
     body = Body(body.parameters, body.outputs[: len(outputs)])

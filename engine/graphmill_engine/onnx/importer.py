@@ -22,6 +22,7 @@ from graphmill_engine.onnx.model import Declared, Model, Step, read_model
 from graphmill_engine.onnx.registry import Value
 from graphmill_engine.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET
 from graphmill_engine.onnx.scope import Scope, missing_ops
+from graphmill_engine.onnx.shapes import noting_dimensions
 from graphmill_engine.onnx.tensors import TensorReader, dtype_of
 
 _NAMES_OF_NO_DIMENSION = {"?", "*", "-1", "none", "null", "unk", "unknown", "dynamic", "any"}
@@ -129,8 +130,10 @@ def _lower(
     count = len(step.inputs)
     captured: dict[str, Any] = dict(zip(step.captures, values[count:], strict=True))
     scope = Scope(model, lowering, function, model.opsets, model.graph.declared, captured)
+    with noting_dimensions(lowering.notes.setdefault(model, set())):
+        results = scope.apply(step, values[:count])
     return [
         Tensor(value) if isinstance(value, Node) else _NoTensor(host(_refuse, BOOL, (), name=name), value=value)
-        for name, value in zip(step.outputs, scope.apply(step, values[:count]), strict=True)
+        for name, value in zip(step.outputs, results, strict=True)
         if name and value is not None
     ]

@@ -21,6 +21,8 @@ NEWEST_OPSET = min(29, defs.onnx_opset_version())
 """A later opset may give an op a meaning that its lowering does not know."""
 
 _ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", Sequence[int]: "INTS", Sequence[float]: "FLOATS"}
+_FLAGS = ("interleaved", "keepdims", "noop_with_empty_axes", "periodic", "sorted")
+"""Runtimes disagree on what any value but 0 and 1 means for these."""
 _OPTION = defs.OpSchema.FormalParameterOption
 
 
@@ -93,6 +95,8 @@ class Schema:
             if attribute.type != int(expected_type := self._attributes[name].type):
                 found = onnx.AttributeProto.AttributeType.Name(attribute.type)
                 raise ModelError(f"Expected the attribute {name!r} to be {expected_type.name}, but it is {found}.")
+            if name in _FLAGS and attribute.value not in (0, 1):
+                raise ModelError(f"Expected the attribute {name!r} to be 0 or 1, but it is {attribute.value}.")
         for name, formal in self._attributes.items():
             if formal.required and name not in attributes:
                 raise ModelError(f"The attribute {name!r} is missing.")

@@ -14,7 +14,7 @@ from graphmill_engine.onnx import ops
 from graphmill_engine.onnx.model import Attribute, Declared, Model, Routine, Step, Subgraph
 from graphmill_engine.onnx.registry import RULES, Context, Value
 from graphmill_engine.onnx.schemas import find_schema
-from graphmill_engine.onnx.shapes import settled
+from graphmill_engine.onnx.shapes import noting_dimensions, settled
 
 __all__ = ["Scope", "missing_ops", "ops"]
 
@@ -49,7 +49,8 @@ class Scope:
         """The outputs of a subgraph, which can see this scope's values."""
         if len(arguments) != len(graph.inputs):
             raise ModelError(f"Expected a subgraph with {len(arguments)} inputs, but it has {len(graph.inputs)}.")
-        scope = replace(self, in_loop=self.in_loop or as_loop)._enter(graph, arguments, self.values)
+        with noting_dimensions():
+            scope = replace(self, in_loop=self.in_loop or as_loop)._enter(graph, arguments, self.values)
         return [scope.find(name) for name in graph.outputs]
 
     def apply(self, step: Step, operands: Sequence[Value | None]) -> list[Value | None]:

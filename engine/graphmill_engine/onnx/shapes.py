@@ -7,8 +7,9 @@ is left for run time.
 
 import itertools
 import math
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import reduce as fold_left
 from typing import Any, TypeAlias, TypeGuard
 
@@ -58,18 +59,28 @@ _COMBINERS = {"sum": add, "prod": multiply, "max": maximum, "min": minimum}
 _MOST_SETTLED = 16
 _MOST_TRACED = 256
 _MOST_EVALUATED = 1 << 16
-_dimensions: weakref.WeakSet[Node] = weakref.WeakSet()
-"""Sizes that a model has read from a shape. They are never negative, whatever their form."""
+_dimensions: ContextVar[set[Node]] = ContextVar("dimensions")
+"""Sizes that have been seen in a shape. They are never negative, whatever their form."""
+
+
+@contextmanager
+def noting_dimensions(seen: set[Node] | None = None) -> Iterator[None]:
+    """Collect them in `seen`; or else for this block alone, because it may not run."""
+    token = _dimensions.set(set(_dimensions.get()) if seen is None else seen)
+    try:
+        yield
+    finally:
+        _dimensions.reset(token)
 
 
 def note_dimensions(shape: Shape) -> None:
-    _dimensions.update(size for size in shape if isinstance(size, Node))
+    _dimensions.get().update(size for size in shape if isinstance(size, Node))
 
 
 def never_negative(size: Size, depth: int = 4) -> bool:
     if isinstance(size := as_size(size), int):
         return size >= 0
-    if size in _dimensions or sizes.known_at_least(size, 0):
+    if size in _dimensions.get() or sizes.known_at_least(size, 0):
         return True
     if not depth or not sizes.is_size(size):
         return False

@@ -51,6 +51,18 @@ def test_only_the_chosen_branch_runs(device):
         run(model, {"x": [1, 2], "at": [99], "on": True}, device)
 
 
+def test_what_a_branch_shows_about_a_size_holds_only_inside_it():
+    model = parse("""(float[n] x) => (float[m] y, int64[1] z) <int64[1] four = {4}, int64[1] zero = {0}> {
+        size = Shape(x)  lacking = Sub(four, size)  short = Greater(lacking, zero)
+        y = If(short) <else_branch = b () => (float[n] q) { q = Identity(x) }, then_branch = a () => (float[k] p) {
+            zeros = ConstantOfShape(lacking)  seen = Shape(zeros)  ones = Expand(zeros, seen)
+            p = Concat<axis = 0>(x, ones)
+        }>
+        after = Shape(y)  same = Mul(after, zero)  z = Max(lacking, same)
+    }""")
+    assert_agrees(model, {"x": normal(1)}, {"x": normal(6)})
+
+
 def test_branches_of_different_ranks_keep_the_usual_one():
     model = parse("""(float[n, 2] x) => (float[] y) <int64[1] one = {1}, int64[1] zero = {0}> {
         size = Shape<end = 1>(x)  single = Equal(size, one)

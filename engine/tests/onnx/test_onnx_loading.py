@@ -143,6 +143,7 @@ def test_an_opset_whose_meaning_is_not_known_is_refused(opset, message):
         ("y = Softmax<axis = 2>(x)", "axis from -2 to 1, but got 2"),
         ("y = Softmax<axis = 1.0>(x)", "'axis' to be INT, but it is FLOAT"),
         ("y = Softmax<axes = [1]>(x)", "no attribute 'axes'"),
+        ("y = ReduceMax<keepdims = 2>(x)", "0 or 1"),
         ("y = Concat(x, x)", "'axis' is missing"),
         ("y = MatMul(x, x)", r"\[2, 3\] and \[2, 3\]"),
         ("y = DepthToSpace<blocksize = 2>(x)", r"shapes \[2, 3\]"),

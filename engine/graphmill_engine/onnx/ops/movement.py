@@ -25,7 +25,7 @@ from graphmill_engine.core.node import (
     as_size,
     constant,
 )
-from graphmill_engine.errors import InputError, ModelError, UnsupportedError
+from graphmill_engine.errors import InputError, ModelError, UnsupportedError, listing
 from graphmill_engine.onnx.registry import Context, Value, one_of, op
 from graphmill_engine.onnx.shapes import (
     Integers,
@@ -58,6 +58,8 @@ def identity(x: Value) -> Value:
 
 @op("Constant")
 def literal(**attributes: Any) -> Node:
+    if len(attributes) != 1:
+        raise ModelError(f"Expected one attribute, with the value, but got {listing(attributes)}.")
     ((name, value),) = attributes.items()
     if "string" in name:
         raise UnsupportedError("The data type STRING is not supported.")
