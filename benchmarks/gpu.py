@@ -33,7 +33,8 @@ def run_part(options: argparse.Namespace, part: str) -> bool:
         import gpu_conformance
 
         first, stride = map(int, options.shard.split("/"))
-        return gpu_conformance.run(options.device, options.cases, first, stride)
+        check = gpu_conformance.run_on_the_double if options.double else gpu_conformance.run
+        return check(options.device, options.cases, first, stride)
     import gpu_timings
 
     return gpu_timings.run(options.device, part)
@@ -43,12 +44,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"conformance, {', '.join(TIMINGS)}")
     parser.add_argument("--device", default="cuda:0", help='"cpu" tries the script itself, without a card')
+    parser.add_argument("--double", action="store_true", help="conformance with no card, on the tests' double of CuPy")
     parser.add_argument("--cases", type=Path, help="a folder of zips of cases recorded from CNTK")
     parser.add_argument("--shard", default="0/1", metavar="I/N", help="every Nth conformance case, from the Ith")
     parser.add_argument("--jobs", type=int, default=8, help="shards side by side, when every part is run")
     options = parser.parse_args()
     if unknown := set(options.parts) - {"conformance", *TIMINGS}:
         parser.error(f"unknown part {unknown.pop()!r}")
+    if options.double and options.parts != ["conformance"]:
+        parser.error("--double is for the part 'conformance' alone")
     if options.parts:
         passed = [run_part(options, part) for part in options.parts]
     else:

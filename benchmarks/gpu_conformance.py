@@ -5,6 +5,7 @@ Every case runs three times, since the second run is recorded as a CUDA graph an
 
 import io
 import json
+import sys
 import warnings
 import zipfile
 from collections import Counter
@@ -126,3 +127,16 @@ def run(device: str, folder: Path | None, first: int, stride: int) -> bool:
     summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
     print(f"conformance {first}/{stride} on {status.description}: {summary}", flush=True)
     return bool(counts["passed"]) and not counts["failed"] and not status.disabled_kernels
+
+
+def run_on_the_double(device: str, folder: Path | None, first: int, stride: int) -> bool:
+    """Run the kernels on the host, and then compile every one of them with the real NVRTC."""
+    sys.path.append(str(Path(__file__).parents[1] / "engine" / "tests"))
+    import cupy_double
+
+    with cupy_double.installed() as machine:
+        passed = run(device, folder, first, stride)
+    print(
+        f"{machine.replays} runs were replayed, and {cupy_double.compile_for_a_card(machine.sources)} kernels compile"
+    )
+    return passed

@@ -27,7 +27,7 @@ from unittest import mock
 import cupy as real
 import numpy as np
 
-from graphmill_engine.backends.cuda import blas, cards
+from graphmill_engine.backends.cuda import blas, cards, compiler
 
 HEADER = Path(__file__).with_name("host_cuda.h")
 GUARD = 64
@@ -469,3 +469,13 @@ def installed(self_test=False):
         mock.patch.object(blas, "load_library", lambda: library),
     ):
         yield machine
+
+
+def compile_for_a_card(sources, capability=90):
+    """Give each kernel in these modules to the real NVRTC, and return how many there are."""
+    start = 'extern "C" __global__'
+    kernels = sorted({start + kernel.rstrip() for source in sources for kernel in source.split(start)[1:]})
+    for first in range(0, len(kernels), 50):
+        source = "\n".join([compiler.PRELUDE, *kernels[first : first + 50]])
+        assert compiler.compile_source(real.cuda.nvrtc, source, capability).startswith(b"\x7fELF")
+    return len(kernels)

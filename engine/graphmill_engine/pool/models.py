@@ -1,5 +1,6 @@
 """A graph as the pool knows it, and its presence on one device."""
 
+import logging
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from graphmill_engine.graph.variables import Variable
 from graphmill_engine.pool.batching import Merger, plan_merger
 from graphmill_engine.program import Program, compile
 from graphmill_engine.request import Request
+
+log = logging.getLogger("graphmill.pool")
 
 _Value = TypeVar("_Value")
 
@@ -49,9 +52,14 @@ class Model:
         try:
             return self._mergers[signature]
         except KeyError:
+            pass
+        try:
             merger = plan_merger(self.graph, request)
-            _remember(self._mergers, signature, merger)
-            return merger
+        except Exception:  # Each request can still be answered alone, with its own error if it has one.
+            log.exception("The requests for %r could not be examined for batching.", self.name)
+            merger = None
+        _remember(self._mergers, signature, merger)
+        return merger
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Self
 
@@ -14,6 +14,7 @@ from graphmill_engine.graph.graph import Graph
 from graphmill_engine.limits import Cancellation, Limits
 from graphmill_engine.pool.batching import Merger
 from graphmill_engine.pool.devices import Device, find_devices, host_cores
+from graphmill_engine.pool.inline import InlineRunner
 from graphmill_engine.pool.jobs import Job, Outcome
 from graphmill_engine.pool.lanes import BatchObserver, DeviceFullError, DeviceStatus, Lane
 from graphmill_engine.pool.models import Model
@@ -21,11 +22,6 @@ from graphmill_engine.request import Request
 
 log = logging.getLogger("graphmill.pool")
 
-_INLINE_SECONDS = 300e-6
-"""Below this, handing a request to a worker and back costs about as much as running it."""
-_INLINE_PATIENCE = 0.05
-"""Work can depend on the data. An inline run that takes this long is stopped, and goes to a worker."""
-_INLINE_PROOF_NODES = 1000
 _BATCH_SECONDS = 0.1
 """A batch stops growing at this estimate, since its first request waits for its last."""
 _WATCH_SECONDS = 0.01
@@ -75,7 +71,7 @@ class Pool:
             for device in find_devices([devices] if isinstance(devices, str) else devices, self._cores)
         ]
         self._jobs: set[Job] = set()  # queued or on a worker, and not yet answered
-        self._turns: dict[asyncio.AbstractEventLoop, list[tuple[Lane, Job]]] = {}
+        self._inline = InlineRunner(self._lanes, batch, self._accept, self._forget_if_removed)
         self._drained = threading.Condition(self._lock)
         self._watching = threading.Event()
         self._closed = self._stopped = False
@@ -143,22 +139,12 @@ class Pool:
 
         A request known to be tiny runs on the loop itself, together with those that arrive in the same turn.
         """
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[Outcome] = loop.create_future()
+        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         job = Job(model, request, device, future)
-        if (lane := self._inline_lane(job)) is None:
+        if self._closed or (lane := self._inline.lane_for(job)) is None:
             self._accept(job)
-        elif turn := self._turns.get(loop):
-            turn.append((lane, job))
         else:
-            self._turns[loop] = [(lane, job)]
-            try:
-                await asyncio.sleep(0)
-            except asyncio.CancelledError:
-                future.cancel()
-                raise
-            finally:
-                self._run_inline(self._turns.pop(loop))
+            await self._inline.join_turn(lane, job)
         try:
             return await future
         finally:
@@ -405,58 +391,3 @@ class Pool:
                     lane.queue = deque(job for job in lane.queue if job not in stopped)
         for job in stopped:
             self._stop(job)
-
-    # The inline path.
-
-    def _inline_lane(self, job: Job) -> Lane | None:
-        if self._closed or (job.deterministic and len(self._lanes) > 1):
-            return None
-        for lane in self._lanes:
-            resident = lane.residents.get(job.model)
-            if resident and lane.device.host and job.device in (None, lane.device.name):
-                seconds = resident.estimate(job.signature, job.size)
-                if seconds is not None and seconds <= _INLINE_SECONDS:
-                    return lane
-        return None
-
-    def _run_inline(self, turn: list[tuple[Lane, Job]]) -> None:
-        groups: dict[tuple[Lane, Model, Hashable], list[Job]] = {}
-        for lane, job in turn:
-            if job.stopped:
-                job.stop()
-            else:
-                groups.setdefault((lane, job.model, job.signature), []).append(job)
-        for (lane, model, signature), jobs in groups.items():
-            # The proof that rows are independent holds up the loop, so it is made only where it is short and needed.
-            provable = len(jobs) > 1 and len(model.graph.functions) <= _INLINE_PROOF_NODES
-            merger = model.merger(signature, jobs[0].request) if provable else None
-            step = self._batch if merger else 1
-            for start in range(0, len(jobs), step):
-                self._attempt_inline(lane, jobs[start : start + step], merger)
-            self._forget_if_removed(model)
-
-    def _attempt_inline(self, lane: Lane, jobs: list[Job], merger: Merger | None) -> None:
-        first = jobs[0]
-        # An earlier run of this turn may have overrun, or the model may have been evicted.
-        if self._inline_lane(first) is lane or self._closed:
-            try:
-                outcomes = lane.run(jobs, merger, 1, Cancellation(_INLINE_PATIENCE), inline=True)
-            except (CancelledError, DeviceError, MemoryError):
-                if resident := lane.residents.get(first.model):
-                    resident.record(first.signature, first.size, _INLINE_PATIENCE)
-            except Exception as error:
-                if len(jobs) == 1:
-                    return first.settle(error)
-                for job in jobs:
-                    self._attempt_inline(lane, [job], None)
-                return None
-            else:
-                for job, outcome in zip(jobs, outcomes, strict=True):
-                    job.settle(outcome)
-                return None
-        for job in jobs:
-            try:
-                self._accept(job)
-            except Exception as error:
-                job.settle(error)
-        return None

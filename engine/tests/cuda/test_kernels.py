@@ -11,6 +11,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import graphmill_engine as gm
 from cuda_cases import CASES, assert_matches_numpy, build, execute
+from cupy_double import compile_for_a_card
 from graphmill_engine.backends import open_backend
 from graphmill_engine.backends.cuda import cards, fused
 from graphmill_engine.backends.cuda.backend import CudaBackend
@@ -23,12 +24,6 @@ from random_graphs import RandomGraph
 
 SLOW = ("float64", "int8", "uint32", "long_reductions", "more_convolutions")
 NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
-
-
-def assert_cubins(sources, capability=90):
-    assert sources
-    for source in dict.fromkeys(sources):
-        assert compile_source(cupy.cuda.nvrtc, source, capability).startswith(b"\x7fELF")
 
 
 def test_the_cases_use_every_core_op():
@@ -51,13 +46,13 @@ def test_kernels_compile_to_cubins_for_old_and_new_cards(machine, name):
     deterministic = gm.Options(force_deterministic_algorithms=True)
     found = execute(open_backend("cuda:0", None), outputs, feeds, options=deterministic)
     assert_matches_numpy(found, outputs, feeds)
-    assert_cubins(machine.sources, 75)
-    assert_cubins(machine.sources, 90)
+    assert compile_for_a_card(machine.sources, 75)
+    assert compile_for_a_card(machine.sources, 90)
 
 
 def test_a_kernel_compiles_for_a_card_newer_than_nvrtc_and_a_bad_one_says_why(machine):
     execute(open_backend("cuda:0", None), *build("indexing"))
-    assert_cubins(machine.sources)
+    assert compile_for_a_card(machine.sources)
     assert b".entry kernel_" in compile_source(cupy.cuda.nvrtc, machine.sources[0], 990)
     with pytest.raises(RuntimeError, match="undefined"):
         compile_source(cupy.cuda.nvrtc, "__global__ void wrong() { missing(); }", 90)
@@ -69,7 +64,7 @@ def test_wide_indices_and_float64(machine, name):
     outputs, feeds = build(name, np.float64)
     with mock.patch.object(fused, "NARROW_LIMIT", 0):
         assert_matches_numpy(execute(open_backend("cuda:0", None), outputs, feeds), outputs, feeds)
-    assert_cubins([source for source in machine.sources if "typedef long long index_t" in source])
+    assert compile_for_a_card([source for source in machine.sources if "typedef long long index_t" in source])
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -120,4 +115,4 @@ def test_a_case_of_each_onnx_op(machine):
             found, wanted = value.astype("float64"), expected[key].astype("float64")
             np.testing.assert_allclose(found, wanted, case.rtol, max(case.atol, 1e-5), err_msg=case.name, strict=True)
     assert len(covered) > 120
-    assert_cubins(machine.sources)
+    assert compile_for_a_card(machine.sources)

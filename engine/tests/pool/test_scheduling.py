@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import graphmill_engine as gm
+from graphmill_engine.pool import inline as inline_runs
 from graphmill_engine.pool import scheduler
 from pool_helpers import FakeDevice, assert_same, dense, held, random, wait_until
 
@@ -264,8 +265,8 @@ def test_cancelling_a_task_stops_its_run():
 @pytest.fixture
 def inline(monkeypatch):
     """A pool that counts a warm model's requests as tiny, however busy the machine is."""
-    monkeypatch.setattr(scheduler, "_INLINE_SECONDS", 100.0)
-    monkeypatch.setattr(scheduler, "_INLINE_PATIENCE", 100.0)
+    monkeypatch.setattr(inline_runs, "TINY_SECONDS", 100.0)
+    monkeypatch.setattr(inline_runs, "PATIENCE_SECONDS", 100.0)
     device, runs = FakeDevice(host=True), []
     with gm.Pool([device], on_batch=lambda *run: runs.append(run[:3])) as pool:
         model = pool.add(dense(), "dense")
@@ -289,7 +290,7 @@ def test_tiny_requests_of_one_turn_share_a_run_on_the_event_loop(inline):
 
 def test_an_inline_run_that_overstays_moves_to_a_worker(inline, monkeypatch):
     pool, model, device, _ = inline
-    monkeypatch.setattr(scheduler, "_INLINE_PATIENCE", 0.01)
+    monkeypatch.setattr(inline_runs, "PATIENCE_SECONDS", 0.01)
 
     async def main():
         device.gate.clear()
@@ -300,3 +301,17 @@ def test_an_inline_run_that_overstays_moves_to_a_worker(inline, monkeypatch):
 
     np.testing.assert_array_equal(asyncio.run(main()).result.outputs["z"], expected(model.graph)["z"])
     assert [caller is threading.main_thread() for caller in device.callers] == [False, True, False]
+
+
+def test_an_inline_error_stays_with_its_request(inline):
+    pool, model, device, _ = inline
+
+    async def main():
+        waits = [pool.evaluate_async(model, request(seed)) for seed in range(3)]
+        return await asyncio.gather(*waits, return_exceptions=True)
+
+    device.errors = [gm.InputError("In the shared run."), gm.InputError("The first one's own.")]
+    failed, *others = asyncio.run(main())
+    assert str(failed) == "The first one's own."
+    for seed, outcome in enumerate(others, 1):
+        assert_same(outcome.result.outputs, expected(model.graph, seed))
