@@ -37,6 +37,8 @@ def random_document(random):
     dtypes = random.choice((["float32"], ["float32"], ["float64"], ["float16", "float32", "float64"]))
     leaves = [{"name": f"v{i}", "shape": random.choice(shapes), "dtype": random.choice(dtypes)} for i in range(4)]
     inputs = [{**leaf, "dynamicAxes": random.choice(axes), "sparse": random.random() < 0.1} for leaf in leaves[:2]]
+    if random.random() < 0.05:
+        inputs[0]["shape"] = [2**31 - 1] * random.randint(1, 4) + inputs[0]["shape"]
     parameters = [
         {**leaf, "shape": [size or 2 for size in leaf["shape"]], "value": random.choice(ODD_NUMBERS[:10])}
         for leaf in leaves[2:]

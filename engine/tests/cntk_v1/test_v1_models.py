@@ -104,6 +104,19 @@ def test_named_axes_and_the_names_that_the_v2_library_wrote():
     ]
 
 
+@pytest.mark.parametrize("seed_code", ["I", "Q"], ids=["windows", "linux"])
+def test_version_16_wrote_seeds_of_two_widths(seed_code):
+    file = V1File(16)
+    file.add("Dropout", "dropped", file.input("x", 2), stored=pack(f"{seed_code}Q", 5, 9))
+    attributes = gm.load(file.content()).find("dropped").owner.attributes
+    assert (attributes["rngSeed"], attributes["rngOffset"]) == (5, 9)
+
+
+def test_a_path_is_read_by_its_content(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(v1_files.assorted(14).content())
+    assert gm.load(tmp_path / "model.onnx").format == "cntk-v1"
+
+
 def test_the_oldest_shapes():
     file = V1File(1)
     file.add("InputValue", "image", stored=pack("5Q", 24, 1, 4, 3, 2))

@@ -168,6 +168,13 @@ def test_a_fault_is_named(path, value, fragments):
         assert [fragment for fragment in fragments if fragment not in str(caught.value)] == [], str(caught.value)
 
 
+def test_a_size_beyond_64_bits_is_refused():
+    document = changed("inputs.0.shape", [2**31 - 1] * 3)
+    document["nodes"] = [{"name": "z", "op": "Reshape", "inputs": ["x"], "attributes": {"newShape": [-1]}}]
+    with pytest.raises(gm.ModelError, match=r"'z'.*overflows"):
+        gm.load(document)
+
+
 def test_an_ambiguous_name_lists_the_uids():
     document = every_feature()
     document["outputs"] = ["twin"]
