@@ -67,6 +67,10 @@ class Plan:
             raise InputError(f"{what}, since the model has several outputs: {listing(self.graph.output_keys)}.")
         return found
 
+    def _need_writer(self, subject: str) -> None:
+        if not self.task.writes:
+            raise InputError(f"{subject} has a value for each sequence, so it must be saved or streamed.")
+
     def _add_reduction(self, reduction: Reduction) -> None:
         if reduction.op not in REDUCTIONS:
             hint = suggestion(reduction.op, REDUCTIONS)
@@ -85,6 +89,7 @@ class Plan:
         static = {axis % (rank + onnx) - onnx for axis in axes if isinstance(axis, int)}
         static |= {*range(-onnx, rank)} if "all" in axes or "static" in axes else set()
         if not ("all" in axes or "batch" in axes or -1 in static):
+            self._need_writer(subject)
             self._reductions.append(dataclasses.replace(reduction, of=variable.uid, axis=tuple(axes)))
             return
         by_step = has_sequences(variable) and not ("all" in axes or "sequence" in axes)
@@ -104,6 +109,8 @@ class Plan:
             wanted = {keys.get(variable) or self.graph.key(variable): variable for variable in own}
         for name, variable in wanted.items():
             if self.roles.is_batched(variable):
+                if task.outputs is not None:
+                    self._need_writer(f"The output {name!r}")
                 if task.writes and (task.outputs is not None or not self._reductions):
                     self._outputs[name] = variable.uid
             elif tally := self._own_total(name, variable):

@@ -141,6 +141,7 @@ def test_binding(evaluate):
         ("1,2,3,0\n0,2,3,1\n", {}, "not clear which holds the labels"),
         ("1,2\n", {}, "the model takes 3 values, but there are 2"),
         ("", {}, "no sequences"),
+        ("1,2,3\n", {"write": None, "outputs": ["z"]}, "must be saved or streamed"),
         ("1,2,3\n", {"write": None}, "nothing to compute"),
         ("1,2,3\n", {"reductions": [gm.Reduction("r", "z", "Average")]}, "Expected one of 'Sum'"),
         ("1,2,3\n", {"reductions": [gm.Reduction("r", "z", "Sum", ("batch", 1))]}, "one of 1 axes"),

@@ -136,6 +136,8 @@ def test_ctf_sequences_cross_chunks_and_a_damaged_line_takes_its_sequence(read, 
     with pytest.raises(gm.DataError, match=r"line 10.*more than 1 errors"):
         read(X, 1)
     assert len(read({**X, "skipSequenceIds": True}, 2)) == 7
+    with pytest.raises(gm.DataError, match="line 100"):
+        read(X, d="\n" * 99 + "|x ?\n")
 
 
 def test_ctf_numbers(read):

@@ -42,14 +42,18 @@ def read_ctf(config: Config, source: Source) -> Iterator[Block]:
     config.allow("file", "streams", "skip_sequence_ids", "precision")
     name, dtype = config.path("file"), config.dtype(source.hints.dtype)
     chunks = source.chunks(name, CHUNK_BYTES)
-    first = next(chunks, b"\n")
-    if not first.strip() and not (first := first + next(chunks, b"")).strip():
+    line_number = 1
+    for first in chunks:
+        if first.strip():
+            break
+        line_number += first.count(b"\n")
+    else:
         return
     streams = _streams(config, source, first)
     wanted = list(streams.values())
     most_lines = max(1, CHUNK_VALUES // max(1, sum(stream.dim for stream in wanted if not stream.sparse)))
     grouper = _Grouper(config.get("skip_sequence_ids", False), source, name)
-    line_number, unseen = 1, dict(streams)
+    unseen = dict(streams)
     for chunk in itertools.chain([first], chunks):
         for text, count in _pieces(chunk, most_lines):
             source.cancellation.check()
