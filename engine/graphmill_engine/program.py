@@ -1,12 +1,15 @@
 """A graph made ready for one device."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from graphmill_engine.backends import open_backend
-from graphmill_engine.backends.plan import Plan, Run, StepInfo
+from graphmill_engine.backends.plan import Launch, Plan, Run, StepInfo
 from graphmill_engine.backends.reference import Compilation
+from graphmill_engine.core.node import DType, Node
 from graphmill_engine.errors import InputError, listing
 from graphmill_engine.feeding import Bound, Form
 from graphmill_engine.graph.graph import Graph
@@ -28,6 +31,15 @@ class _Prepared:
         self.plans: dict[tuple[Form, ...], tuple[Target, Plan]] = {}
 
 
+class _Shortcut(NamedTuple):
+    """How to repeat a run that was one native call, for arrays of the same shapes and types."""
+
+    inputs: list[tuple[str, tuple[int, ...], DType]]
+    launch: Launch
+    operands: list[str]
+    keys: list[str]
+
+
 class Program:
     """Evaluates one graph on one device. It is safe to share between threads.
 
@@ -40,6 +52,7 @@ class Program:
         self._uninterrupted = Run(limits)
         self._prepared: dict[tuple[Any, ...], _Prepared] = {}
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._shortcuts: dict[Hashable, _Shortcut] = {}
         self._compiling = threading.RLock()
         self._state: dict[str, dict[str, Any]] = {}
         self._stateful = threading.Lock()
@@ -51,7 +64,16 @@ class Program:
 
         As in CNTK, random nodes move on and Assign takes effect from one call to the next.
         """
-        return self._continue(Request(inputs, outputs, (), None, options)).outputs
+        asked = (*inputs, outputs if outputs is None else _strings(outputs), options)
+        if shortcut := self._shortcuts.get(asked):
+            for name, shape, dtype in shortcut.inputs:
+                value = inputs[name]
+                if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+                    break
+            else:
+                results = shortcut.launch(self._uninterrupted, [inputs[name] for name in shortcut.operands])
+                return dict(zip(shortcut.keys, results))  # noqa: B905 (a keyword would cost a tenth of this call)
+        return self._continue(Request(inputs, outputs, (), None, options), asked).outputs
 
     def gradients(
         self,
@@ -103,10 +125,10 @@ class Program:
         forms = [Form(variable.sparse, plain=False) for variable in query.required]
         return self._plan(query.target(forms), self.options, None)
 
-    def _continue(self, request: Request) -> Result:
+    def _continue(self, request: Request, asked: Hashable = None) -> Result:
         prepared = self._prepare(request)
         if not prepared.query.states:
-            return self._evaluate(prepared, request, self._uninterrupted)
+            return self._evaluate(prepared, request, self._uninterrupted, asked)
         with self._stateful:
             request.state = self._state
             result = self._evaluate(prepared, request, self._uninterrupted)
@@ -131,7 +153,8 @@ class Program:
             _remember(self._prepared, key, prepared)
         return prepared
 
-    def _evaluate(self, prepared: _Prepared, request: Request, run: Run) -> Result:
+    def _evaluate(self, prepared: _Prepared, request: Request, run: Run, asked: Hashable = None) -> Result:
+        """With `asked`, a shortcut is left under that key if there can be one."""
         query, inputs = prepared.query, request.inputs
         bound: Bound = {}
         forms = tuple(
@@ -145,7 +168,32 @@ class Program:
             target = query.target(forms)
             planned = prepared.plans[forms] = target, self._plan(target, query.question.options, run.cancellation)
         target, plan = planned
-        return target.result(self._backend.execute(plan, [bound[node] for node in target.parameters], run))
+        arguments = [bound[node] for node in target.parameters]
+        results = self._backend.execute(plan, arguments, run)
+        if asked and target.is_plain and (found := plan.for_sizes(arguments)):
+            self._leave_shortcut(asked, prepared, inputs, target, *found)
+        return target.result(results)
+
+    def _leave_shortcut(
+        self,
+        asked: Hashable,
+        prepared: _Prepared,
+        inputs: Mapping[str, Any],
+        target: Target,
+        launch: Launch,
+        operands: Sequence[Node],
+    ) -> None:
+        names, checks = {}, []
+        for slot, key, _ in prepared.feeds:
+            node = slot.tensor.node
+            # A scalar's value may be a size, or decide a check.
+            if key is None or type(inputs[key]) is not np.ndarray or inputs[key].ndim != node.rank or not node.rank:
+                return
+            names[node] = key
+            checks.append((key, inputs[key].shape, node.dtype))
+        if all(node in names for node in operands):
+            keys = [answer.key for answer in target.answers]
+            _remember(self._shortcuts, asked, _Shortcut(checks, launch, [names[node] for node in operands], keys))
 
     def _bind_state(self, query: Query, given: Mapping[str, Mapping[str, Any]], bound: Bound) -> None:
         # An op that is a recurrence by itself keeps its state in variables that are not the graph's.
@@ -182,9 +230,9 @@ def _strings(texts: Sequence[str] | None) -> tuple[str, ...] | None:
 
 
 def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
-    for oldest in list(cache)[: max(0, len(cache) + 1 - _REMEMBERED)]:
-        cache.pop(oldest, None)
     cache[key] = value
+    if len(cache) > _REMEMBERED:
+        cache.pop(next(iter(cache.copy())), None)  # Another thread may be changing it.
 
 
 def compile(

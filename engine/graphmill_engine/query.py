@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -53,6 +54,12 @@ class Target:
     parameters: list[Node]
     outputs: list[Node]
     answers: list[_Answer]
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether each of the plan's results is one answer as it stands."""
+        places = [(answer.position, answer.lengths) for answer in self.answers]
+        return places == [(position, None) for position in range(len(self.outputs))]
 
     def result(self, values: Sequence[Array]) -> Result:
         result = Result({}, {}, {}, {})

@@ -42,6 +42,9 @@ class Run(NamedTuple):
     """If given, each step is timed and noted here."""
 
 
+Launch = Callable[[Run, Sequence[Array]], list[Array]]
+
+
 def bytes_of(node: Node | Type, size_of: SizeOf) -> int:
     return node.dtype.itemsize * math.prod(size if isinstance(size, int) else size_of(size) for size in node.shape)
 
@@ -59,6 +62,10 @@ class Step(ABC):
 
     @abstractmethod
     def explain(self) -> list[StepInfo]: ...
+
+    def for_sizes(self, size_of: SizeOf) -> tuple[Launch, Sequence[Node]] | None:
+        """A quicker way to call it again with the same sizes, if it has one, and the nodes which that takes."""
+        return None
 
     def kept_bytes(self, node: Node, size_of: SizeOf) -> int:
         """The memory that one of its results takes."""
@@ -123,6 +130,7 @@ class Plan:
         self._scalar_slots = [slot for slot, node in enumerate(parameters) if _is_scalar(node)]
         self._early_slots = slice(self._first_written, self._first_written + len(early))
         self._by_sizes: dict[tuple[int, ...], tuple[list[Array], int]] = {}
+        self._is_one_step = len(rest) == 1 and not self._late and rest[0].writes == self.outputs
         unclaimed = {node for step in rest if step.fresh for node in step.writes}
         self._results = []
         for node in outputs:
@@ -168,6 +176,15 @@ class Plan:
             for slot in releases:
                 values[slot] = None
         return [values[slot] if owned else self._copy(values[slot]) for slot, owned in self._results]
+
+    def for_sizes(self, arguments: Sequence[Array]) -> tuple[Launch, Sequence[Node]] | None:
+        """If the whole plan is one step, that step's `for_sizes`. Only for arguments that have just been run."""
+        known = self._by_sizes.get(tuple([int(arguments[slot]) for slot in self._scalar_slots]))
+        if known is None or not self._is_one_step:
+            return None
+        values = [*arguments, *self._blank]
+        values[self._early_slots] = known[0]
+        return self.steps[-1].for_sizes(self._size_reader(values))
 
     def _work_out_sizes(self, key: tuple[int, ...], values: list[Array], run: Run) -> tuple[list[Array], int]:
         """The values of the early steps and the peak memory, which are remembered for these sizes."""

@@ -22,7 +22,8 @@ from graphmill_engine.errors import InputError
 
 
 def check_lengths(lengths: Array, rows: int) -> None:
-    if (lengths.size and lengths.min() < 0) or lengths.sum() != rows:
+    # Read as unsigned, one bound refuses both negative lengths and those whose sum would overflow.
+    if (lengths.size and lengths.view(np.uint64).max() > rows) or lengths.sum() != rows:
         raise InputError(f"The sequence lengths {lengths[:8].tolist()} do not add up to the {rows} steps given.")
 
 

@@ -150,7 +150,7 @@ class CpuBackend(Backend):
                 made: list[Step] = [
                     Segment(
                         [row for native in work for row in native.rows],
-                        [node for node in nodes if node in wanted],
+                        [node for node in wanted if stages.get(node) == stage],
                         {argument for native in work for argument in native.own},
                         code,
                         threads=self.threads,

@@ -6,7 +6,9 @@ import ctypes
 import math
 import time
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ from graphmill_engine.backends.cpu.memory import Allocator, address_of, share_bu
 from graphmill_engine.backends.cpu.rows import Row
 from graphmill_engine.backends.cpu.runner import ROW_WORDS, runner, teams
 from graphmill_engine.backends.fusion.forms import buffer_of
-from graphmill_engine.backends.plan import Run, SizeOf, Step, StepInfo, bytes_of
+from graphmill_engine.backends.plan import Launch, Run, SizeOf, Step, StepInfo, bytes_of
 from graphmill_engine.backends.reference import blamed
 from graphmill_engine.core.indexing import index_error
 from graphmill_engine.core.node import Array, DType, Node, Shape, Type, nodes_in
@@ -119,6 +121,7 @@ class Segment(Step):
             address += len(row.arguments) * WORD_BYTES
         self._table = np.array(table, np.int64)
         self._template[Header.TABLE], self._template[Header.ROWS] = address_of(self._table), len(table)
+        self._template[_THREADS], self._template[_CANCELLED] = 1, _NEVER_CANCELLED_ADDRESS
 
     def _bind(self, sizes: tuple[int, ...]) -> _Binding:
         if (binding := self._bindings.get(sizes)) is not None:
@@ -152,7 +155,13 @@ class Segment(Step):
 
     def __call__(self, run: Run, *values: Array) -> Sequence[Array]:
         count = len(self._sizes)
-        binding = self._bind(tuple(map(int, values[:count])))
+        return self._launch(self._bind(tuple(map(int, values[:count]))), run, values[count:])
+
+    def for_sizes(self, size_of: SizeOf) -> tuple[Launch, Sequence[Node]]:
+        return partial(self._launch, self._bind(tuple(map(size_of, self._sizes)))), self._operands
+
+    def _launch(self, binding: _Binding, run: Run, values: Sequence[Array]) -> list[Array]:
+        # For a small graph this is most of a run, hence the plain loops.
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -163,23 +172,27 @@ class Segment(Step):
             first = slot + len(self._operands) + len(self._results)
             frame[first : first + len(self._groups)] = allocator.scratch(binding.scratch)
             workspace.binding = binding
-        operands = [allocator.operand(value) for value in values[count:]]
-        assert [operand.nbytes for operand in operands] == binding.operand_bytes, "An operand is not of its type."
-        results = [allocator.result(*description) for description in binding.results]
-        for array in (*operands, *results):
+        operands, results = [], []
+        for value in values:
+            operands.append(array := allocator.operand(value))
+            assert array.nbytes == binding.operand_bytes[slot - self._first_operand], "An operand is not of its type."
             frame[slot] = address_of(array)
             slot += 1
-        if self._execute(workspace, binding.points, run):
+        for description in binding.results:
+            results.append(array := allocator.result(*description))
+            frame[slot] = address_of(array)
+            slot += 1
+        if binding.points < _POINTS_WITH_GIL and run.timings is None:
+            stopped = self._runner.run_holding_gil(workspace.address)
+        else:
+            stopped = self._run_long(workspace, binding.points, run)
+        if stopped:
             self._explain_stop(workspace, run)
         self._idle.append(workspace)
         return results if binding.views is None else [results[number].reshape(shape) for number, shape in binding.views]
 
-    def _execute(self, workspace: _Workspace, points: int, run: Run) -> int:
+    def _run_long(self, workspace: _Workspace, points: int, run: Run) -> int:
         frame, cancellation = workspace.frame, run.cancellation
-        frame[_CANCELLED] = ctypes.addressof(cancellation.flag) if cancellation else _NEVER_CANCELLED_ADDRESS
-        frame[_THREADS] = 1
-        if points < _POINTS_WITH_GIL and run.timings is None:
-            return self._runner.run_holding_gil(workspace.address)
         threads = min(self._threads, run.threads or self._threads)
         team = teams.borrow(threads) if threads > 1 and points >= _POINTS_FOR_THREADS else None
         try:
@@ -187,11 +200,14 @@ class Segment(Step):
                 frame[_TEAM], frame[_THREADS] = team.address, threads
             if run.timings is not None:
                 return self._run_timed(workspace, run.timings)
-            if cancellation and cancellation.deadline is not None and points >= _POINTS_WITH_DEADLINE:
-                with deadlines.enforcing(cancellation):
-                    return self._runner.run(workspace.address)
-            return self._runner.run(workspace.address)
+            if cancellation is None:
+                return self._runner.run(workspace.address)
+            frame[_CANCELLED] = ctypes.addressof(cancellation.flag)
+            timed = cancellation.deadline is not None and points >= _POINTS_WITH_DEADLINE
+            with deadlines.enforcing(cancellation) if timed else nullcontext():
+                return self._runner.run(workspace.address)
         finally:
+            frame[_THREADS], frame[_CANCELLED] = 1, _NEVER_CANCELLED_ADDRESS
             if team:
                 teams.give_back(team)
 
