@@ -99,6 +99,8 @@ class _Reader:
         for variable in declared:
             if variable.shape is None:
                 variable.shape = self._implied_shape(variable)
+            if 0 in variable.shape:
+                raise damaged(f"the {variable.kind} {variable.uid[:80]!r} has an empty axis")
         name = _field(self.model, "name", str, "")
         return Graph(outputs, declared=declared, name=name, format="cntk", limits=self.limits)
 

@@ -151,6 +151,8 @@ def test_a_trainers_state_points_to_its_model():
         ("functions", 2, {"block_function_composite": {"root": "Block3"}}, LimitError, "depth of blocks"),
         ("functions", 4, {"block_function_composite_arguments_map_values": ["Inner"]}, ModelError, "bound to itself"),
         ("variables", 0, {"kind": 9}, ModelError, "unknown kind"),
+        ("variables", 0, {"shape": cntk_files.Shape((0,))}, ModelError, "input 'Input_x' has an empty axis"),
+        ("variables", 1, {"value": np.ones((0, 2))}, ModelError, "parameter 'Parameter_W' has an empty axis"),
         ("variables", 1, {"value": None}, ModelError, "'value' of 'Parameter_W' is missing"),
     ],
 )
