@@ -95,7 +95,7 @@ def document(api: FastAPI) -> dict[str, Any]:
     components = result["components"]["schemas"]
     models = [(schema, "validation") for schema in _SCHEMAS_IN_USE]
     components |= models_json_schema(models, ref_template="#/components/schemas/{model}")[1]["$defs"]  # type: ignore[arg-type]
-    components["Graph"] = gm.graph_schema()
+    components["Graph"] = _graph_schema()
     components["GraphEvaluationRequest"]["properties"]["graph"] = _reference("Graph")
     components["GraphEvaluationRequest"]["required"] = ["graph"]
     for unused in ("HTTPValidationError", "ValidationError"):
@@ -107,6 +107,15 @@ def document(api: FastAPI) -> dict[str, Any]:
         },
     }
     return result
+
+
+def _graph_schema() -> dict[str, Any]:
+    """Each op's operands and attributes go under an extension: as conditions, they defeat tools that make test data."""
+    schema = gm.graph_schema()
+    node = schema["properties"]["nodes"]["items"]
+    rules = node.pop("dependentSchemas")["op"]["allOf"]
+    node["x-ops"] = {rule["if"]["properties"]["op"]["const"]: rule["then"] for rule in rules}
+    return schema
 
 
 def _evaluating() -> dict[str, dict[str, Any]]:
