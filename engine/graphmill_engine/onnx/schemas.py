@@ -65,10 +65,12 @@ class Schema:
     @cached_property
     def _inputs(self) -> list[tuple[str, bool, frozenset[str]]]:
         """Each input's name, whether it may be omitted, and the families of types that it takes."""
-        return [
-            (formal.name, formal.option == _OPTION.Optional, frozenset(map(_family_of_name, formal.types)))
-            for formal in self.native.inputs
-        ]
+        allowed = {item.type_param_str: item.allowed_type_strs for item in self.native.type_constraints}
+        inputs = []
+        for formal in self.native.inputs:
+            types = allowed.get(formal.type_str, [formal.type_str])  # `formal.types` fails in onnx 1.20.
+            inputs.append((formal.name, formal.option == _OPTION.Optional, frozenset(map(_family_of_name, types))))
+        return inputs
 
     def check(self, operands: Sequence[Any], attributes: Mapping[str, Attribute], outputs: int) -> None:
         """Refuse a node that does not fit the signature. Any width of float or integer passes for another."""
