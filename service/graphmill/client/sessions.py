@@ -22,8 +22,8 @@ _CHUNK = 1 << 20
 class Client:
     """A connection to a graphmill server, safe to share between threads.
 
-    `timeout` is the longest silence in seconds, by default a little over the server's own deadline. `retries` counts the
-    further attempts after a refusal for overload or a lost connection. `tls` has a private authority or a certificate.
+    `timeout` is the longest silence in seconds, by default a little over the server's own deadline. `retries` counts
+    the further attempts after overload or a lost connection. `tls` holds a private authority or a client certificate.
     """
 
     def __init__(
