@@ -1,0 +1,2 @@
+project_name_override: graphmill-sdk
+package_name_override: graphmill_sdk
