@@ -1,0 +1,45 @@
+apiVersion: serving.kserve.io/v1alpha1
+kind: ServingRuntime
+metadata:
+  name: graphmill
+spec:
+  annotations:
+    prometheus.kserve.io/path: /metrics
+    prometheus.kserve.io/port: "8080"
+  protocolVersions: [v2]
+  supportedModelFormats:
+    - {name: cntk, version: "2", autoSelect: true}
+    - {name: graphmill, version: "1", autoSelect: true}
+    - {name: onnx, version: "1", autoSelect: false}
+  containers:
+    - name: kserve-container
+      image: graphmill:cpu
+      # KServe downloads the model into a folder. A file is served under its stem, so it gets the service's name.
+      command:
+        - sh
+        - -ec
+        - |
+          name=$1
+          set -- "$2"/*
+          [ $# = 1 ] && [ -f "$1" ] || { echo "The storage URI should hold one model file, but has: $*" >&2; exit 1; }
+          ln -sf "$1" "$HOME/$name.model"
+          exec graphmill serve "$HOME/$name.model"
+        - sh
+      args: ["{{.Name}}", /mnt/models]
+      env:
+        - {name: GRAPHMILL_PORT, value: "8080"}
+        - {name: GRAPHMILL_STORE, value: /tmp/store}
+        # KServe's gateway decides who may ask.
+        - {name: GRAPHMILL_ALLOW_ANONYMOUS, value: "1"}
+        - {name: GRAPHMILL_INLINE_GRAPHS, value: "0"}
+      ports:
+        - {containerPort: 8080, protocol: TCP}
+      readinessProbe:
+        httpGet: {path: /v2/health/ready, port: 8080}
+      resources:
+        requests: {cpu: "2", memory: 4Gi}
+        limits: {cpu: "2", memory: 4Gi}
+      securityContext:
+        runAsNonRoot: true
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
