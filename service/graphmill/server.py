@@ -128,6 +128,8 @@ def _start(settings: Settings, scratch: Path) -> ASGIApp:
     # What has been imported lives for ever, so the collector need not look at it again.
     gc.collect()
     gc.freeze()
+    # At the default of 700, a burst of requests is collected several times while it is still in use.
+    gc.set_threshold(10_000)
     return create_app(settings, scratch)
 
 
