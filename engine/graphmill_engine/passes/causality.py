@@ -7,7 +7,7 @@ from graphmill_engine.core.calls import HOST, RESULT
 from graphmill_engine.core.elementwise import add, less, select
 from graphmill_engine.core.indexing import GATHER
 from graphmill_engine.core.movement import RESHAPE, SLICE, full
-from graphmill_engine.core.node import Node, nodes_in
+from graphmill_engine.core.node import Node, as_size, nodes_in
 from graphmill_engine.core.sequences import SCAN, Packing, Recurrence, shift
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.errors import InputError
@@ -82,7 +82,7 @@ class _Chunks(Proof):
 
     def _takes_last_step(self, node: Node, axis: int) -> bool:
         others = (*node["starts"][:axis], *node["starts"][axis + 1 :], *node.shape)
-        last = node["starts"][axis] is sizes.as_size(node.inputs[0].shape[axis] - 1) and node.shape[axis] == 1
+        last = node["starts"][axis] is as_size(node.inputs[0].shape[axis] - 1) and node.shape[axis] == 1
         return last and node.inputs[0].shape[axis] is self.time and all(self.of(size) is SHARED for size in others)
 
     def _by_step(self, operands: Iterable[Node]) -> Fact | None:
