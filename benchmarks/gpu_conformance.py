@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import graphmill_engine as gm
-from onnx import TensorProto, numpy_helper
 
 
 class Case(NamedTuple):

@@ -10,11 +10,11 @@ import warnings
 
 import harness
 import numpy as np
+import onnx
+from onnx import AttributeProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
-import onnx
 import onnx_models
-from onnx import AttributeProto, numpy_helper
 
 NUMBERS = (0, 1, 1, 2, 2, 3, 5, -1, -1, -2, -5, 64, 2**16, 2**31 - 1, 2**31, 2**40, 2**63 - 1, -(2**63))
 REALS = (0.0, -1.0, 0.5, 3.0, 1e-30, 1e9, 1e30, float("inf"), float("nan"))

@@ -15,11 +15,11 @@ from pathlib import Path
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
+import onnx
 import onnxruntime
+from onnx import numpy_helper
 
 import graphmill_engine as gm
-import onnx
-from onnx import numpy_helper
 
 TOLERANCE = 1e-4
 FREE_SIZES = [(1, 1), (1, 12), (3, 7), (2, 64)]

@@ -5,12 +5,12 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
+import onnx
 import onnx.parser
 import onnxruntime
+from onnx import helper, numpy_helper
 
 import graphmill_engine as gm
-import onnx
-from onnx import helper, numpy_helper
 
 DEVICES = ("numpy", "cpu")
 

@@ -5,10 +5,10 @@ import time
 from contextlib import contextmanager
 
 import numpy as np
+from onnx import helper, numpy_helper
 
 import graphmill_engine as gm
 from graphmill_engine.pool import Device
-from onnx import helper, numpy_helper
 
 
 def node(name, op, *inputs, **attributes):

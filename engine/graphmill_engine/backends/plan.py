@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphmill_engine.core.node import Array, Node, Type, nodes_in
-from graphmill_engine.core.sizes import is_size
 from graphmill_engine.limits import Cancellation, Limits
 
 SizeOf = Callable[[Node], int]
@@ -92,11 +91,40 @@ def _is_scalar(node: Node) -> bool:
     return not node.shape and node.dtype.kind in "ib"
 
 
+@dataclass(eq=False)
+class _Phase:
+    """Arithmetic on sizes, then the steps on arrays for which that settles every size."""
+
+    sizing: list[_Instruction]
+    working: list[_Instruction]
+    given: list[int]
+    """The slots of the scalars that the arithmetic so far starts from."""
+    sized: slice
+    """The slots that `sizing` writes."""
+    remembered: dict[tuple[int, ...], tuple[list[Array], int]] = field(default_factory=dict)
+    """By the given scalars: what `sizing` finds, and the peak memory up to the phase's end."""
+
+
+def _split_into_phases(steps: Sequence[Step]) -> list[tuple[list[Step], list[Step]]]:
+    """Each phase's sizing and working steps. Sizes that depend on data start a new phase."""
+    phases: list[tuple[list[Step], list[Step]]] = [([], [])]
+    known_from: dict[Node, int] = {}
+    for step in steps:
+        shapes = tuple(node.shape for node in (*step.reads, *step.writes))
+        earliest = max((known_from.get(node, 0) for node in (*step.reads, *nodes_in(shapes))), default=0)
+        if earliest == len(phases):
+            phases.append(([], []))
+        is_sizing = not step.fresh and all(map(_is_scalar, (*step.reads, *step.writes)))
+        (phases[earliest][0] if is_sizing else phases[-1][1]).append(step)
+        known_from.update((node, earliest if is_sizing else len(phases)) for node in step.writes if _is_scalar(node))
+    return phases
+
+
 class Plan:
     """Runs steps in order, dropping each value after its last use unless `keep_values` is set.
 
     Arithmetic on the sizes of the inputs runs first, so that the memory for the whole run is known before any
-    array is allocated. A step whose sizes depend on data is checked when they are known.
+    array is allocated. Where sizes depend on data, the rest is checked as soon as they are known.
     """
 
     def __init__(
@@ -110,45 +138,38 @@ class Plan:
         keep_values: bool = False,
     ) -> None:
         self.parameters, self.outputs, self._copy = tuple(parameters), tuple(outputs), copy
-        known = {*parameters, *constants}
-        early: list[Step] = []
-        rest: list[Step] = []
-        for step in steps:
-            if not step.fresh and all(map(_is_scalar, (*step.reads, *step.writes))) and known.issuperset(step.reads):
-                known.update(step.writes)
-                early.append(step)
-            else:
-                rest.append(step)
-        self.steps = (*early, *rest)
+        phases = _split_into_phases(steps)
+        self.steps = tuple(step for sizing, working in phases for step in (*sizing, *working))
         written = [node for step in self.steps for node in step.writes]
         self._slots = {node: slot for slot, node in enumerate((*parameters, *constants, *written))}
-        self._first_written = len(parameters) + len(constants)
         self._blank = [*constants.values(), *[None] * len(written)]
         instructions = self._instructions(keep_values)
-        self._early, self._rest = instructions[: len(early)], instructions[len(early) :]
-        self._late = {step for step in rest if not known.issuperset(_sizes_of(step))}
-        self._scalar_slots = [slot for slot, node in enumerate(parameters) if _is_scalar(node)]
-        self._early_slots = slice(self._first_written, self._first_written + len(early))
-        self._by_sizes: dict[tuple[int, ...], tuple[list[Array], int]] = {}
-        self._is_one_step = len(rest) == 1 and not self._late and rest[0].writes == self.outputs
-        unclaimed = {node for step in rest if step.fresh for node in step.writes}
+        self._phases = []
+        given = [slot for slot, node in enumerate(parameters) if _is_scalar(node)]
+        for sizing, working in phases:
+            first = self._slots[sizing[0].writes[0]] if sizing else 0
+            parts = ([instructions[step] for step in part] for part in (sizing, working))
+            self._phases.append(_Phase(next(parts), next(parts), given, slice(first, first + len(sizing))))
+            given = given + [self._slots[node] for step in working for node in step.writes if _is_scalar(node)]
+        self._is_one_step = len(phases) == 1 and [step.writes for step in phases[0][1]] == [self.outputs]
+        unclaimed = {node for step in steps if step.fresh for node in step.writes}
         self._results = []
         for node in outputs:
             self._results.append((self._slots[node], node in unclaimed))
             unclaimed.discard(node)
 
-    def _instructions(self, keep_values: bool) -> list[_Instruction]:
-        last = {node: index for index, step in enumerate(self.steps) for node in (*step.writes, *step.reads)}
-        releases: list[list[int]] = [[] for _ in self.steps]
+    def _instructions(self, keep_values: bool) -> dict[Step, _Instruction]:
+        last = {node: step for step in self.steps for node in (*step.writes, *step.reads)}
+        releases: dict[Step, list[int]] = {step: [] for step in self.steps}
         outputs = set(self.outputs)
-        for node, index in last.items():
+        for node, step in last.items():
             if not keep_values and node not in outputs and (node.shape or node.dtype.hasobject):
-                releases[index].append(self._slots[node])
+                releases[step].append(self._slots[node])
         slot = self._slots.__getitem__
-        return [
-            _Instruction(step, tuple(map(slot, step.reads)), tuple(map(slot, step.writes)), tuple(released))
-            for step, released in zip(self.steps, releases, strict=True)
-        ]
+        return {
+            step: _Instruction(step, tuple(map(slot, step.reads)), tuple(map(slot, step.writes)), tuple(released))
+            for step, released in releases.items()
+        }
 
     def explain(self) -> list[StepInfo]:
         return [info for step in self.steps for info in step.explain()]
@@ -160,72 +181,54 @@ class Plan:
     def run(self, arguments: Sequence[Array], run: Run) -> list[Array]:
         """The outputs, as arrays that belong to the caller."""
         values: list[Array] = [*arguments, *self._blank]
-        key = tuple([int(values[slot]) for slot in self._scalar_slots])
-        if (known := self._by_sizes.get(key)) is None:
-            known = self._work_out_sizes(key, values, run)
-        values[self._early_slots], peak = known
-        if peak > run.limits.memory:
-            _check_memory(run, peak)
-        for step, reads, writes, releases in self._rest:
-            if run.cancellation:
-                run.cancellation.check()
-            if step in self._late:
-                self._check_late(step, values, run)
-            for slot, value in zip(writes, step(run, *[values[slot] for slot in reads]), strict=True):
-                values[slot] = value
-            for slot in releases:
-                values[slot] = None
+        for phase in self._phases:
+            key = tuple([int(values[slot]) for slot in phase.given])
+            values[phase.sized], peak = phase.remembered.get(key) or self._work_out_sizes(phase, key, values, run)
+            if peak > run.limits.memory:
+                run.limits.check("memory", peak, "The number of bytes that this evaluation needs")
+            for step, reads, writes, releases in phase.working:
+                if run.cancellation:
+                    run.cancellation.check()
+                for slot, value in zip(writes, step(run, *[values[slot] for slot in reads]), strict=True):
+                    values[slot] = value
+                for slot in releases:
+                    values[slot] = None
         return [values[slot] if owned else self._copy(values[slot]) for slot, owned in self._results]
 
     def for_sizes(self, arguments: Sequence[Array]) -> tuple[Launch, Sequence[Node]] | None:
         """If the whole plan is one step, that step's `for_sizes`. Only for arguments that have just been run."""
-        known = self._by_sizes.get(tuple([int(arguments[slot]) for slot in self._scalar_slots]))
+        phase = self._phases[0]
+        known = phase.remembered.get(tuple([int(arguments[slot]) for slot in phase.given]))
         if known is None or not self._is_one_step:
             return None
         values = [*arguments, *self._blank]
-        values[self._early_slots] = known[0]
+        values[phase.sized] = known[0]
         return self.steps[-1].for_sizes(self._size_reader(values))
 
-    def _work_out_sizes(self, key: tuple[int, ...], values: list[Array], run: Run) -> tuple[list[Array], int]:
-        """The values of the early steps and the peak memory, which are remembered for these sizes."""
-        for step, reads, writes, _ in self._early:
+    def _work_out_sizes(
+        self, phase: _Phase, key: tuple[int, ...], values: list[Array], run: Run
+    ) -> tuple[list[Array], int]:
+        for step, reads, writes, _ in phase.sizing:
             (values[writes[0]],) = step(run, *[values[slot] for slot in reads])
-        if len(self._by_sizes) >= _REMEMBERED_SIZES:
-            self._by_sizes.clear()
-        known = self._by_sizes[key] = values[self._early_slots], self._peak_bytes(values)
+        if len(phase.remembered) >= _REMEMBERED_SIZES:
+            phase.remembered.clear()
+        known = phase.remembered[key] = values[phase.sized], self._peak_bytes(phase, self._size_reader(values))
         return known
 
     def _size_reader(self, values: Sequence[Array]) -> SizeOf:
         return lambda node: int(values[self._slots[node]])
 
-    def _peak_bytes(self, values: Sequence[Array]) -> int:
-        size_of = self._size_reader(values)
+    def _peak_bytes(self, last: _Phase, size_of: SizeOf) -> int:
         held: dict[int, int] = {}
         live = peak = 0
-        for step, _, writes, releases in self._rest:
-            if step not in self._late:
+        for phase in self._phases[: self._phases.index(last) + 1]:
+            for step, _, writes, releases in phase.working:
                 for slot, node in zip(writes, step.writes, strict=True):
                     held[slot] = step.kept_bytes(node, size_of)
                     live += held[slot]
                 peak = max(peak, live + step.scratch_bytes(size_of))
-            live -= sum(held.pop(slot, 0) for slot in releases)
+                live -= sum(held.pop(slot, 0) for slot in releases)
         for node, (slot, owned) in zip(self.outputs, self._results, strict=True):
             if not owned and slot in held:
                 live += bytes_of(node, size_of)
         return max(peak, live)
-
-    def _check_late(self, step: Step, values: Sequence[Array], run: Run) -> None:
-        size_of = self._size_reader(values)
-        live = sum(getattr(value, "nbytes", 0) for value in values[self._first_written :])
-        kept = [max(step.kept_bytes(node, size_of), bytes_of(node, size_of)) for node in step.writes]
-        _check_memory(run, live + step.scratch_bytes(size_of) + sum(kept))
-
-
-def _sizes_of(step: Step) -> set[Node]:
-    """The sizes that a step reads, and those in the shapes of its values."""
-    own = {node for node in step.reads if is_size(node)}
-    return own | {size for node in (*step.reads, *step.writes) for size in nodes_in(node.shape)}
-
-
-def _check_memory(run: Run, amount: int) -> None:
-    run.limits.check("memory", amount, "The number of bytes that this evaluation needs")

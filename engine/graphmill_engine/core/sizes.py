@@ -7,6 +7,7 @@ equal for that reason are therefore the same node, and `rows * 49 // 7` is `rows
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -55,8 +56,11 @@ POLYNOMIAL = Op("polynomial", lambda *factors, terms: Type(INT64, ()), _evaluate
 DISTINCT = Op("distinct", lambda size, key: Type(INT64, ()), lambda xp, size, key: size)
 
 
+@dataclass(frozen=True)
 class _Extent:
     """The key of a size that is never negative."""
+
+    subject: object = field(default_factory=object)
 
 
 def symbol() -> Node:
@@ -64,9 +68,9 @@ def symbol() -> Node:
     return PLACEHOLDER(key=_Extent(), dtype=INT64, shape=())
 
 
-def distinct(size: Size) -> Node:
-    """A new size equal to `size` (not negative), which can be told apart from it wherever it occurs."""
-    return DISTINCT(as_node(size), key=_Extent())
+def distinct(size: Size, subject: Node) -> Node:
+    """A size equal to `size` (not negative), which can be told apart from it. There is one for each subject."""
+    return DISTINCT(as_node(size), key=_Extent(subject))
 
 
 def is_size(node: Node) -> bool:

@@ -127,5 +127,5 @@ def reduce_tensor(tensor: Tensor, op: str, axes: Sequence[int | str], keep: bool
         return tensor.holding(node)
     if not keep:
         return Tensor(node, batched=True)
-    single = Packing(full(node.shape[:1], 1, INT64), sizes.distinct(node.shape[0]))
+    single = Packing.of(full(node.shape[:1], 1, INT64), node.shape[0])
     return Tensor(reshape(node, (single.rows, *node.shape[1:])), True, SequenceAxis("sequence:reduced", single))

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
+from onnx import AttributeProto
 
-import onnx
 from graphmill_engine.errors import ModelError, UnsupportedError
 from graphmill_engine.limits import Limits
 from graphmill_engine.onnx import wire
 from graphmill_engine.onnx.tensors import TensorReader
-from onnx import AttributeProto
 
 M = TypeVar("M", onnx.ModelProto, onnx.GraphProto, onnx.TensorProto)
 _FIELDS_PER_NODE = 40

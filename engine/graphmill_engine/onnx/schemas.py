@@ -7,6 +7,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import onnx
+from onnx import defs, helper, numpy_helper
+
 from graphmill_engine.core.elementwise import is_float
 from graphmill_engine.core.node import BOOL, Node
 from graphmill_engine.errors import ModelError, UnsupportedError, listing
@@ -14,7 +16,6 @@ from graphmill_engine.limits import Limits
 from graphmill_engine.onnx.model import Attribute, Reader, Routine, Step, Subgraph
 from graphmill_engine.onnx.registry import RULES
 from graphmill_engine.onnx.tensors import TensorReader, code_of
-from onnx import defs, helper, numpy_helper
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, defs.onnx_opset_version())

@@ -29,13 +29,14 @@ from graphmill_engine.core.node import (
     nodes_in,
     placeholder,
 )
-from graphmill_engine.core.sequences import SCAN, Recurrence, check_lengths
+from graphmill_engine.core.sequences import SCAN, Recurrence, check_lengths, remembered
 from graphmill_engine.core.walk import in_order, rebuild, substitute, users_of
 from graphmill_engine.errors import UnsupportedError
 
 _FARTHEST_MOVE = 6
 
 
+@remembered
 def _schedule(lengths: Array, rows: int, reverse: bool) -> tuple[Array, ...]:
     """Each step's first row (then `rows`, repeated), the rows in order of time, and that order's inverse."""
     check_lengths(lengths, rows)

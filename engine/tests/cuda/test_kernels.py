@@ -7,6 +7,7 @@ from unittest import mock
 import cupy
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import graphmill_engine as gm
@@ -19,7 +20,6 @@ from graphmill_engine.backends.cuda.compiler import compile_source
 from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.node import OPS
 from graphmill_engine.core.walk import in_order
-from onnx import numpy_helper
 from random_graphs import RandomGraph
 
 SLOW = ("float64", "int8", "uint32", "long_reductions", "more_convolutions")

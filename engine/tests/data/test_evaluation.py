@@ -1,10 +1,10 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 import graphmill_engine as gm
-import onnx
 from data.models import WEIGHTS, as_ctf, classifier, error_and_loss, labelled
 from data.samples import htk, png, saved
 from graphmill_engine.graph.reductions import REDUCTIONS

@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
+from onnx import helper, numpy_helper
 
 import graphmill_engine as gm
-import onnx
-from onnx import helper, numpy_helper
 from onnx_models import attention_block, load, normal, parse, run, single
 
 SCALED = "(float[n, 300] x) => (float[n, 300] y) { y = Mul(x, w) }"

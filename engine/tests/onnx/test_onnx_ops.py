@@ -3,10 +3,10 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
 import graphmill_engine as gm
-import onnx
 from onnx_models import DEVICES, assert_agrees, assert_gradients_match_differences, load, normal, parse, run, single
 
 IMAGE = normal(2, 4, 7, 6)

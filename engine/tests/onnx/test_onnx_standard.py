@@ -5,12 +5,12 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import graphmill_engine as gm
-import onnx
-from onnx import numpy_helper
 from onnx_models import load
 
 pytestmark = pytest.mark.slow

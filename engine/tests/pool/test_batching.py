@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import graphmill_engine as gm
-from onnx import TensorProto
 from pool_helpers import assert_same, dense, load, node, onnx_graph, random, recurrence, run_together, sequence, weights
 
 X = {"name": "x", "shape": [3]}

@@ -2,9 +2,9 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import graphmill_engine as gm
-from onnx import TensorProto
 from pool_helpers import assert_same, dense, load, node, onnx_graph, random, recurrence, sequence, weights
 
 START = {"recurrent": {}}

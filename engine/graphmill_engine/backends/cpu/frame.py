@@ -32,6 +32,8 @@ class Header(IntEnum):
     """0, or the `slots` of a kernel that met a bad index."""
     BAD_INDEX = 6
     AXIS_SIZE = 7
+    STEP = 8
+    """The step of the recurrence that is running, else 0."""
 
 
 HEADER_WORDS = 16
@@ -39,7 +41,7 @@ HEADER_WORDS = 16
 
 
 class Argument(NamedTuple):
-    """The address of a node's "buffer", a node's value as a "size", the address of "code", or a loop's "counter"."""
+    """The address of a node's "buffer", a node's value as a "size", or the address of "code"."""
 
     kind: str
     subject: Any

@@ -40,7 +40,7 @@ class Type(NamedTuple):
 
 
 WORD, POINTER, FLAG, VOID = Type("i64"), Type("ptr"), Type("i1"), Type("void")
-WORD_BYTES = 8
+WORD_BYTES, CACHE_LINE = 8, 64
 
 
 class Value:

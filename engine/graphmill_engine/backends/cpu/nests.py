@@ -20,9 +20,10 @@ from graphmill_engine.core.sizes import known_count
 
 _CHUNK = 4096
 """Elements of the vector axis in one unit of work, and in one float32 partial sum."""
-_STRIP = 1024
+_STRIP = 2048
 _MOST_UNROLLED = 25
 _CHAINS = 4
+_PREFETCH_DISTANCE = 256
 _LONG_WORK = 1 << 24
 
 Body = Callable[..., Sequence[Value] | None]
@@ -57,6 +58,7 @@ class _Nest:
         self.reductions = [number for number, term in enumerate(kernel.terms) if term.op == "reduce"]
         self.stores_inner = any(variable >= len(kernel.outer) for variable, _ in steps)
         self.last = len(kernel.terms) - 1
+        self.has_long_rows = not _is_at_most(kernel.inner, 1023) and not self.inner
         self.is_long = not _is_at_most(kernel.inner, _LONG_WORK)
 
     def write(self) -> Source:
@@ -64,6 +66,7 @@ class _Nest:
         cycles = math.prod(self.shape) * (sum(map(cycles_of, kernel.terms)) + 2) // self.start.lanes
         by_rows = axis is None or axis >= len(kernel.outer)
         short = _is_at_most(kernel.inner, _MOST_UNROLLED) and len(self.reductions) <= 2 and not self.stores_inner
+        short = short or not self.inner
         piece = _CHUNK if short else _STRIP
         pieces = 1 if by_rows or axis is None else ceiling_divide(self.shape[axis], piece)
         # A nested loop is cheaper than finding coordinates by division, but the flat part is what threads share.
@@ -103,11 +106,27 @@ class _Nest:
             return body(point, *carried) or ()
 
         def step(counter: Integer, *values: Value) -> Sequence[Value]:
-            if self.is_long:
-                self.function.return_if(self.function.is_cancelled())
+            self._leave_if_cancelled()
             return self._nest(point.at({axes[0]: counter}), axes[1:], body, values)
 
         return self.function.loop(0, self.shape[axes[0]], 1, step, carried)
+
+    def _leave_if_cancelled(self) -> None:
+        if self.is_long:
+            self.function.return_if(self.function.is_cancelled())
+
+    def _is_cheap(self, number: int) -> bool:
+        """Whether a reduction does so little with each element that unrolling it pays."""
+        return sum(map(cycles_of, self.kernel.terms[:number])) < 10
+
+    def _prefetch(self, point: Point, number: int) -> None:
+        """A single pass reads ahead of itself. Of several, the last fetches the next row while it computes."""
+        if number != self.reductions[-1] or not self.has_long_rows:
+            return
+        single = len(self.reductions) == 1 and not self.stores_inner
+        for access in self.kernel.reads():
+            if len(access.position.steps) > 1 or not self.outer:
+                point.prefetch(access, _PREFETCH_DISTANCE if single else self.shape[point.axis or 0], point.lanes)
 
     def _identity(self, point: Point, number: int, dtype: DType | None = None) -> Value:
         term = self.kernel.terms[number]
@@ -163,14 +182,32 @@ class _Nest:
         def reduce(number: int) -> Value:
             strip, wide = function.stack(_STRIP * 8), self._total_dtype(number)
 
-            def add(here: Point) -> None:
-                value = operations.convert(here.term(terms[number].operands[0]), terms[number].dtype, wide)
-                total = function.load(value.type, place(here, strip))
-                function.store(place(here, strip), self._combine(here, number, total, value))
+            def add(here: Point, rows: Sequence[Integer]) -> None:
+                partial = self._identity(here, number)
+                for row in rows:
+                    partial = self._accumulate(here.at({along: row}), number, partial)
+                partial = operations.convert(partial, terms[number].dtype, wide)
+                total = function.load(partial.type, place(here, strip))
+                function.store(place(here, strip), self._combine(here, number, total, partial))
 
-            identity = self._identity(point, number, wide)
+            def add_rows(outer: Point, first: Integer, last: Integer, count: int) -> None:
+                def step(row: Integer) -> None:
+                    self._leave_if_cancelled()
+                    over_strip(outer, lambda here: add(here, [row + n for n in range(count)]))
+
+                function.loop(first, last, count, step)
+
+            def add_all(outer: Point) -> None:
+                # Several rows at a time are several streams for the prefetcher, and fewer updates of the strip.
+                size, together = self.shape[along], _CHAINS if self._is_cheap(number) else 1
+                rest = size - size % together if together > 1 else size
+                add_rows(outer, 0, rest, together)
+                if together > 1:
+                    add_rows(outer, rest, size, 1)
+
+            identity, along = self._identity(point, number, wide), self.inner[-1]
             point.along(start, stop, lambda here: function.store(place(here, strip), identity), whole=whole)
-            self._nest(point, self.inner, lambda outer: over_strip(outer, add))
+            self._nest(point, self.inner[:-1], add_all)
             return strip
 
         width = point.lanes * max((self._total_dtype(number).itemsize for number in self.reductions), default=1)
@@ -214,10 +251,10 @@ class _Nest:
         term, size = self.kernel.terms[number], self.shape[axis]
         chunked = not _is_at_most(self.kernel.inner, _CHUNK)
         wide = self._total_dtype(number) if chunked else term.dtype
-        cheap = sum(map(cycles_of, self.kernel.terms[:number])) < 10
-        chains = _CHAINS if cheap and not _is_at_most([self.kernel.shape[axis]], 8 * lanes) else 1
+        chains = _CHAINS if self._is_cheap(number) and not _is_at_most([self.kernel.shape[axis]], 8 * lanes) else 1
 
         def step(here: Point, total: Value) -> list[Value]:
+            self._prefetch(here, number)
             if kept is not None:
                 here.store(here.term(kept))
             added = self._accumulate(here, number, total)

@@ -1,26 +1,26 @@
 """Matrix products and convolutions: tiles of a few rows by one panel of columns.
 
-A micro-kernel sums one tile in registers and leaves it on the stack. It knows no shapes, so a process compiles each
-variant once. The kernel around it finds the rows, wherever a view puts them, and applies the epilogue to the tile.
-Every element is summed in the same order whatever its tile, so results do not depend on the batch or the threads.
+The kernel finds a tile's rows, wherever a view puts them, has the micro-kernel sum it, and applies the epilogue.
 """
 
 import math
-from collections.abc import Sequence
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable
 
-from graphmill_engine.backends.cpu.frame import Argument, KernelFunction, Source, ceiling_divide, coordinates
-from graphmill_engine.backends.cpu.ir import POINTER, WORD, Function, Integer, Type, Value
-from graphmill_engine.backends.cpu.operations import element_of
+from graphmill_engine.backends.cpu.frame import Argument, Header, KernelFunction, Source, ceiling_divide, coordinates
+from graphmill_engine.backends.cpu.ir import CACHE_LINE, POINTER, WORD, Integer, Value
+from graphmill_engine.backends.cpu.micro_kernel import Variant, Walk, micro_kernel
 from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.cpu.terms import Point, cycles_of
 from graphmill_engine.backends.fusion.kernels import Access, Kernel
 from graphmill_engine.core.node import DType, Size
+from graphmill_engine.core.sizes import known_count
 
-_LINE = 64
 _BLOCK_BYTES = 192 << 10
 """How much of the left operand is kept in the second-level cache while the panels pass over it."""
+_SMALL_WEIGHTS_BYTES = 160 << 10
+"""A right operand of up to this size stays in that cache. The panels then pass over each tile in turn, so that the
+result is written in order."""
+_MOST_FETCHING_TILES = 8
 _COST_OF_NARROW = {4: 1.0, 3: 1.02, 2: 1.08, 1: 1.3}
 
 
@@ -31,86 +31,6 @@ def panel_width(columns: Size, dtype: DType, target: Target) -> int:
         return 4 * lanes if lanes < 16 else 2 * lanes
     choices = (4, 3, 2, 1) if target.vector_registers > 16 else (4, 2, 1)
     return lanes * min(choices, key=lambda n: math.ceil(columns / (n * lanes)) * n * _COST_OF_NARROW[n])
-
-
-class _Variant(NamedTuple):
-    dtype: DType
-    lanes: int
-    registers: int
-    vectors: int
-    columns: str
-    """How the right operand's columns are read: "packed" (whole), "masked" (contiguous) or "strided"."""
-    unroll: int
-    accumulates: bool
-
-
-class _Walk(NamedTuple):
-    """The micro-kernel's last argument, as words. It sums `segments` runs of `length`; steps are in bytes."""
-
-    length: Integer
-    left_step: Integer
-    right_step: Integer
-    segments: Integer
-    left_segment: Integer
-    right_segment: Integer
-    column_step: Integer
-
-
-@cache
-def _micro_kernel(variant: _Variant, rows: int) -> str:
-    """`(row addresses, right, tile, columns left, address to prefetch from, walk)`"""
-    function = Function(POINTER, POINTER, POINTER, WORD, POINTER, POINTER)
-    addresses, right, tile, columns, ahead, words = function.parameters
-    walk = _Walk(*(function.field(words, number) for number in range(len(_Walk._fields))))
-    lanes, scalar = variant.lanes, Type(element_of(variant.dtype))
-    vector, vector_bytes = Type(scalar.element, lanes), lanes * variant.dtype.itemsize
-    starts = [function.field(addresses, row, POINTER) for row in range(rows)]
-    right_step = variant.vectors * vector_bytes if variant.columns == "packed" else walk.right_step
-
-    def sum_columns(chosen: range, ahead: Value) -> None:
-        places = [tile + (row * variant.vectors + n) * vector_bytes for row in range(rows) for n in chosen]
-        masks = [
-            None if variant.columns == "packed" else function.first_lanes(columns - n * lanes, lanes) for n in chosen
-        ]
-        offsets: list[Integer] = [n * vector_bytes for n in chosen]
-        if variant.columns == "strided":
-            step = function.splat(function.word(walk.column_step), lanes)
-            offsets = [(function.lane_numbers(lanes) + n * lanes) * step for n in chosen]
-
-        def some_steps(left: Integer, at: Value, ahead: Value, totals: list[Value]) -> tuple[Integer, Value, Value]:
-            for _ in range(variant.unroll):
-                function.prefetch(ahead)
-                weights = [
-                    function.load(vector, at + offset, mask) for offset, mask in zip(offsets, masks, strict=True)
-                ]
-                for row, start in enumerate(starts):
-                    value = function.splat(function.load(scalar, start + left), lanes)
-                    for number, weight in enumerate(weights, row * len(chosen)):
-                        totals[number] = function.fma(value, weight, totals[number])
-                left, at, ahead = left + walk.left_step, at + right_step, ahead + _LINE
-            return left, at, ahead
-
-        def segment(number: Value, ahead: Value, *carried: Value) -> tuple[Value, Sequence[Value]]:
-            def steps(left: Value, at: Value, ahead: Value, count: Value, *carried: Value) -> tuple[Value, list[Value]]:
-                totals = list(carried)
-                moved, at, ahead = some_steps(left, at, ahead, totals)
-                count = count - variant.unroll
-                return count.compare("ne", 0), [function.word(moved), at, ahead, count, *totals]
-
-            first = [number * walk.left_segment, right + number * walk.right_segment, ahead, function.word(walk.length)]
-            _, _, ahead, _, *totals = function.repeat(steps, [*first, *carried])
-            number = number + 1
-            return number < walk.segments, [number, ahead, *totals]
-
-        totals = [function.load(vector, at) if variant.accumulates else function.constant(0, vector) for at in places]
-        for place, total in zip(places, function.repeat(segment, [function.word(0), ahead, *totals])[2:], strict=True):
-            function.store(place, total)
-
-    # A tile that does not fit in the registers is done in halves.
-    together = variant.vectors if (rows + 1) * variant.vectors < variant.registers or rows < 3 else 2
-    for first in range(0, variant.vectors, together):
-        sum_columns(range(first, min(first + together, variant.vectors)), ahead)
-    return function.finish()
 
 
 class _Product:
@@ -130,7 +50,9 @@ class _Product:
         self.height = 6 if vectors == 4 or target.vector_registers == 16 else 8
         contiguous = self.right.position.step(self.column) == 1 or kernel.outer[-1] == 1
         length = kernel.inner[-1] if kernel.inner else 1
-        self.variant = _Variant(
+        weights = known_count(kernel.shape[self.column :])
+        self.is_small = weights is not None and weights * self.dtype.itemsize <= _SMALL_WEIGHTS_BYTES
+        self.variant = Variant(
             self.dtype,
             self.lanes,
             target.vector_registers,
@@ -138,11 +60,12 @@ class _Product:
             "packed" if self.packed else "masked" if contiguous else "strided",
             2 if isinstance(length, int) and length % 2 == 0 else 1,
             accumulates=len(self.depth) > 2,
+            prefetches=self.packed and not (self.is_small and not self.batch),
         )
         self.tile = self.function.stack(self.height * self.width * self.dtype.itemsize)
         self.addresses = self.function.stack(self.height * 8)
         self.places = self.function.stack(self.height * 8 * max(len(self.rows), 1))
-        self.walk = self.function.stack(len(_Walk._fields) * 8)
+        self.walk = self.function.stack(len(Walk._fields) * 8)
 
     def _bytes(self, access: Access, axis: int | None) -> Integer:
         return 0 if axis is None else self.function.size(access.position.step(axis)) * self.dtype.itemsize
@@ -163,7 +86,7 @@ class _Product:
                 self._bytes(self.left, axis),
                 self._bytes(self.right, axis),
             ]
-        for number, word in enumerate(_Walk(*words, self._bytes(self.right, self.column))):  # type: ignore[call-arg]
+        for number, word in enumerate([*words, self._bytes(self.right, self.column)]):
             self.function.set_field(self.walk, number, word)
 
     def write(self) -> Source:
@@ -173,9 +96,11 @@ class _Product:
         tiles, panels = ceiling_divide(rows, self.height), ceiling_divide(shape[self.column], self.width)
         tile_bytes = function.greatest(depth, 1) * (self.height * self.dtype.itemsize)
         blocks = ceiling_divide(tiles, function.least(function.greatest(_BLOCK_BYTES // tile_bytes, 10), 24))
+        outer_panels, inner_panels = (1, panels) if self.is_small else (panels, 1)
         # Enough units for the threads to share evenly, even when there is one panel.
-        blocks = function.greatest(blocks, function.least(8 // function.greatest(batches * panels, 1), tiles // 2))
-        units = [*(shape[axis] for axis in self.batch), blocks, panels]
+        others = function.greatest(batches * outer_panels, 1)
+        blocks = function.greatest(blocks, function.least(8 // others, tiles // 2))
+        units = [*(shape[axis] for axis in self.batch), blocks, outer_panels]
         each_row = panels * (depth + sum(map(cycles_of, self.kernel.terms))) * self.variant.vectors
         begin, end = function.share(math.prod(units), batches * function.greatest(rows, 3) * each_row)
         function.return_if(begin.compare("eq", end))
@@ -185,28 +110,35 @@ class _Product:
         taller = rows - low * tiles
         counts = range(1, self.height + 1) if isinstance(low, Value) else range(low, low + 1 + bool(taller))
         first_code = min(
-            function.number(Argument("code", _micro_kernel(self.variant, count))) for count in counts if count
+            function.number(Argument("code", micro_kernel(self.variant, count))) for count in counts if count
         )
 
-        def unit(number: Integer) -> None:
-            *counters, block, panel = coordinates(number, units)
+        # A recurrence reads the same weights at every step. Odd steps start with those still in the cache.
+        backwards = (function.field(function.frame, Header.STEP.value) & 1).compare("ne", 0)
+
+        def unit(number: Value) -> None:
+            *counters, block, first_panel = coordinates(
+                function.select(backwards, begin + end - 1 - number, number), units
+            )
             outer = dict(zip(self.batch, counters, strict=True))
             first_tile = block * tiles // blocks
+            end_tile = (block + 1) * tiles // blocks
 
-            def tile(index: Integer) -> None:
-                count = (
-                    low
-                    if isinstance(taller, int) and not taller
-                    else function.select(function.word(index) < taller, low + 1, low)
-                )
-                code = function.field(
-                    function.frame, function.field(function.slots, count + (first_code - counts[0])), POINTER
-                )
+            def tile(index: Value) -> None:
+                count = function.select(index < taller, low + 1, low) if len(counts) > 1 else low
+                slot = function.field(function.slots, count + (first_code - counts[0]))
                 self._find_rows(outer, index * low + function.least(index, taller), count)
-                self._sum(outer, panel, code, count, index - first_tile)
-                self._finish_tile(outer, panel * self.width, count)
 
-            function.loop(first_tile, (block + 1) * tiles // blocks, 1, tile)
+                def panel(offset: Integer) -> None:
+                    chosen = first_panel + offset
+                    self._for_rows(outer, count, lambda point, _: self._prefetch_epilogue(point, chosen * self.width))
+                    ahead = self._ahead(index - first_tile, end_tile - first_tile)
+                    self._sum(outer, chosen, function.field(function.frame, slot, POINTER), count, ahead)
+                    self._for_rows(outer, count, lambda point, row: self._finish_row(point, row, chosen * self.width))
+
+                function.loop(0, inner_panels, 1, panel)
+
+            function.loop(first_tile, end_tile, 1, tile)
 
         function.loop(begin, end, 1, unit)
         return function.source()
@@ -223,14 +155,22 @@ class _Product:
 
         function.loop(0, count, 1, row)
 
-    def _sum(self, outer: dict[int, Integer], panel: Integer, code: Value, count: Integer, place: Integer) -> None:
+    def _ahead(self, place: Integer, tiles: Integer) -> Integer:
+        """A block's first tiles each fetch a share of the next unit's weights. This is how far ahead one's lies."""
+        function = self.function
+        if not self.variant.prefetches:
+            return 0
+        panels = ceiling_divide(self.shape[self.column], self.width) if self.is_small else 1
+        each_step = panels * self.width * self.dtype.itemsize
+        share = function.least(2 * CACHE_LINE, each_step // function.least(tiles, _MOST_FETCHING_TILES))
+        function.set_field(self.walk, Walk._fields.index("ahead_step"), share)
+        depth = math.prod(self.shape[axis] for axis in self.depth)
+        return depth * (each_step + function.least(place, _MOST_FETCHING_TILES - 1) * share)
+
+    def _sum(self, outer: dict[int, Integer], panel: Integer, code: Value, count: Integer, ahead: Integer) -> None:
         function, shape = self.function, self.shape
         right = self._address(self.right, outer | {self.column: panel if self.packed else panel * self.width})
         depth = math.prod(shape[axis] for axis in self.depth)
-        ahead = self.tile
-        if self.packed:  # The first tiles of a block each fetch a share of the next panel, a line for each step.
-            lines = ceiling_divide(self.width * self.dtype.itemsize, _LINE)
-            ahead = right + depth * (self.width * self.dtype.itemsize + function.least(place, lines - 1) * _LINE)
         columns = function.word(shape[self.column] - panel * self.width)
         if self.variant.accumulates or isinstance(depth, Value):
             zero = function.constant(0, self.start.vector(self.dtype))
@@ -253,38 +193,45 @@ class _Product:
                     1,
                     lambda row: function.set_field(moved, row, function.field(self.addresses, row, POINTER) + left),
                 )
-            function.call(WORD, code, moved, right + further, self.tile, columns, ahead, self.walk)
+            function.call(WORD, code, moved, right + further, self.tile, columns, right + ahead, self.walk)
 
         calls = math.prod(shape[axis] for axis in beyond)
         function.loop(0, function.least(calls, depth), 1, call)
 
-    def _finish_tile(self, outer: dict[int, Integer], first: Integer, count: Integer) -> None:
-        function, columns, lanes = self.function, self.shape[self.column], self.lanes
-        anchor = next(number for number, term in enumerate(self.kernel.terms) if term.op == "anchor")
+    def _for_rows(self, outer: dict[int, Integer], count: Integer, body: Callable[[Point, Integer], None]) -> None:
+        def row(number: Integer) -> None:
+            first = number * len(self.rows)
+            counters = {axis: self.function.field(self.places, first + n) for n, axis in enumerate(self.rows)}
+            body(self.start.at(outer | counters), number)
+
+        self.function.loop(0, count, 1, row)
+
+    def _prefetch_epilogue(self, point: Point, first: Integer) -> None:
+        """Ask for the result's lines, and a residual's, so that they arrive while the tile is summed."""
+        loads = (term.detail for term in self.kernel.terms if term.op == "load")
+        for access in self.kernel.store, *loads:
+            if any(access.position.step(axis) != 0 for axis in self.rows):
+                point.at({self.column: first}).prefetch(access, 0, self.width)
+
+    def _finish_row(self, point: Point, row: Integer, first: Integer) -> None:
+        function, columns, lanes, terms = self.function, self.shape[self.column], self.lanes, self.kernel.terms
+        anchor = next(number for number, term in enumerate(terms) if term.op == "anchor")
         even = isinstance(columns, int) and columns % self.width == 0
         whole = isinstance(columns, int) and columns % lanes == 0
+        point.hoist(len(terms) - 1)
 
-        def row(number: Integer) -> None:
-            counters = {
-                axis: function.field(self.places, number * len(self.rows) + n) for n, axis in enumerate(self.rows)
-            }
-            point = self.start.at(outer | counters)
-            point.hoist(len(self.kernel.terms) - 1)
+        def vector(offset: Integer) -> None:
+            mask = None if whole else function.first_lanes(columns - (first + offset), lanes)
+            here = point.at({self.column: first + offset}, mask)
+            place = self.tile + (row * self.width + offset) * self.dtype.itemsize
+            here.values[anchor] = function.load(here.vector(self.dtype), place)
+            here.store()
 
-            def vector(offset: Integer) -> None:
-                mask = None if whole else function.first_lanes(columns - (first + offset), lanes)
-                here = point.at({self.column: first + offset}, mask)
-                place = self.tile + (number * self.width + offset) * self.dtype.itemsize
-                here.values[anchor] = function.load(here.vector(self.dtype), place)
-                here.store()
-
-            if even and sum(map(cycles_of, self.kernel.terms)) < 12:
-                for offset in range(0, self.width, lanes):
-                    vector(offset)
-            else:
-                function.loop(0, self.width if even else function.least(self.width, columns - first), lanes, vector)
-
-        function.loop(0, count, 1, row)
+        if even and sum(map(cycles_of, terms)) < 12:
+            for offset in range(0, self.width, lanes):
+                vector(offset)
+        else:
+            function.loop(0, self.width if even else function.least(self.width, columns - first), lanes, vector)
 
 
 def write_product(kernel: Kernel, target: Target) -> Source:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from graphmill_engine.backends.cpu.frame import Argument, KernelFunction, Source
+from graphmill_engine.backends.cpu.frame import Argument, Header, KernelFunction, Source
 from graphmill_engine.backends.cpu.ir import Value
 from graphmill_engine.backends.fusion.forms import buffer_of
 from graphmill_engine.backends.fusion.kernels import Kernel
@@ -57,8 +57,8 @@ def _write_control(loop: Node, outputs: Sequence[Node], *, entering: bool) -> So
     function, delays = KernelFunction(), loop["delays"]
     live, *parameters = loop["body"].parameters
     starts, *operands = loop.inputs
-    results, counter = loop_results(loop), Argument("counter", loop)
-    step = function.word(0) if entering else function.field(function.frame, function.slot(counter)) + 1
+    results = loop_results(loop)
+    step = function.word(0) if entering else function.field(function.frame, Header.STEP.value) + 1
 
     def start_of(index: Value) -> Value:
         return function.field(function.buffer(buffer_of(starts)), index)
@@ -72,8 +72,9 @@ def _write_control(loop: Node, outputs: Sequence[Node], *, entering: bool) -> So
         function.set_field(function.frame, function.slot(argument), value)
 
     first = start_of(step)
-    function.return_if(first.compare("eq", function.size(results[0].shape[0])), int(entering))
-    assign(counter, step)
+    finished = first.compare("eq", function.size(results[0].shape[0]))
+    function.set_field(function.frame, Header.STEP.value, function.select(finished, 0, step))
+    function.return_if(finished, int(entering))
     assign(Argument("size", live), start_of(step + 1) - first)
     for number in range(len(delays) + loop["stepped"]):
         address = block(operands[number], first)
@@ -127,4 +128,4 @@ def loop_rows(loop: Node, outputs: Sequence[Node], body: Sequence[Row]) -> tuple
         *inner,
         Row(advance.text, [*advance.arguments, *held], None, jump=-len(inner)),
     ]
-    return rows, {*moving, Argument("size", live), Argument("counter", loop)}
+    return rows, {*moving, Argument("size", live)}

@@ -10,7 +10,7 @@ from typing import Any
 
 from graphmill_engine.backends.cpu import operations
 from graphmill_engine.backends.cpu.frame import Header, KernelFunction
-from graphmill_engine.backends.cpu.ir import Integer, Type, Value
+from graphmill_engine.backends.cpu.ir import CACHE_LINE, Integer, Type, Value
 from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.fusion.kernels import Access, Index, Kernel, Term
 from graphmill_engine.core.node import BOOL, FLOAT64, DType
@@ -181,6 +181,15 @@ class Point:
         if inside:
             value = function.select(reduce(and_, inside), value, fill)
         return value.compare("ne", 0) if dtype == BOOL else value
+
+    def prefetch(self, access: Access, ahead: Integer, count: int) -> None:
+        """Ask for `count` elements, from `ahead` past this point's, if they are contiguous and need no lookup."""
+        position, size = access.position, access.buffer.dtype.itemsize
+        if self.axis is None or position.step(self.axis) != 1 or any(variable < 0 for variable, _ in position.steps):
+            return
+        first = self.address(access) + ahead * size
+        for offset in range(0, count * size, CACHE_LINE):
+            self.function.prefetch(first + offset)
 
     def _or_frame(self, inside: list[Value], address: Value) -> Value:
         return self.function.select(reduce(and_, inside), address, self.function.frame) if inside else address

@@ -73,8 +73,8 @@ def _from_convolution(node: Node) -> Node:
     patches = move_axis(windows(x, dilations=node["dilations"], **geometry), spatial + 2, -1)
     kernels = move_axis(weights, -1, 0)
     if depth == 1 and features == groups > 1:  # Depthwise: nothing is summed across channels.
-        products = drop_axes(patches, [patches.rank - 1]) * drop_axes(kernels, [kernels.rank - 1])
-        taps = range(node.rank, node.rank + spatial)
+        products = move_axis(drop_axes(patches, [patches.rank - 1]), spatial + 1, -1) * drop_axes(weights, [spatial])
+        taps = range(spatial + 1, 2 * spatial + 1)
         return drop_axes(reduce(products, "sum", taps), taps)
     if groups == 1:
         return contract(patches, kernels, spatial + 1, node.shape, "convolution")

@@ -51,7 +51,7 @@ def new_sequence(call: Call, lengths: Node, rows: Any = None) -> SequenceAxis:
     named: tuple[str, ...] = call["newDynamicAxes"] or ()
     name = named[1] if len(named) > 1 else f"sequence:{call['sequenceAxis'] or ''}{call.function.uid}"
     rows = reshape(reduce(lengths, "sum", [0]), ()) if rows is None else rows
-    packing = call.lowering.notes.setdefault(("packing", lengths), Packing(lengths, sizes.distinct(rows)))
+    packing = call.lowering.notes.setdefault(("packing", lengths), Packing.of(lengths, rows))
     return SequenceAxis(name, packing)
 
 

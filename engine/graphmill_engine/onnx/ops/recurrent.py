@@ -68,14 +68,13 @@ class _Batch:
         self.places: Node | None = None
         """For a ragged batch, where each row lies in the padded one."""
         if lengths is None:
-            rows = sizes.distinct(self.size * self.steps)
-            self.packing = Packing(full((self.size,), 0, INT64) + as_node(self.steps), rows)
-            self.rows = reshape(x, (rows, features))
+            self.packing = Packing.of(full((self.size,), 0, INT64) + as_node(self.steps), self.size * self.steps)
+            self.rows = reshape(x, (self.packing.rows, features))
             return
         lengths = reshape(cast(lengths, INT64), (self.size,))
         valid = everywhere((lengths >= 0) & (lengths <= as_node(self.steps)))
         lengths = checked(lengths, checks=sizes.require(valid, "Expected sequence_lens from 0 to {}.", self.steps))
-        self.packing = Packing(lengths, sizes.distinct(reshape(reduce(lengths, "sum", [0]), ())))
+        self.packing = Packing.of(lengths, reshape(reduce(lengths, "sum", [0]), ()))
         self.places = self.packing.owners * as_node(self.steps) + self.packing.steps
         self.rows = gather(reshape(x, (self.size * self.steps, features)), self.places)
 

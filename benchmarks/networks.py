@@ -1,6 +1,6 @@
 """Time graphmill beside ONNX Runtime and CNTK 2.7 on the CPU, check that their outputs agree, and print the ratios.
 
-    python benchmarks/cpu.py [--minilm model.onnx] [--cntk PYTHON [--public public.zip]] [--threads 1 2] [-k TEXT]
+    python benchmarks/networks.py [--minilm model.onnx] [--cntk PYTHON [--public public.zip]] [--threads 1 2] [-k TEXT]
 
 Each peer and graphmill load the same file. PYTHON is an interpreter that can import cntk; the archive holds the public
 ResNet-20 and ATIS tagger as `<case>/graph.model`.
