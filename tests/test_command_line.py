@@ -120,3 +120,11 @@ def test_the_request_that_inspect_prints_works(graphmill, server, model):
 def test_convert(graphmill):
     graphmill("convert", AFFINE_FILE, "copy.json")
     assert values(json.loads(graphmill("run", "copy.json", "-i", f"x={X}"))["outputs"]["z"]) == Z
+
+
+def test_bench_reports_each_batch_size_and_the_users_nodes(graphmill):
+    lines = graphmill("bench", AFFINE_FILE, "-b", 2, "-b", 7, "--seconds", 0.01).splitlines()
+    assert [line.split()[0] for line in lines[2:4]] == ["2", "7"]
+    assert lines[-1].split()[1:] == ["100%", "matmul", "cpu", "xW,", "z"]
+    assert "scan" in graphmill("bench", EXAMPLES / "running_sum.json", "--seconds", 0)
+    assert graphmill("bench", AFFINE_FILE, "-i", f"x={X}", "--seconds", 0).splitlines()[2].split()[0] == str(len(X))

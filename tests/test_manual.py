@@ -22,7 +22,7 @@ _EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```\n(?:\n```json\n(.*?)```)?", re.
 
 
 def examples():
-    for page in ("http.md", "clients.md", "from-triton.md", "command-line.md"):
+    for page in ("../README.md", "architecture.md", "http.md", "clients.md", "from-triton.md", "command-line.md"):
         for index, example in enumerate(_EXAMPLE.findall((ROOT / "docs" / page).read_text())):
             yield pytest.param(*example, id=f"{page}-{index}", marks=[pytest.mark.slow] * ("curl" not in example[1]))
 

@@ -103,7 +103,7 @@ class Program:
         return self._usual_plan(outputs).explain()
 
     def profile(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[StepInfo]:
-        """Run once, and give the steps with the `seconds` that each took. A recurrence counts as one step."""
+        """Run once, and give the steps with the `seconds` that each took."""
         request, timings = Request(inputs, outputs), list[StepInfo]()
         self._evaluate(self._prepare(request), request, Run(self.limits, timings=timings))
         return timings

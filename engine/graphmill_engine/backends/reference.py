@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, bytes_of
-from graphmill_engine.core.calls import Body
+from graphmill_engine.core.calls import RESULT, Body
+from graphmill_engine.core.elementwise import checked
 from graphmill_engine.core.node import INT64, PLACEHOLDER, Array, Node, Type, map_nodes, nodes_in
 from graphmill_engine.core.products import convolution
 from graphmill_engine.core.walk import in_order
@@ -54,6 +55,8 @@ class ArrayStep(Step):
 
     def __call__(self, run: Run, *values: Array) -> Sequence[Array]:
         node = self.node
+        if node.op is checked:  # Its checks are steps of their own.
+            return values[:1]
         attributes = dict(node.attributes)
         if self._sized:
             known = dict(zip(node.needs, values, strict=True))
@@ -75,7 +78,7 @@ class ArrayStep(Step):
 
     def explain(self) -> list[StepInfo]:
         node = self.node
-        if node.op.name == "result" or (not node.shape and node.dtype.kind in "ib" and not self._reads_arrays()):
+        if node.op in (RESULT, checked) or (not node.shape and node.dtype.kind in "ib" and not self._reads_arrays()):
             return []  # Bookkeeping, such as arithmetic on sizes.
         own = StepInfo(op_name(node), self.backend, (node.origin,) if node.origin else (), (op_name(node),))
         return [own, *(info for plan in self.bodies.values() for info in plan.explain())]

@@ -116,3 +116,24 @@ def test_every_kind_of_kernel_compiles_for_other_processors(feeds, target, machi
     for text in {write_leader(target), write_helper(target), *(text for row in rows for text in row.texts())}:
         header = jit.compile_object(text, "kernel", target)[:20]
         assert (header[:4], header[18]) == (b"\x7fELF", machine)
+
+
+@pytest.mark.parametrize("batch", [0, 3, "fixed"])
+def test_large_images_go_through_the_first_layers_one_at_a_time(feeds, batch):
+    images = feeds.uniform(3 if batch == "fixed" else feeds.size(batch), 3, 60, 62)
+    early = relu(normalised_convolution(feeds, images, 3, 32))
+    across_batch = early - reduce(early, "sum", [0])
+    outputs = [normalised_convolution(feeds, early, 3, 4), normalised_convolution(feeds, across_batch, 1, 2, 0)]
+    plan = guarded_backend(True, 2).plan(list(feeds), outputs, Compilation())
+    (segment,) = (step for step in plan.steps if step.fresh)
+    assert any(row.jump for row in segment._rows)
+    for found, expected in zip(run_plan(plan, feeds), compute(outputs, feeds), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4, strict=True)
+
+
+def test_a_profile_times_each_kernel_of_a_loop(feeds):
+    output, timings = gated_recurrence(feeds), []
+    plan = make_plan([output], feeds, "cpu")
+    np.testing.assert_array_equal(run_plan(plan, feeds, timings=timings)[0], run_plan(plan, feeds)[0])
+    assert [step.op for step in timings] == [step.op for step in plan.explain()]
+    assert all(step.seconds > 0 for step in timings)

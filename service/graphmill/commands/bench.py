@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 import graphmill_engine as gm
@@ -89,7 +89,9 @@ def _batch_size(values: dict[str, Any], asked: int) -> int:
     """That of the inputs, which differs from the one asked for if they were given or the model fixes it."""
     counts: list[int] = []
     for value in values.values():
-        counts += np.shape(value.lengths) if isinstance(value, gm.Sequences) else getattr(value, "shape", [len(value)])
+        if isinstance(value, gm.Sequences):
+            value = np.asarray(value.lengths)
+        counts += [len(value)] if isinstance(value, list) else getattr(value, "shape", ())
     return asked if asked in counts or not counts else int(counts[0])
 
 
@@ -110,7 +112,7 @@ def _profile(runs: Sequence[Sequence[Any]], top: int) -> Table:
         for step in steps:
             by_step[step.op, step.backend, step.nodes][number] += step.seconds
     medians = {step: statistics.median(seconds) for step, seconds in by_step.items()}
-    table = Table("ms", "Share", "Op", "Back end", "Nodes", box=None)
+    table = Table("ms", "Share", "Op", "Back end", Column("Nodes", overflow="fold"), box=None)
     for (op, backend, nodes), seconds in sorted(medians.items(), key=lambda item: -item[1])[:top]:
         names = ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
         table.add_row(

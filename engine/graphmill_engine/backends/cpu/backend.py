@@ -12,6 +12,7 @@ from graphmill_engine.backends.cpu.packing import pack_products
 from graphmill_engine.backends.cpu.products import write_product
 from graphmill_engine.backends.cpu.rows import Row, kernel_row, loop_rows
 from graphmill_engine.backends.cpu.runner import usable_cores
+from graphmill_engine.backends.cpu.samples import loop_over_samples
 from graphmill_engine.backends.cpu.segment import Segment
 from graphmill_engine.backends.cpu.target import Target, host_target
 from graphmill_engine.backends.cpu.winograd import WINOGRAD_WRITERS, use_winograd
@@ -77,13 +78,16 @@ class CpuBackend(Backend):
         self.threads, self.target = threads or usable_cores(), target or host_target()
 
     def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
-        outputs = use_winograd(rewrite(optimise(outputs, compilation.check), _widen_halves), self.target)
-        outputs = pack_products(to_fusable_forms(outputs, is_compiled), self.target)
+        outputs = self._lower(loop_over_samples(optimise(outputs, compilation.check), self._lower))
         outputs = self.constants.fold(close_loops(outputs), compilation.check)
         # What no kernel writes is copied by the plan; what one does must not be shared between outputs.
         written = [node for node in outputs if _is_written(buffer_of(node))]
         owned = iter(with_own_buffers(written, _is_written))
         return [next(owned) if _is_written(buffer_of(node)) else node for node in outputs]
+
+    def _lower(self, outputs: Sequence[Node]) -> list[Node]:
+        outputs = use_winograd(rewrite(outputs, _widen_halves), self.target)
+        return pack_products(to_fusable_forms(outputs, is_compiled), self.target)
 
     def natives(self, outputs: Sequence[Node], compilation: Compilation) -> dict[Node, _Native]:
         """The compiled work, by the node that it is for."""

@@ -34,6 +34,8 @@ class Header(IntEnum):
     AXIS_SIZE = 7
     STEP = 8
     """The step of the recurrence that is running, else 0."""
+    NEXT_ROW = 9
+    """Where the run would go on, counted from TABLE, once it has left the rows that it was given."""
 
 
 HEADER_WORDS = 16

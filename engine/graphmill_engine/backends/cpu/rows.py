@@ -119,7 +119,7 @@ def loop_rows(loop: Node, outputs: Sequence[Node], body: Sequence[Row]) -> tuple
         for row in body
     ]
     enter, advance = (_write_control(loop, outputs, entering=entering) for entering in (True, False))
-    info = StepInfo("scan", "cpu", (loop.origin,), ("scan",))
+    info = StepInfo("scan", "cpu", (loop.origin,), ("scan",)) if loop["delays"] else None
     # Naming what the body captures keeps it alive until the loop has ended.
     used = {argument for row in inner for argument in row.arguments}
     held = [argument for node in captured.values() if (argument := Argument("buffer", buffer_of(node))) in used]

@@ -135,9 +135,9 @@ def write_leader(target: Target) -> str:
             compute(code, slots, answer)
         function.return_if(_is_stopped(function, frame), 1)
         position = position + function.select(control & answer.compare("ne", 0), jump, 1)
-        return position < rows, [position]
+        return position.compare("ult", rows), [position]
 
-    function.repeat(step, [function.word(0)])
+    function.set_field(frame, Header.NEXT_ROW.value, *function.repeat(step, [function.word(0)]))
     return function.finish()
 
 

@@ -212,20 +212,18 @@ class Segment(Step):
                 teams.give_back(team)
 
     def _run_timed(self, workspace: _Workspace, timings: list[StepInfo]) -> int:
-        """A row at a time; a recurrence counts as one."""
+        """A row at a time."""
         frame, position, stopped = workspace.frame, 0, 0
+        seconds = [0.0] * len(self._rows)
         while position < len(self._rows) and not stopped:
-            rows = self._rows[position : position + (self._rows[position].jump or 1)]
             frame[Header.TABLE] = address_of(self._table) + position * ROW_WORDS * WORD_BYTES
-            frame[Header.ROWS] = len(rows)
+            frame[Header.ROWS] = 1
             started = time.perf_counter()
             stopped = self._runner.run(workspace.address)
-            seconds = time.perf_counter() - started
-            infos = [row.info for row in rows if row.info]
-            nodes = tuple(dict.fromkeys(name for info in infos for name in info.nodes))
-            timings.append(replace(infos[0], nodes=nodes, seconds=seconds))
-            position += len(rows)
+            seconds[position] += time.perf_counter() - started
+            position += frame[Header.NEXT_ROW]
         frame[:2] = self._template[:2]
+        timings += [replace(row.info, seconds=took) for row, took in zip(self._rows, seconds, strict=True) if row.info]
         return stopped
 
     def _explain_stop(self, workspace: _Workspace, run: Run) -> None:
