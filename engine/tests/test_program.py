@@ -163,3 +163,13 @@ def test_a_profile_names_the_users_nodes():
     (step,) = doubled(3).profile({"x": np.ones((2, 3))})
     assert step.nodes == ("y",)
     assert step.seconds > 0
+
+
+@pytest.mark.parametrize("optimised", [True, False])
+def test_optimised_accumulation_writes_the_first_contribution_rather_than_adding_it_to_zeros(device, optimised):
+    x = gm.input(2, name="x")
+    program = program_for(gm.op("Plus", x * [-0.0, 2], x * [-0.0, 3], name="z"), device)
+    options = gm.Options(optimize_gradient_accumulation=optimised)
+    (found,) = program.gradients({"x": [[1, 1]]}, "z", ["x"], options=options)["x"]
+    assert found.tolist() == [0, 5]
+    assert np.signbit(found[0]) == optimised  # Only adding it to +0 turns -0 into +0.
