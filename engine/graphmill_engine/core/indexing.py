@@ -9,6 +9,8 @@ from graphmill_engine.core.node import INT64, Array, Node, Op, Shape, Size, Type
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.errors import InputError, ModelError
 
+EMPTY_AXIS = "Cannot index an empty axis."
+
 
 def index_error(index: int, size: int) -> InputError:
     return InputError(f"Expected an index from 0 to {size - 1}, but got {index}.")
@@ -28,7 +30,7 @@ def _infer_gather(x: Node, indices: Node, axis: int) -> Type:
     checks: tuple[Node, ...] = ()
     if not sizes.known_at_least(x.shape[axis], 1) and x.shape[axis] != sizes.product(indices.shape):
         empty = as_node(x.shape[axis]) < 1
-        checks = sizes.require(~(empty & (as_node(sizes.product(indices.shape)) > 0)), "Cannot index an empty axis.")
+        checks = sizes.require(~(empty & (as_node(sizes.product(indices.shape)) > 0)), EMPTY_AXIS)
     return Type(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), checks)
 
 

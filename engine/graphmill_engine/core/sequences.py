@@ -47,7 +47,7 @@ def remembered(function: Callable[..., tuple[Array, ...]]) -> Callable[..., tupl
 
 
 @remembered
-def _locate_rows(lengths: Array, rows: int) -> tuple[Array, ...]:
+def locate_rows(lengths: Array, rows: int) -> tuple[Array, ...]:
     check_lengths(lengths, rows)
     starts = lengths.cumsum() - lengths
     owners = np.arange(len(lengths)).repeat(lengths)
@@ -76,7 +76,7 @@ class Packing:
         return self.lengths.shape[0]
 
     def _located(self, index: int, size: Size) -> Node:
-        return result(host_call(_locate_rows, self.lengths, rows=self.rows), index, INT64, (size,))
+        return result(host_call(locate_rows, self.lengths, rows=self.rows), index, INT64, (size,))
 
     @property
     def starts(self) -> Node:

@@ -11,8 +11,9 @@ from typing import TypeAlias, TypeVar
 
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import Body
+from graphmill_engine.core.indexing import EMPTY_AXIS
 from graphmill_engine.core.node import INT64, Node, Size, as_node, nodes_in
-from graphmill_engine.core.sequences import _locate_rows
+from graphmill_engine.core.sequences import locate_rows
 from graphmill_engine.core.walk import in_order
 
 
@@ -57,7 +58,7 @@ MOST_ROWS = 1 << 24
 """The facts hold for a whole with fewer rows than this, since a float32 may hold a row's position."""
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
-_PER_SEQUENCE: set[object] = {_locate_rows}
+_PER_SEQUENCE: set[object] = {locate_rows}
 
 
 def per_sequence(function: _Function) -> _Function:
@@ -123,7 +124,7 @@ class Proof:
     def _require(self, node: Node) -> Fact | None:
         fact = self.facts[node.inputs[0]]
         # Indices that stay within their part find its axis empty only if it is so in that part.
-        if fact is SIZES and node["message"] != "Cannot index an empty axis.":
+        if fact is SIZES and node["message"] != EMPTY_AXIS:
             self.checks.append(node.inputs[0])
         return CHECKED if fact in (SHARED, SIZES) or (isinstance(fact, Joined) and fact.offset is None) else None
 
@@ -184,7 +185,7 @@ def _located(proof: Proof, node: Node, axis: int) -> Joined | None:
     (call,) = node.inputs
     if proof.facts[call] is not CALLED:
         return None
-    if call["function"] is not _locate_rows:
+    if call["function"] is not locate_rows:
         return Joined(0)
     starts_then_owners = dict(call["parameters"])["rows"], call.inputs[0].shape[0]
     return Joined(0, starts_then_owners[node["index"]], packed=True) if node["index"] < 2 else Joined(0)

@@ -1,15 +1,13 @@
 """What the pool needs of a device, and the devices that this machine has."""
 
-import os
 import platform
 import re
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 
 from graphmill_engine.backends.cuda import cards
 from graphmill_engine.errors import DeviceError
 from graphmill_engine.graph.graph import Graph
+from graphmill_engine.host import host_memory
 from graphmill_engine.limits import Limits
 from graphmill_engine.program import Program, compile
 
@@ -75,22 +73,3 @@ def _named(name: str, cores: int) -> list[Device]:
     if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name):
         return [_Gpu(int(match[1] or 0))]
     raise DeviceError(f"Unknown device {name[:80]!r}: expected 'auto', 'cpu', 'numpy' or 'cuda:N'.")
-
-
-def host_cores() -> int:
-    """The cores that this process may use, under its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(1, round(quota / period)))
-    return cores
-
-
-def host_memory() -> int:
-    """The machine's memory in bytes, or its container's if that is less."""
-    memory = 16 << 30  # where the system does not say
-    with suppress(AttributeError, OSError, ValueError):
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory

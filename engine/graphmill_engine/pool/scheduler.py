@@ -11,9 +11,10 @@ from typing import Self
 
 from graphmill_engine.errors import BusyError, CancelledError, DeviceError, InputError, listing
 from graphmill_engine.graph.graph import Graph
+from graphmill_engine.host import host_cores
 from graphmill_engine.limits import Cancellation, Limits
 from graphmill_engine.pool.batching import Merger
-from graphmill_engine.pool.devices import Device, find_devices, host_cores
+from graphmill_engine.pool.devices import Device, find_devices
 from graphmill_engine.pool.inline import InlineRunner
 from graphmill_engine.pool.jobs import Job, Outcome
 from graphmill_engine.pool.lanes import BatchObserver, DeviceFullError, DeviceStatus, Lane

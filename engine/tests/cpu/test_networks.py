@@ -137,3 +137,13 @@ def test_a_profile_times_each_kernel_of_a_loop(feeds):
     np.testing.assert_array_equal(run_plan(plan, feeds, timings=timings)[0], run_plan(plan, feeds)[0])
     assert [step.op for step in timings] == [step.op for step in plan.explain()]
     assert all(step.seconds > 0 for step in timings)
+
+
+def test_winograd_rounds_within_two_millionths_of_the_largest_value():
+    random, results = np.random.default_rng(0), []
+    image, kernel = np.float32(random.normal(size=(1, 18, 18, 64))), np.float32(random.normal(size=(3, 3, 64, 64)))
+    for dtype, device in (np.float32, "cpu"), (np.float64, "numpy"):
+        feeds = Feeds()
+        operands = feeds.given(image.astype(dtype)), constant(kernel.astype(dtype))
+        results += compute([convolution(*operands, strides=(1, 1), dilations=(1, 1), groups=1)], feeds, device)
+    np.testing.assert_allclose(*results, rtol=0, atol=2e-6 * abs(results[1]).max())

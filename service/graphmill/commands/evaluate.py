@@ -11,7 +11,8 @@ import graphmill_engine as gm
 from graphmill.commands.run import ModelArgument, local_settings
 from graphmill.wire import data_sets, json_text
 from graphmill_engine.errors import DataError, InputError
-from graphmill_engine.pool.devices import find_devices, host_cores
+from graphmill_engine.host import host_cores
+from graphmill_engine.pool.devices import find_devices
 
 if TYPE_CHECKING:
     from graphmill_engine.data import Summary

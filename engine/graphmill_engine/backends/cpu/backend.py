@@ -11,7 +11,6 @@ from graphmill_engine.backends.cpu.nests import write_nest
 from graphmill_engine.backends.cpu.packing import pack_products
 from graphmill_engine.backends.cpu.products import write_product
 from graphmill_engine.backends.cpu.rows import Row, kernel_row, loop_rows
-from graphmill_engine.backends.cpu.runner import usable_cores
 from graphmill_engine.backends.cpu.samples import loop_over_samples
 from graphmill_engine.backends.cpu.segment import Segment
 from graphmill_engine.backends.cpu.target import Target, host_target
@@ -30,6 +29,7 @@ from graphmill_engine.core.node import BOOL, FLOAT32, PLACEHOLDER, Node, nodes_i
 from graphmill_engine.core.products import convolution, matmul
 from graphmill_engine.core.reductions import REDUCE, argreduce
 from graphmill_engine.core.walk import in_order, rewrite
+from graphmill_engine.host import host_cores
 from graphmill_engine.passes.loops import LOOP, close_loops
 from graphmill_engine.passes.optimise import optimise
 
@@ -75,7 +75,7 @@ class CpuBackend(Backend):
 
     def __init__(self, threads: int | None, target: Target | None = None) -> None:
         super().__init__()
-        self.threads, self.target = threads or usable_cores(), target or host_target()
+        self.threads, self.target = threads or host_cores(), target or host_target()
 
     def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
         outputs = self._lower(loop_over_samples(optimise(outputs, compilation.check), self._lower))

@@ -18,6 +18,7 @@ from graphmill_engine.backends.cpu import jit
 from graphmill_engine.backends.cpu.frame import Header
 from graphmill_engine.backends.cpu.ir import FLAG, POINTER, VOID, WORD, WORD_BYTES, Function, Integer, Type, Value
 from graphmill_engine.backends.cpu.target import Target, host_target
+from graphmill_engine.host import host_cores
 
 ROW_WORDS = 3
 _PARTS_PER_THREAD = 4
@@ -174,10 +175,6 @@ class Runner:
 runner = cache(Runner)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Team:
     """Helper threads for one run at a time. They sleep in Python, and spin in native code while a run lasts."""
 
@@ -213,7 +210,7 @@ class Teams:
         self._lock = threading.Lock()
         self._idle: dict[int, list[Team]] = {}
         self._busy_threads = 0
-        self._cores = usable_cores()
+        self._cores = host_cores()
 
     def borrow(self, threads: int) -> Team | None:
         with self._lock:

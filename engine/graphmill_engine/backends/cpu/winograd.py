@@ -27,9 +27,12 @@ TO_TILES = compiled_op("winograd_input")
 """(batch, height, width, channels) to (points, tiles, channels). Outside the image it reads zeros."""
 FROM_TILES = compiled_op("winograd_output")
 
+_NEAR, _FAR = 0.625, 1.5
+"""F(4x4) evaluates polynomials at 0, at plus and minus these, and at infinity. The usual 1 and 2 round worse."""
+_POINTS = (0, _NEAR, -_NEAR, _FAR, -_FAR)
 _KERNEL_TRANSFORMS = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+    4: np.array([*(np.array([1, p, p * p]) / math.prod(p - q for q in _POINTS if q != p) for p in _POINTS), [0, 0, 1]]),
 }
 _LEAST_CHANNELS = 32
 
@@ -84,10 +87,13 @@ def _forward(d: Sequence[Value]) -> Sequence[Value]:
     if len(d) == 4:
         return d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]
     fma = d[0].function.fma
-    even, odd = fma(d[2], -4.0, d[4]), fma(d[1], -4.0, d[3])
-    wide_even, wide_odd = d[4] - d[2], d[3] - d[1]
-    first, last = fma(d[0], 4.0, fma(d[2], -5.0, d[4])), fma(d[1], 4.0, fma(d[3], -5.0, d[5]))
-    return first, even + odd, even - odd, fma(wide_odd, 2.0, wide_even), fma(wide_odd, -2.0, wide_even), last
+    near, far = _NEAR**2, _FAR**2
+    first, last = (fma(d[n], near * far, fma(d[n + 2], -near - far, d[n + 4])) for n in (0, 1))
+    pairs = []
+    for point, other in (_NEAR, far), (_FAR, near):
+        even, odd = fma(d[2], -other, d[4]), fma(d[1], -other, d[3])
+        pairs += [fma(odd, point, even), fma(odd, -point, even)]
+    return first, *pairs, last
 
 
 def _backward(m: Sequence[Value]) -> Sequence[Value]:
@@ -98,9 +104,9 @@ def _backward(m: Sequence[Value]) -> Sequence[Value]:
     far_sum, far_difference = m[3] + m[4], m[3] - m[4]
     return (
         m[0] + near_sum + far_sum,
-        fma(far_difference, 2.0, near_difference),
-        fma(far_sum, 4.0, near_sum),
-        fma(far_difference, 8.0, near_difference) + m[5],
+        fma(far_difference, _FAR, near_difference * _NEAR),
+        fma(far_sum, _FAR**2, near_sum * _NEAR**2),
+        fma(far_difference, _FAR**3, fma(near_difference, _NEAR**3, m[5])),
     )
 
 
