@@ -1,28 +1,19 @@
 """Computing at compile time what depends on constants alone."""
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphmill_engine.buffers import carve
 from graphmill_engine.core.calls import Body
 from graphmill_engine.core.node import SEVERAL, Array, Node, constant
 from graphmill_engine.core.sizes import known_count
 from graphmill_engine.core.walk import apply, in_order, substitute, users_of
 
-ALIGNMENT = 64
 _FREE_ELEMENTS = 1 << 16
 _MOST_GROWTH = 16
-
-
-def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> Array:
-    """An uninitialised array that starts on a cache line."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def _foldable(order: Sequence[Node]) -> set[Node]:
@@ -68,15 +59,17 @@ class ConstantFolder:
 
 def _compute(wanted: Sequence[Node], check: Callable[[], None]) -> dict[Node, Node]:
     order = in_order(wanted)
-    users, keep = users_of(order), set(wanted)
+    users = users_of(order)
+    counts = [(known_count(node.shape) or 0) * node.dtype.itemsize for node in wanted]
+    memory = dict(zip(wanted, carve(counts, huge=True), strict=True))
     values: dict[Node, Array] = {}
     results = {}
     with np.errstate(all="ignore"):
         for node in order:
             check()
             values[node] = apply(node, np, values.__getitem__)
-            if node in keep:
-                array = aligned_empty(np.shape(values[node]), node.dtype)
+            if node in memory:
+                array = memory[node].view(node.dtype).reshape(np.shape(values[node]))
                 array[...] = values[node]
                 results[node] = constant(array)
             for done in {need for need in node.needs if users[need][-1] is node}:

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from graphmill_engine.backends.plan import bytes_of
+from graphmill_engine.buffers import ALIGNMENT, carve, lay_out
 from graphmill_engine.core.node import Array, DType, Node, Shape, Type
-from graphmill_engine.passes.constants import ALIGNMENT, aligned_empty
 
 _USUAL_SIZE = 8
 """What a run-time size is taken to be when buffers are matched with each other."""
@@ -65,12 +65,10 @@ class Allocator:
 
     def scratch(self, counts: Sequence[int]) -> list[int]:
         """The addresses of buffers of so many bytes, valid until the next call."""
-        offsets = [0]
-        for count in counts:  # The odd line keeps buffers of equal size out of the same cache sets.
-            offsets.append(offsets[-1] + count + -count % ALIGNMENT + ALIGNMENT)
+        offsets = lay_out(counts)
         if not offsets[-1] <= self._arena.nbytes <= max(4 * offsets[-1], 1 << 25):
-            self._arena = np.empty(0, _BYTES)
-            self._arena = aligned_empty(offsets[-1:], _BYTES)
+            self._arena = np.empty(0, _BYTES)  # Let go of the old one first.
+            (self._arena,) = carve(offsets[-1:])
         return [address_of(self._arena) + offset for offset in offsets[:-1]]
 
     def result(self, number: int, shape: tuple[int, ...], dtype: DType, count: int) -> Array:

@@ -22,8 +22,8 @@ from graphmill_engine.host import host_cores
 
 ROW_WORDS = 3
 _PARTS_PER_THREAD = 4
-_LONGEST_PART = 4096
-"""In the kernels' own units of worth. It bounds how long cancellation takes."""
+_SHORTEST_EXTRA_PART, _LONGEST_PART = 8, 4096
+"""In the kernels' own units of worth. The second bounds how long cancellation takes."""
 _SPINS_BEFORE_YIELDING = 200
 _IDLE_SPINS = 700
 """How long a helper stays awake for the next run: a few hundred microseconds."""
@@ -117,7 +117,11 @@ def write_leader(target: Target) -> str:
         at_least = function.word(function.least(worth // _LONGEST_PART + 1, 1 << 20))
         shared = (threads > 1) & (worth > 1)
         with function.when(shared):
-            wanted = function.word(function.greatest(function.least(worth, threads * _PARTS_PER_THREAD), at_least))
+            # Claiming a part costs a cache miss, so a short row gets one for each thread.
+            finer = function.greatest(
+                function.least(worth // _SHORTEST_EXTRA_PART, threads * _PARTS_PER_THREAD), threads
+            )
+            wanted = function.word(function.greatest(function.least(worth, finer), at_least))
             together(code, slots, function.select(wanted < threads, wanted, wanted - wanted % threads))
 
         def alone(part: Value) -> None:

@@ -1,0 +1,28 @@
+"""Memory that kernels read quickly."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+
+def lay_out(counts: Sequence[int]) -> list[int]:
+    """Where each buffer of so many bytes starts, and then their end."""
+    # The odd line keeps buffers of equal size out of the same cache sets.
+    return [0, *accumulate(count + -count % ALIGNMENT + ALIGNMENT for count in counts)]
+
+
+def carve(counts: Sequence[int], *, huge: bool = False) -> list[NDArray[np.uint8]]:
+    """Uninitialised buffers of so many bytes, each starting on a cache line, cut from one block.
+
+    numpy asks the system for huge pages from 4 MiB up. With `huge`, a block of 1 MiB is padded so as to get them too.
+    """
+    offsets = lay_out(counts)
+    alignment = _HUGE_PAGE if huge and offsets[-1] >= _HUGE_PAGE // 2 else ALIGNMENT
+    block = np.empty(offsets[-1] + -offsets[-1] % alignment + alignment, np.uint8)
+    start = -block.ctypes.data % alignment
+    return [block[start + offset : start + offset + count] for offset, count in zip(offsets, counts, strict=False)]
