@@ -11,7 +11,7 @@ from graphmill_engine.pool.jobs import Job
 from graphmill_engine.pool.lanes import Lane
 from graphmill_engine.pool.models import Model
 
-TINY_SECONDS = 300e-6
+TINY_SECONDS = 500e-6
 PATIENCE_SECONDS = 0.05
 """Work can depend on the data. A run that takes this long is stopped, and goes to a worker."""
 _MOST_PROOF_NODES = 1000

@@ -158,7 +158,7 @@ class Lane:
     ) -> list[Outcome]:
         """Evaluate jobs of one signature in one run. Several jobs need a merger."""
         first, count = jobs[0], len(jobs)
-        started = time.perf_counter()
+        started, worked = time.perf_counter(), time.thread_time()
         requests = [job.request for job in jobs]
         asked, rows = merger.merge(requests) if merger and count > 1 else (first.request, [])
         request = Request(
@@ -173,7 +173,9 @@ class Lane:
         results = merger.split(result, rows) if merger and count > 1 else [result]
         seconds = time.perf_counter() - started
         if resident := self.residents.get(first.model):
-            resident.record(first.signature, sum(job.size for job in jobs) / count, seconds / count)
+            # On a busy server a worker waits for the GIL, which would make a tiny request look slow for ever.
+            cost = time.thread_time() - worked if self.device.host else seconds
+            resident.record(first.signature, sum(job.size for job in jobs) / count, cost / count)
         if self.on_batch:
             self.on_batch(first.model.name, self.device.name, count, seconds)
         return [
