@@ -28,15 +28,20 @@ def timer(call: Callable[[], object]) -> Timer:
     return time_calls
 
 
-def alternate(*timers: Timer, rounds: int = 7, block_seconds: float = 0.06) -> list[float]:
-    """Each contender's seconds a call: the median over the rounds of each block's median."""
-    calls = [max(1, min(2000, int(block_seconds / min(contender(2))))) for contender in timers]
-    medians: list[list[float]] = [[] for _ in timers]
-    for _ in range(rounds):
-        for contender, count, found in zip(timers, calls, medians, strict=True):
-            time.sleep(0.06)  # The other's idle threads spin for a while.
-            found.append(statistics.median(contender(count)))
-    return [statistics.median(found) for found in medians]
+def alternate(first: Timer, second: Timer, rounds: int = 9, block_seconds: float = 0.06) -> tuple[float, float]:
+    """The seconds that a call takes on each side, from blocks of calls in turn.
+
+    A shared machine's speed drifts, so the two figures stand in the median ratio of neighbouring blocks.
+    """
+    calls = [max(1, min(2000, int(block_seconds / min(contender(2))))) for contender in (first, second)]
+
+    def block(contender: Timer, count: int) -> float:
+        time.sleep(0.06)  # The other's idle threads spin for a while.
+        return statistics.median(contender(count))
+
+    pairs = [(block(first, calls[0]), block(second, calls[1])) for _ in range(rounds)]
+    seconds = statistics.median(other for _, other in pairs)
+    return seconds * statistics.median(one / other for one, other in pairs), seconds
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:

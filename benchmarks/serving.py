@@ -4,8 +4,8 @@
     python benchmarks/serving.py --peers peers/bin/python
 
 It needs wrk. Every server gets the same ONNX file and the same JSON, and its answer is checked first. The servers take
-turns, and each figure is the median of the rounds. graphmill runs with its defaults, metrics and request log included.
-The exit status is 1 if a target is missed.
+turns, and each figure is the median of the rounds. graphmill runs with two workers and otherwise its defaults, metrics
+and request log included. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from onnx import helper, numpy_helper
 from serving_tools import free_port, graphmill, running, wrk
 
 PEERS = Path(__file__).absolute().parent / "serving_peers"
+WORKERS = 2
 IMAGE = [1, 3, 224, 224]
 JSON = {"Content-Type": "application/json"}
 
@@ -119,9 +120,11 @@ def start_entrants(stack, python, folder):
     def url(server):
         return stack.enter_context(server).url
 
-    ours = url(graphmill(folder, folder / "mlp.onnx", folder / "identity.onnx"))
+    ours = url(graphmill(folder, folder / "mlp.onnx", folder / "identity.onnx", "--workers", WORKERS))
+    alone = url(graphmill(folder, folder / "mlp.onnx"))
     mlp = [
         Entrant("graphmill", f"{ours}/v2/models/mlp/infer", sample, JSON),
+        Entrant("  in one process", f"{alone}/v2/models/mlp/infer", sample, JSON),
         Entrant(
             "graphmill /v1", f"{ours}/v1/models/mlp/evaluate", body("v1.json", {"inputs": {"x": x.tolist()}}), JSON
         ),
