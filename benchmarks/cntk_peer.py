@@ -10,6 +10,8 @@ import scipy.sparse
 import cntk
 from cntk import layers
 
+RANDOM = np.random.RandomState(0)
+
 
 def mlp():
     x = cntk.input_variable(784, name="x")
@@ -18,7 +20,8 @@ def mlp():
 
 def convolution(x, outputs, size, stride=1, groups=1, gain=1.0):
     """With batch normalisation, whose variance is 1 rather than the 0 that an untrained layer has."""
-    kernel = cntk.parameter((outputs, x.shape[0] // groups, size, size), init=cntk.he_normal(gain))
+    shape = outputs, x.shape[0] // groups, size, size
+    kernel = cntk.parameter(init=np.float32(RANDOM.normal(0, (2 * gain / np.prod(shape[1:])) ** 0.5, shape)))
     x = cntk.convolution(
         kernel, x, (x.shape[0] // groups, stride, stride), auto_padding=[False, True, True], groups=groups
     )
@@ -38,7 +41,7 @@ def resnet(depth):
             if depth == 50:
                 x = cntk.relu(convolution(x, width, 1))
             x = cntk.relu(convolution(x, width, 3, stride))
-            x = cntk.relu(convolution(x, outputs, 3 if depth == 18 else 1, gain=0.5) + skip)
+            x = cntk.relu(convolution(x, outputs, 3 if depth == 18 else 1, gain=0.25) + skip)
     return layers.Dense(1000)(layers.GlobalAveragePooling()(x))
 
 
@@ -98,7 +101,7 @@ class Peer:
 
 
 if __name__ == "__main__":
-    cntk.cntk_py.set_max_num_cpu_threads(int(sys.argv[1]))
+    cntk.cntk_py.set_max_num_cputhreads(int(sys.argv[1]))
     peer = Peer()
     for line in sys.stdin:
         command, arguments = json.loads(line)

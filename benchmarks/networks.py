@@ -106,7 +106,7 @@ def beside_cntk(name: str, path: Path, data: np.ndarray, lengths: list[int] | No
         result = path.with_name("result.npy")
         peer("load", path=path, output=output.uid, data=saved, lengths=lengths, result=result)
         check(name, np.concatenate(run()) if lengths else run(), np.load(result))
-        ours, theirs = alternate(timer(run), lambda calls, peer=peer: peer("time", calls=calls), rounds=5)
+        ours, theirs = alternate(timer(run), lambda calls, peer=peer: peer("time", calls=calls), rounds=3)
         cells.append((f"{theirs * 1e3:.3g}", f"{theirs / ours:.1f}{' (missed)' * (theirs / ours < target)}"))
     theirs, ratios = (" / ".join(column) for column in zip(*cells, strict=True))
     return f"| {name} | {theirs} | {ratios} | {target} |"
