@@ -45,7 +45,7 @@ def _inputs_for(graph):
     return inputs
 
 
-def exercise(content, folder):
+def exercise(content, folder, device):
     """How far a model gets."""
     try:
         graph = gm.load(content, limits=LIMITS)
@@ -59,7 +59,7 @@ def exercise(content, folder):
         return "loaded"
     try:
         # A loop may be endless, but must stop at its deadline.
-        gm.compile(graph, "numpy", limits=LIMITS).evaluate(gm.Request(inputs, cancellation=gm.Cancellation(2)))
+        gm.compile(graph, device, limits=LIMITS).evaluate(gm.Request(inputs, cancellation=gm.Cancellation(2)))
     except gm.GraphmillError:
         return "loaded"
     return "ran"
@@ -71,6 +71,7 @@ def main(description, make_mutant):
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--runs", type=int, help="stop after this many mutants")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="numpy", help="cpu also tries the compiler, on fewer mutants a second")
     parser.add_argument("--keep", type=Path, help="a folder for the first mutant of each finding")
     arguments = parser.parse_args()
     if sys.platform == "linux":
@@ -86,7 +87,7 @@ def main(description, make_mutant):
             content = make_mutant(random.Random(f"{arguments.seed}/{run}"))
             signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
             try:
-                outcomes[exercise(content, Path(folder))] += 1
+                outcomes[exercise(content, Path(folder), arguments.device)] += 1
             except Exception as error:
                 outcomes["failed"] += 1
                 frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "graphmill" in frame.filename]

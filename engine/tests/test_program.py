@@ -173,3 +173,8 @@ def test_optimised_accumulation_writes_the_first_contribution_rather_than_adding
     (found,) = program.gradients({"x": [[1, 1]]}, "z", ["x"], options=options)["x"]
     assert found.tolist() == [0, 5]
     assert np.signbit(found[0]) == optimised  # Only adding it to +0 turns -0 into +0.
+
+
+def test_a_graph_needs_an_output():
+    with pytest.raises(gm.ModelError, match="at least one output"):
+        gm.Graph([])

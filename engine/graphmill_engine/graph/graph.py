@@ -47,6 +47,8 @@ class Graph:
     ) -> None:
         listed = [outputs] if isinstance(outputs, Variable | Function) else outputs
         self.outputs = tuple(dict.fromkeys(map(as_variable, listed)))
+        if not self.outputs:
+            raise ModelError("A graph needs at least one output, but this one has none.")
         self.name = name
         self.format = format
         self._limits = limits or Limits()
