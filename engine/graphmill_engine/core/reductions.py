@@ -11,6 +11,9 @@ from graphmill_engine.core.movement import broadcast, replace, reshape, slice_ax
 from graphmill_engine.core.node import BOOL, INT64, Array, DType, Node, Op, Shape, Type
 from graphmill_engine.errors import ModelError
 
+COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+"""For each kind of reduction, the name of the elementwise op that joins two of its values."""
+
 
 def identity_of(kind: str, dtype: DType) -> float | int | bool:
     """What a reduction gives over no elements."""

@@ -11,14 +11,13 @@ from graphmill_engine.core.elementwise import cast, equal, exp, log, select, sto
 from graphmill_engine.core.indexing import gather, scatter
 from graphmill_engine.core.movement import drop_axes, expand_axes, full, positions, reshape
 from graphmill_engine.core.node import BOOL, INT64, Node, Size
-from graphmill_engine.core.reductions import identity_of, reduce
+from graphmill_engine.core.reductions import COMBINERS, identity_of, reduce
 from graphmill_engine.core.sequences import Packing, per_row
 from graphmill_engine.errors import InputError, listing, suggestion
 from graphmill_engine.graph.tensor import SequenceAxis, Tensor
 
 REDUCTIONS = ("Sum", "LogSum", "Mean", "Max", "Min", "Prod", "All", "Any", "Argmax", "Argmin")
 NAMED_AXES = ("batch", "sequence", "static", "all")
-_COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class _Span:
         if self.segments is None:
             return x
         start = full((self.segments.count, *x.shape[1:]), identity_of(kind, x.dtype), x.dtype)
-        return scatter(start, self.segments.owners, x, 0, _COMBINERS[kind])
+        return scatter(start, self.segments.owners, x, 0, COMBINERS[kind])
 
     def spread(self, reduced: Node) -> Node:
         return reduced if self.segments is None else gather(reduced, self.segments.owners)

@@ -15,7 +15,7 @@ from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.cpu.terms import Point, cycles_of, lanes_for
 from graphmill_engine.backends.fusion.kernels import Kernel
 from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, DType, Size
-from graphmill_engine.core.reductions import identity_of
+from graphmill_engine.core.reductions import COMBINERS, identity_of
 from graphmill_engine.core.sizes import known_count
 
 _CHUNK = 4096
@@ -134,7 +134,7 @@ class _Nest:
 
     def _combine(self, point: Point, number: int, left: Value, right: Value) -> Value:
         term = self.kernel.terms[number]
-        name = operations.COMBINERS[term.detail]
+        name = COMBINERS[term.detail]
         if term.dtype == BOOL:
             name = "maximum" if term.detail in ("sum", "max") else "minimum"
         return operations.apply(name, [left, right], term.dtype, point.target)

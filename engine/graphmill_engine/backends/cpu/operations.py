@@ -26,7 +26,6 @@ _BY_KIND = {
     "u": {*_FOR_NUMBERS, *_BITWISE, "invert", "floor_divide", "remainder"},
     "f": {*_FOR_NUMBERS, *_INTRINSICS, *_C_LIBRARY, "divide", "sigmoid"},
 }
-COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def has_dtype(dtype: DType) -> bool:
