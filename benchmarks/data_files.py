@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 import graphmill_engine as gm
-from graphmill_engine.data.reading import read_blocks
-from graphmill_engine.data.source import Source
+from graphmill_engine.data.readers import read_blocks
+from graphmill_engine.data.readers.source import Source
 
 RANDOM = np.random.default_rng(0)
 MEMORY_ALLOWANCE = 1.1

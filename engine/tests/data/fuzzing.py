@@ -13,9 +13,8 @@ import numpy as np
 
 import graphmill_engine as gm
 from data.samples import SAMPLES
-from graphmill_engine.data.readers import ctf
-from graphmill_engine.data.reading import READERS, read_blocks
-from graphmill_engine.data.source import Source
+from graphmill_engine.data.readers import READERS, ctf, read_blocks
+from graphmill_engine.data.readers.source import Source
 from graphmill_engine.graph.reductions import REDUCTIONS
 
 MOST_MEMORY, MOST_SECONDS = 256 << 20, 20

@@ -7,9 +7,9 @@ import pytest
 
 import graphmill_engine as gm
 from data.samples import FRAMES, KALDI, MLF, SAMPLES, cbf, hot, htk, libsvm_binary, png, saved, sections, values, zipped
-from graphmill_engine.data import names
+from graphmill_engine.data import cntk_names
 from graphmill_engine.data.readers import ctf
-from graphmill_engine.data.source import Source
+from graphmill_engine.data.readers.source import Source
 
 SAVINGS = {
     "clean": str.encode,
@@ -230,15 +230,15 @@ OLD_READERS = {
 
 @pytest.mark.parametrize("old", OLD_READERS)
 def test_old_names_select_their_readers_and_log_once(old, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(names, "_announced", set())
+    monkeypatch.setattr(cntk_names, "_announced", set())
     sample = SAMPLES[OLD_READERS[old]]
     sample.save(tmp_path)
     first, *others = sample.readers
     reader = {"readers": sample.readers} if others else {"file": first} if isinstance(first, str) else first
-    for name in old, old.lower(), names.OLD_NAMES[old]:
+    for name in old, old.lower(), cntk_names.OLD_NAMES[old]:
         assert values({**reader, "type": name}, tmp_path) == sample.expected
     assert [(r.levelno, r.getMessage()) for r in caplog.records] == [
-        (logging.WARNING, f"{old} is an old name; its replacement is {names.OLD_NAMES[old]}.")
+        (logging.WARNING, f"{old} is an old name; its replacement is {cntk_names.OLD_NAMES[old]}.")
     ]
 
 

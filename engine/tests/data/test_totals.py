@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphmill_engine.data.blocks import Column
-from graphmill_engine.data.totals import Total
+from graphmill_engine.data.evaluation.totals import Total
 
 RANDOM = np.random.default_rng(0)
 

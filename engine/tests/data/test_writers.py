@@ -8,7 +8,7 @@ import pytest
 
 import graphmill_engine as gm
 from data.samples import FRAMES, KALDI, htk, values
-from graphmill_engine.data import blocks, names
+from graphmill_engine.data import blocks, cntk_names
 
 DATA = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32) * np.float32([1e-20, 1, 1e20])
 SEQUENCES = [{"features": DATA[:2]}, {"features": DATA[2:]}]
@@ -59,7 +59,7 @@ def test_kaldi_replaces_large_values_only_under_cntks_names(tmp_path, caplog):
 def test_words(old, words, tmp_path):
     (tmp_path / "v").write_text(words)
     scores = [{"z": [[0, 1, 0], [0.2, 0.1, 0.7]]}, {"z": [[1, 0, 0]]}]
-    for kind, best, expected in (old, 1, "b c \na \n"), (names.OLD_NAMES[old], 2, "b c a \na \n"):
+    for kind, best, expected in (old, 1, "b c \na \n"), (cntk_names.OLD_NAMES[old], 2, "b c a \na \n"):
         gm.data.write({"type": kind, "file": "o", "vocabulary": "v", "nbest": best}, scores, tmp_path)
         assert (tmp_path / "o").read_text() == expected
 

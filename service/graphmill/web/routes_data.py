@@ -21,7 +21,7 @@ from graphmill.web.routes_v1 import FILE_BODY, Name, VersionQuery
 from graphmill.wire import data_sets, json_text
 
 if TYPE_CHECKING:
-    from graphmill_engine.data.planning import Task
+    from graphmill_engine.data.evaluation.planning import Task
 
 Value = TypeVar("Value")
 
@@ -61,7 +61,7 @@ async def evaluate_data(
     The reply is a summary. A streamed reply is JSON Lines: `{"key", "outputs"}` for each sequence, in order, and then
     one last line, `{"summary"}` or `{"error"}`.
     """
-    from graphmill_engine.data.planning import Task
+    from graphmill_engine.data.evaluation.planning import Task
 
     exchange = Exchange.of(request)
     service = exchange.service
@@ -108,9 +108,9 @@ class _Run:
     async def pieces(self, readers: Any, task: "Task", max_errors: int) -> AsyncGenerator[bytes, None]:
         """The lines of each batch, if the task writes any, and then the summary."""
         from graphmill_engine.data.evaluation import Evaluation
-        from graphmill_engine.data.source import Source
-        from graphmill_engine.data.uploads import receive
-        from graphmill_engine.data.writers import json_lines
+        from graphmill_engine.data.readers.source import Source
+        from graphmill_engine.data.readers.uploads import receive
+        from graphmill_engine.data.writers.text import json_lines
 
         settings = self.exchange.service.settings
         body = await self.exchange.body()

@@ -68,7 +68,7 @@ def printable(text: str) -> str:
 
 def encode_summary(summary: "Summary") -> dict[str, Any]:
     """A DataSummary, ready for `json_text.dumps`."""
-    from graphmill_engine.data.writers import plain
+    from graphmill_engine.data.writers.text import plain
 
     document = {
         "sequences": summary.sequences,

@@ -1,7 +1,6 @@
-"""NumPy's .npy and .npz, and LibSVM text."""
+"""NumPy's .npy and .npz."""
 
 import io
-import itertools
 import math
 import tokenize
 import zipfile
@@ -11,13 +10,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from graphmill_engine.data.archives import ZIP_ERRORS, open_member
-from graphmill_engine.data.blocks import BLOCK_BYTES, Array, Block, Column, numbered, offsets, sparse_rows, to_float
+from graphmill_engine.data.blocks import BLOCK_BYTES, Array, Block, Column, numbered, offsets
 from graphmill_engine.data.config import Config
-from graphmill_engine.data.readers.binary import select
-from graphmill_engine.data.readers.ctf import pairs
-from graphmill_engine.data.readers.htk import Classes
-from graphmill_engine.data.source import Source, number
+from graphmill_engine.data.readers.source import Source
+from graphmill_engine.data.readers.streams import select
+from graphmill_engine.data.readers.zips import ZIP_ERRORS, open_member
 from graphmill_engine.errors import DataError
 
 LENGTHS_SUFFIX = ".lengths"
@@ -131,41 +128,3 @@ def _keys(stored: _Stored, count: int) -> list[str]:
     if keys.size != count or keys.view(np.uint32).max() > 0x10FFFF:
         raise DataError(f"{stored.name}: expected a list of strings.")
     return [str(key) for key in keys.ravel()]
-
-
-def read_libsvm(config: Config, source: Source) -> Iterator[Block]:
-    """Lines of `[label] [qid:n] index:value ... [# comment]`."""
-    config.allow("file", "streams", "zero_based", "precision")
-    name, dtype, base = config.path("file"), config.dtype(source.hints.dtype), int(not config.get("zero_based", False))
-    (features, options), *labels = config.features_and_labels()
-    indexed = Classes(features, options, source)
-
-    def blocks() -> Iterator[Block]:
-        stripped = ((at, line.partition("#")[0].split()) for at, line in source.lines(name, main=True))
-        lines, labelled = enumerate((at, words) for at, words in stripped if words), None
-        while group := list(itertools.islice(lines, 1024)):
-            keys, counts, indices, values, targets = [], [], [], [], []
-            for position, (line_number, words) in group:
-                labelled = ":" not in words[0] if labelled is None else labelled
-                try:
-                    target = number(words[0]) if labelled else 0.0
-                    items = [word for word in words[labelled:] if not word.startswith("qid:")]
-                    row_indices, row_values = pairs(items, indexed.limit + base)
-                    if base and 0 in row_indices:
-                        raise ValueError("indices start at 1, but one is 0; set 'zero_based' if they start at 0")
-                except ValueError as cause:
-                    source.reject(f"{name}, line {line_number}", cause)
-                    continue
-                keys.append(str(position))
-                counts.append(len(items))
-                targets.append([target])
-                indices += row_indices
-                values += row_values
-            rows = sparse_rows(counts, np.array(indices, np.int64) - base, values, indexed.limit, dtype)
-            columns = {features: Column.singles(rows)}
-            if labels and labelled:
-                columns[labels[0][0]] = Column.singles(to_float(targets, dtype))
-            if keys:
-                yield Block(keys, columns)
-
-    return indexed.settle(blocks())

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,10 @@ from graphmill_engine.data.blocks import (
     sparse_rows,
 )
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
-from graphmill_engine.data.source import Bytes, Source, shown
-from graphmill_engine.errors import DataError, listing, suggestion
+from graphmill_engine.data.readers.source import Bytes, Source
+from graphmill_engine.data.readers.streams import select
+from graphmill_engine.data.text import shown
+from graphmill_engine.errors import DataError
 from graphmill_engine.sparse import Sparse
 
 CBF_MAGIC = b"nib_ktnc"
@@ -32,18 +34,6 @@ SECTION_HEADER = struct.Struct("<11H10xQ2H84x128s2Q")
 FILE_MAGIC, SECTION_MAGIC, UNFINISHED_MAGIC, SECTION_VERSION = 0xACE9, 0x4ACE, 0xBAD1, 0x0100
 FILE_SECTION, DATA_SECTION, LABEL_SECTION, ONE_HOT_SECTION = 1, 2, 3, 6
 FLOAT_DATA, INTEGER_DATA = 1, 3
-
-
-def select(config: Config, dims: Mapping[str, int]) -> dict[str, str]:
-    """For a file that describes its own streams: the stored name of each stream that is wanted."""
-    name, chosen = config.path("file"), {}
-    for key, options in config.streams("field", "alias").items():
-        field = chosen[key] = options.get("field", options.get("alias", key))
-        if field not in dims:
-            raise DataError(f"{name}: there is no stream {field!r}.{suggestion(field, dims)} It has {listing(dims)}.")
-        if options.count("dim") not in (None, dims[field]):
-            raise options.wrong("dim", f"{dims[field]}, as in {name}")
-    return chosen or {field: field for field in dims}
 
 
 def _describe(file: Bytes, dims: dict[str, int], name: bytes, dim: int) -> str:

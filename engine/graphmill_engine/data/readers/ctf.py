@@ -9,8 +9,9 @@ import numpy as np
 
 from graphmill_engine.data.blocks import Array, Block, Column, Rows, join_rows, numbered, spans, sparse_rows, to_float
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
-from graphmill_engine.data.readers.scanner import Fields, Kind, scan
-from graphmill_engine.data.source import Source, encoded, natural, number, numbers, shown
+from graphmill_engine.data.readers.ctf_scanner import Fields, Kind, scan
+from graphmill_engine.data.readers.source import Source
+from graphmill_engine.data.text import encoded, natural, numbers, pairs, shown
 from graphmill_engine.errors import DataError, listing
 
 CHUNK_BYTES = 1 << 20
@@ -231,18 +232,6 @@ def _sample(stream: Stream, fields: list[list[bytes]]) -> tuple[list[int], list[
     except ValueError as cause:
         advice = " (no 'dim' is configured, so the start of the file set it)" if stream.guessed else ""
         raise ValueError(f"in the stream {shown(stream.field)}{advice}, {cause}") from None
-
-
-def pairs(items: list[str], dim: int = LARGEST_DIMENSION) -> tuple[list[int], list[float]]:
-    """The indices and values of items such as `3:0.5`."""
-    indices, values = [], []
-    for item in items:
-        index, colon, value = item.partition(":")
-        if not colon:
-            raise ValueError(f"expected index:value, but got {shown(item)}")
-        indices.append(natural(index, "an index", dim))
-        values.append(number(value))
-    return indices, values
 
 
 def _rows(stream: Stream, fields: Fields, dtype: np.dtype[Any]) -> Rows:

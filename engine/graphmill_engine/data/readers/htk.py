@@ -1,15 +1,16 @@
 """HTK feature files, listed by an SCP file, and their labels in an MLF file."""
 
-import math
 import re
 import struct
 from collections.abc import Iterator
 
 import numpy as np
 
-from graphmill_engine.data.blocks import Array, Block, Column, Record, gather
-from graphmill_engine.data.config import LARGEST_DIMENSION, Config
-from graphmill_engine.data.source import Bytes, Source, natural, number, shown
+from graphmill_engine.data.blocks import Array, Block, Record, gather
+from graphmill_engine.data.config import Config
+from graphmill_engine.data.readers.source import Bytes, Source
+from graphmill_engine.data.readers.streams import Classes, Frames
+from graphmill_engine.data.text import natural, number, shown
 from graphmill_engine.errors import DataError
 from graphmill_engine.sparse import Sparse
 
@@ -23,45 +24,6 @@ _RANGE = re.compile(r"\[\s*(\d{1,18})\s*,\s*(\d{1,18})\s*\]$")
 
 def utterance_key(name: str) -> str:
     return re.sub(r"\.[^./]*$", "", name.strip().strip('"').replace("\\", "/").removeprefix("*/"))
-
-
-class Frames:
-    """Gives a stream of frames its context, and checks that they keep one width.
-
-    As in CNTK, a dimension that is an odd multiple of the frames' width implies a context of equal sides.
-    """
-
-    def __init__(self, config: Config, source: Source) -> None:
-        self.name, options = config.only_stream("features", "context")
-        self.source, self.dim = source, options.count("dim")
-        self.width: int | None = None
-        self.context = options.integers("context", []) if "context" in options else None
-        if self.context is not None and (len(self.context) != 2 or min(self.context) < 0):
-            raise options.wrong("context", "the numbers of frames on the left and on the right")
-
-    def _settle(self, width: int) -> None:
-        if self.context is None:
-            dims = [self.dim] if self.dim else [math.prod(shape) for shape in self.source.hints.inputs.values()]
-            odd = [dim // width for dim in dims if dim % (2 * width) == width and dim // width <= 2001]
-            self.context = [min(odd, default=1) // 2] * 2
-        if self.dim not in (None, width, width * (sum(self.context) + 1)):
-            raise ValueError(f"expected {self.dim} values in each frame, but got {width}")
-        self.width = width
-
-    def __call__(self, frames: Array, where: str) -> dict[str, Array]:
-        """Raises ValueError for frames of the wrong width."""
-        if not frames.size:
-            raise ValueError("the utterance has no frames")
-        if self.width is None:
-            self._settle(frames.shape[1])
-        if frames.shape[1] != self.width:
-            raise ValueError(f"expected {self.width} values in each frame, but got {frames.shape[1]}")
-        left, right = self.context or (0, 0)
-        if left or right:
-            self.source.reserve((frames.nbytes + 8 * len(frames)) * (left + right + 1), where)
-            neighbours = np.arange(len(frames))[:, None] + np.arange(-left, right + 1)
-            frames = frames[neighbours.clip(0, len(frames) - 1)].reshape(len(frames), -1)
-        return {self.name: frames}
 
 
 def read_htk(config: Config, source: Source) -> Iterator[Block]:
@@ -103,30 +65,6 @@ def _features(file: Bytes, bounds: tuple[int, int] | None) -> Array:
     frames = file.array(stored, (last - first + 1) * dim, "the frames").reshape(-1, dim)
     with np.errstate(all="ignore"):
         return frames if scales is None else (frames + scales[dim:]) / scales[:dim]
-
-
-class Classes:
-    """The dimension of a stream of labels: from the configuration, a list, the model, or else the labels so far."""
-
-    def __init__(self, name: str, options: Config, source: Source, listed: int | None = None) -> None:
-        self.name, self.probing = name, source.hints.probing
-        self.dim = options.count("dim") or listed or source.hints.dims.get(name)
-        if listed and self.dim and listed > self.dim:
-            raise options.wrong("dim", f"at least {listed}, the length of the list of labels")
-        self.limit = self.dim or LARGEST_DIMENSION
-        if self.dim is None:
-            source.guessed.add(name)
-
-    def settle(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        """With no known dimension, the first block sets it. Until then, rows have the dimension `limit`."""
-        for block in blocks:
-            column = block.columns[self.name]
-            if self.dim is None and not self.probing and isinstance(rows := column.rows, Sparse):
-                self.dim = self.limit = int(rows.indices.max(initial=0)) + 1
-                block.columns[self.name] = Column(
-                    Sparse(rows.indices, rows.values, rows.starts, self.dim), column.lengths
-                )
-            yield block
 
 
 def read_mlf(config: Config, source: Source) -> Iterator[Block]:

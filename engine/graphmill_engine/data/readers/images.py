@@ -12,11 +12,12 @@ from typing import IO
 
 import numpy as np
 
-from graphmill_engine.data.archives import ZIP_ERRORS, open_member
 from graphmill_engine.data.blocks import Array, Block, Record, Rows, gather
 from graphmill_engine.data.config import Config
-from graphmill_engine.data.readers.htk import Classes
-from graphmill_engine.data.source import Source, natural, numbers, shown
+from graphmill_engine.data.readers.source import Source
+from graphmill_engine.data.readers.streams import Classes
+from graphmill_engine.data.readers.zips import ZIP_ERRORS, open_member
+from graphmill_engine.data.text import natural, numbers, shown
 from graphmill_engine.errors import DataError
 from graphmill_engine.sparse import Sparse
 

@@ -8,7 +8,8 @@ from typing import IO
 import numpy as np
 
 from graphmill_engine.data.blocks import Block, Record, Rows, gather
-from graphmill_engine.data.source import Source, shown
+from graphmill_engine.data.readers.source import Source
+from graphmill_engine.data.text import shown
 from graphmill_engine.errors import DataError, listing
 from graphmill_engine.sparse import Sparse
 

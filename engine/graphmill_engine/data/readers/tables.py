@@ -9,8 +9,9 @@ from typing import Any
 
 from graphmill_engine.data.blocks import Block, Column, to_float
 from graphmill_engine.data.config import Config
-from graphmill_engine.data.readers.dialect import KEY_NAME, LABEL_NAME, WHITE_SPACE, Dialect, sniff, split
-from graphmill_engine.data.source import Source, number, numbers, shown
+from graphmill_engine.data.readers.source import Source
+from graphmill_engine.data.readers.table_dialect import KEY_NAME, LABEL_NAME, WHITE_SPACE, Dialect, sniff, split
+from graphmill_engine.data.text import number, numbers, shown
 from graphmill_engine.errors import DataError, listing, suggestion
 from graphmill_engine.sparse import Sparse
 

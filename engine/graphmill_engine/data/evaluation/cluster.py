@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphmill_engine.data.blocks import Block
-from graphmill_engine.data.job import Job, Progress
+from graphmill_engine.data.evaluation.job import Job, Progress
 from graphmill_engine.errors import DeviceError
 from graphmill_engine.limits import Cancellation, Limits
 from graphmill_engine.loading import load

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphmill_engine.data.binding import Binding, Seen
-from graphmill_engine.data.job import Feed, Job, Tally
-from graphmill_engine.data.roles import Roles, has_sequences, origin
-from graphmill_engine.data.scores import LOSSES
-from graphmill_engine.data.totals import Total
+from graphmill_engine.data.evaluation.binding import Binding, Seen
+from graphmill_engine.data.evaluation.job import Feed, Job, Tally
+from graphmill_engine.data.evaluation.losses import LOSSES
+from graphmill_engine.data.evaluation.roles import Roles, has_sequences, origin
+from graphmill_engine.data.evaluation.totals import Total
 from graphmill_engine.errors import InputError, listing, suggestion
 from graphmill_engine.graph.graph import feeding
 from graphmill_engine.graph.reductions import NAMED_AXES, REDUCTIONS

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
-from graphmill_engine.data.source import shown
+from graphmill_engine.data.text import shown
 from graphmill_engine.errors import DataError, LimitError
 from graphmill_engine.limits import Cancellation
 

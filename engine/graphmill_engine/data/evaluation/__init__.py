@@ -1,4 +1,13 @@
-"""Evaluates a model on a whole data set."""
+"""`evaluate`: a model on a whole data set. In the order of the work:
+
+roles     which of the model's inputs are labels, and which node predicts them
+binding   which stream feeds each input
+planning  what was asked for, checked and made into a job
+job       one batch: its requests, and from their results its outputs and subtotals
+losses    each sample's loss and error
+totals    reductions that merge exactly across batches
+cluster   the same job on Dask
+"""
 
 import dataclasses
 import itertools
@@ -11,15 +20,15 @@ from pathlib import Path
 
 import numpy as np
 
-from graphmill_engine.data.binding import Binding
 from graphmill_engine.data.blocks import Array, Block, Column, batches
-from graphmill_engine.data.job import Progress
-from graphmill_engine.data.planning import Plan, Task
-from graphmill_engine.data.reading import Readers, read_blocks
-from graphmill_engine.data.roles import Roles
-from graphmill_engine.data.source import Hints, Source
-from graphmill_engine.data.writers import json_lines
-from graphmill_engine.data.writing import Writer, write_blocks
+from graphmill_engine.data.evaluation.binding import Binding
+from graphmill_engine.data.evaluation.job import Progress
+from graphmill_engine.data.evaluation.planning import Plan, Task
+from graphmill_engine.data.evaluation.roles import Roles
+from graphmill_engine.data.readers import Readers, read_blocks
+from graphmill_engine.data.readers.source import Hints, Source
+from graphmill_engine.data.writers import Writer, write_blocks
+from graphmill_engine.data.writers.text import json_lines
 from graphmill_engine.errors import DataError, InputError
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.limits import Cancellation, Limits
@@ -171,7 +180,7 @@ def evaluate(
 
     def results() -> Iterable[tuple[Block, Progress]]:
         if dask and not isinstance(model, Graph):
-            from graphmill_engine.data.cluster import Placement, run_on_cluster
+            from graphmill_engine.data.evaluation.cluster import Placement, run_on_cluster
 
             content = model if isinstance(model, bytes) else Path(model).expanduser().read_bytes()
             return run_on_cluster(

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from graphmill_engine.data.blocks import Array, Block, Column, Rows, take_rows
-from graphmill_engine.data.scores import score
-from graphmill_engine.data.totals import Subtotal, Total
+from graphmill_engine.data.evaluation.losses import score
+from graphmill_engine.data.evaluation.totals import Subtotal, Total
 from graphmill_engine.errors import InputError
 from graphmill_engine.limits import Cancellation
 from graphmill_engine.request import Options, Reduction, Request, Result, Sequences

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from graphmill_engine.data.config import Config
-from graphmill_engine.data.source import shown
+from graphmill_engine.data.text import shown
 from graphmill_engine.errors import DataError
 
 WHITE_SPACE = " "

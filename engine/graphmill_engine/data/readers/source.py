@@ -1,7 +1,5 @@
 """What the readers of one data set share: where their files are, their limits, and the count of what they left out."""
 
-import codecs
-import io
 import os
 import struct
 from collections import Counter
@@ -14,63 +12,12 @@ from typing import IO, Any
 import numpy as np
 
 from graphmill_engine.data.blocks import Array
+from graphmill_engine.data.text import as_text, encoded, shown
 from graphmill_engine.errors import DataError
 from graphmill_engine.limits import Cancellation, Limits
 
 LONGEST_LINE = 64 << 20
 ERRORS_KEPT = 20
-
-
-def shown(text: str | bytes) -> str:
-    """Quote a piece of a file for a message."""
-    text = text[:60].decode(errors="replace") if isinstance(text, bytes) else text
-    return repr(text if len(text) <= 50 else text[:50] + "...")
-
-
-def number(text: str) -> float:
-    """Raises ValueError with a cause that is fit for the user."""
-    try:
-        if "_" not in text:
-            return float(text)
-    except ValueError:
-        pass
-    raise ValueError(f"expected a number, but got {shown(text)}")
-
-
-def numbers(texts: list[str]) -> list[float]:
-    try:
-        if "_" not in "".join(texts):
-            return list(map(float, texts))
-    except ValueError:
-        pass
-    return [number(text) for text in texts]
-
-
-def is_natural(text: str) -> bool:
-    return text.isascii() and text.isdigit() and len(text) <= 18
-
-
-def natural(text: str, what: str, below: int | None = None) -> int:
-    """A whole number from 0. Raises ValueError with a cause that is fit for the user."""
-    if not is_natural(text) or (below is not None and int(text) >= below):
-        bounds = "" if below is None else f" from 0 to {below - 1}"
-        raise ValueError(f"expected {what}{bounds}, but got {shown(text)}")
-    return int(text)
-
-
-def as_text(file: IO[bytes]) -> io.TextIOWrapper:
-    """UTF-8, or UTF-16 with a byte order mark. Other bytes pass through, so words match in any code page."""
-    wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    file.seek(0)
-    return io.TextIOWrapper(file, *(("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")))
-
-
-def encoded(text: str) -> bytes:
-    """The bytes that `as_text` read."""
-    try:
-        return text.encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        return text.encode(errors="replace")
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import IO
 from graphmill_engine.errors import DataError
 
 
-class Output:
+class StagedFiles:
     """Files are written under temporary names, and renamed only when the `with` block ends without an error."""
 
     def __init__(self, root: Path) -> None:
@@ -18,7 +18,7 @@ class Output:
         self._staged: dict[Path, Path] = {}
         self._folders: list[Path] = []
 
-    def __enter__(self) -> "Output":
+    def __enter__(self) -> "StagedFiles":
         return self
 
     @contextmanager

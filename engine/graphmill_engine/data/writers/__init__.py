@@ -1,23 +1,37 @@
-"""From a writer's configuration to files."""
+"""`write`: from a writer's configuration to files.
+
+A writer is a function that puts Blocks into StagedFiles, and WRITERS says which module has each.
+"""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
 from graphmill_engine.data.blocks import Block, Record, gather
+from graphmill_engine.data.cntk_names import resolve_type
 from graphmill_engine.data.config import Config
-from graphmill_engine.data.names import resolve_type
-from graphmill_engine.data.output import Output
-from graphmill_engine.data.writers import WRITERS
+from graphmill_engine.data.writers import binary, speech, text
+from graphmill_engine.data.writers.staging import StagedFiles
 from graphmill_engine.errors import DataError, listing
 from graphmill_engine.sparse import Sparse
 
 Writer = Mapping[str, Any] | str | os.PathLike[str]
 """A configuration, or a path that stands for `{"file": path}`."""
 
+WRITERS: dict[str, Callable[[Iterator[Block], Config, StagedFiles], None]] = {
+    "ctf": text.write_ctf,
+    "csv": text.write_csv,
+    "jsonl": text.write_json_lines,
+    "npz": binary.write_npz,
+    "htk": speech.write_htk,
+    "kaldi": speech.write_kaldi,
+    "lmsequence": text.write_words,
+    "lusequence": text.write_words,
+    "binary": binary.write_sections,
+}
 _EXTENSIONS = {".ctf": "ctf", ".csv": "csv", ".jsonl": "jsonl", ".npz": "npz", ".scp": "htk", ".ark": "kaldi"}
 CNTK_KALDI_OVERFLOW = 50.0
 
@@ -31,7 +45,7 @@ def write_blocks(writer: Writer, blocks: Iterator[Block], root: Path) -> None:
     # CNTK's Kaldi writer replaces large values, so that is kept for those who ask for it by CNTK's name.
     options = {"overflow_value": CNTK_KALDI_OVERFLOW} if kind == "kaldi" != named.lower() else {}
     options |= {name: value for name, value in config.options.items() if name != "type"}
-    with Output(root) as output:
+    with StagedFiles(root) as output:
         WRITERS[kind](blocks, Config(options, f"the {kind} writer"), output)
 
 

@@ -5,10 +5,10 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any
 
-from graphmill_engine.data.archives import ZIP_ERRORS, unpack
-from graphmill_engine.data.detection import main_files
-from graphmill_engine.data.reading import FILE_OPTIONS
-from graphmill_engine.data.source import Source
+from graphmill_engine.data.readers import FILE_OPTIONS
+from graphmill_engine.data.readers.format_detection import main_files
+from graphmill_engine.data.readers.source import Source
+from graphmill_engine.data.readers.zips import ZIP_ERRORS, unpack
 from graphmill_engine.errors import DataError
 
 LONE_FILE = "data"

@@ -1,0 +1,69 @@
+"""Between bytes, text and numbers, as the text formats need it."""
+
+import codecs
+import io
+from typing import IO
+
+
+def shown(text: str | bytes) -> str:
+    """Quote a piece of a file for a message."""
+    text = text[:60].decode(errors="replace") if isinstance(text, bytes) else text
+    return repr(text if len(text) <= 50 else text[:50] + "...")
+
+
+def number(text: str) -> float:
+    """Raises ValueError with a cause that is fit for the user."""
+    try:
+        if "_" not in text:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError(f"expected a number, but got {shown(text)}")
+
+
+def numbers(texts: list[str]) -> list[float]:
+    try:
+        if "_" not in "".join(texts):
+            return list(map(float, texts))
+    except ValueError:
+        pass
+    return [number(text) for text in texts]
+
+
+def is_natural(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) <= 18
+
+
+def natural(text: str, what: str, below: int | None = None) -> int:
+    """A whole number from 0. Raises ValueError with a cause that is fit for the user."""
+    if not is_natural(text) or (below is not None and int(text) >= below):
+        bounds = "" if below is None else f" from 0 to {below - 1}"
+        raise ValueError(f"expected {what}{bounds}, but got {shown(text)}")
+    return int(text)
+
+
+def as_text(file: IO[bytes]) -> io.TextIOWrapper:
+    """UTF-8, or UTF-16 with a byte order mark. Other bytes pass through, so words match in any code page."""
+    wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    file.seek(0)
+    return io.TextIOWrapper(file, *(("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")))
+
+
+def encoded(text: str) -> bytes:
+    """The bytes that `as_text` read."""
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return text.encode(errors="replace")
+
+
+def pairs(items: list[str], dim: int) -> tuple[list[int], list[float]]:
+    """The indices and values of items such as `3:0.5`."""
+    indices, values = [], []
+    for item in items:
+        index, colon, value = item.partition(":")
+        if not colon:
+            raise ValueError(f"expected index:value, but got {shown(item)}")
+        indices.append(natural(index, "an index", dim))
+        values.append(number(value))
+    return indices, values
