@@ -96,7 +96,7 @@ def agreement(cntk, folder, tagger):
     scales = np.float32([1e-20, 1, 1e20])
     sequences = [RANDOM.normal(size=(length, 3)).astype(np.float32) * scales for length in (4, 1, 7)]
     for name in "out.ctf", "out.scp":
-        gm.data.write(name, [{"z": steps} for steps in sequences], folder)
+        gm.data.write(name, [{"z": steps} for steps in sequences], root=folder)
         got = call(cntk, "read_back", folder / name, "z", 3)
         print(f"CNTK reads back {name}: {(same := got == [steps.tolist() for steps in sequences])}")
         yield same

@@ -1,5 +1,6 @@
 """Checked access to the configuration of a reader or writer."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
@@ -67,7 +68,7 @@ class Config:
         """The first of some options that each can name a file."""
         name = next((name for name in names if name in self), names[0])
         value = self.options.get(name)
-        return str(value) if hasattr(value, "__fspath__") else self.need(name, str)
+        return os.fsdecode(value) if isinstance(value, os.PathLike) else self.need(name, str)
 
     def count(self, name: str, least: int = 1) -> int | None:
         value = self.find(name, int)

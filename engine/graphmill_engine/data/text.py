@@ -57,13 +57,13 @@ def encoded(text: str) -> bytes:
         return text.encode(errors="replace")
 
 
-def pairs(items: list[str], dim: int) -> tuple[list[int], list[float]]:
+def pairs(items: list[str], dim: int, advice: str = "") -> tuple[list[int], list[float]]:
     """The indices and values of items such as `3:0.5`."""
     indices, values = [], []
     for item in items:
         index, colon, value = item.partition(":")
         if not colon:
             raise ValueError(f"expected index:value, but got {shown(item)}")
-        indices.append(natural(index, "an index", dim))
+        indices.append(natural(index, "an index" + advice, dim))
         values.append(number(value))
     return indices, values

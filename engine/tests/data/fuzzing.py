@@ -72,7 +72,7 @@ def fuzz(name, folder, seed, rounds):
     """Returns how many damaged copies were refused."""
     sample, draw, refused = SAMPLES[name], random.Random(f"{name} {seed}"), 0
     sample.save(folder)
-    list(gm.data.read(sample.readers, folder))
+    list(gm.data.read(sample.readers, root=folder))
     for _ in range(rounds):
         path = folder / draw.choice(list(sample.files))
         original = path.read_bytes()
@@ -157,7 +157,7 @@ def fuzz_evaluation(name, folder, seed, rounds):
         try:
             with suppress(gm.GraphmillError):
                 options = {"device": "numpy", "write": len, "limits": gm.Limits(memory=1 << 24), "max_errors": 2}
-                gm.data.evaluate(graph, readers, folder, reductions=reductions, **options)
+                gm.data.evaluate(graph, readers, root=folder, reductions=reductions, **options)
         except Exception as error:
             error.add_note(f"{name}, seed {seed}: {graph.inputs} {readers} {str(files)[:2000]}")
             raise

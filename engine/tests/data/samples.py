@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
 
 def values(readers, root=".", **options):
-    sequences = gm.data.read(readers, root, **options)
+    sequences = gm.data.read(readers, root=root, **options)
     return [{name: np.asarray(rows).tolist() for name, rows in sequence.items()} for sequence in sequences]
 
 

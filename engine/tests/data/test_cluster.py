@@ -45,11 +45,11 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_result(cluster, tmp_path)
             workers[0].wait()
 
     local_lines, lines = [], []
-    local = gm.data.evaluate(model, "d", tmp_path, reductions=reductions, write=local_lines.append)
+    local = gm.data.evaluate(model, "d", root=tmp_path, reductions=reductions, write=local_lines.append)
     remote = gm.data.evaluate(
         model,
         "d",
-        tmp_path,
+        root=tmp_path,
         reductions=reductions,
         write=lines.append,
         batch_size=12,

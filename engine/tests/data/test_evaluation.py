@@ -7,6 +7,7 @@ import pytest
 import graphmill_engine as gm
 from data.models import WEIGHTS, as_ctf, classifier, error_and_loss, labelled
 from data.samples import htk, png, saved
+from graphmill_engine.data import blocks
 from graphmill_engine.graph.reductions import REDUCTIONS
 
 FEATURES, CLASSES = labelled(12)
@@ -22,7 +23,7 @@ def evaluate(tmp_path):
         (tmp_path / "d").write_bytes(content.encode() if isinstance(content, str) else content)
         lines, graph = [], model if isinstance(model, gm.Graph) else gm.load(model)
         options = {"device": "numpy", "write": lines.append} | options
-        summary = gm.data.evaluate(graph, {"file": "d", **(reader or {})}, tmp_path, **options)
+        summary = gm.data.evaluate(graph, {"file": "d", **(reader or {})}, root=tmp_path, **options)
         records = map(json.loads, b"".join(lines).splitlines())
         return summary, {record["key"]: record["outputs"] for record in records}
 
@@ -142,6 +143,9 @@ def test_binding(evaluate):
         ("1,2\n", {}, "the model takes 3 values, but there are 2"),
         ("", {}, "no sequences"),
         ("1,2,3\n", {"write": None, "outputs": ["z"]}, "must be saved or streamed"),
+        ("1,2,3\n", {"outputs": "z"}, "a list of outputs"),
+        ("1,2,3\n", {"batch_size": 2.5}, "batch size of at least 1"),
+        ("1,2,3\n", {"max_errors": -1}, "whole number from 0"),
         ("1,2,3\n", {"write": None}, "nothing to compute"),
         ("1,2,3\n", {"reductions": [gm.Reduction("r", "z", "Average")]}, "Expected one of 'Sum'"),
         ("1,2,3\n", {"reductions": [gm.Reduction("r", "z", "Sum", ("batch", 1))]}, "one of 1 axes"),
@@ -183,3 +187,18 @@ def test_onnx_models_with_any_batch(evaluate, batch):
     summary, outputs = evaluate(graph, SEQUENCES, reductions=[gm.Reduction("top", "z", "Argmax", 0)])
     assert steps(outputs) == SCORES.tolist() and summary.error_rate == error_and_loss(FEATURES, CLASSES)[0]
     assert summary.reductions["top"].tolist() == SCORES.argmax(0).tolist()
+
+
+def test_labels_that_are_not_used_may_be_any_class(evaluate, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_RECORDS", 1)
+    (tmp_path / "a.png").write_bytes(png(np.full((1, 1, 3), 7)))
+    nodes = [{"name": "z", "op": "Negate", "inputs": ["x"]}]
+    model = {"version": 1, "inputs": [{"name": "x", "shape": [3, 1, 1]}], "nodes": nodes, "outputs": ["z"]}
+    _, outputs = evaluate(model, "".join(f"a.png\t{label}\n" for label in range(5)), labels=False)
+    assert steps(outputs) == [[[[-7]]] * 3] * 5
+
+
+def test_large_integers_reach_an_integer_input_whole(evaluate):
+    text = """<ir_version: 8, opset_import: ["": 17]> g (int32[n, 1] x) => (int32[n, 1] z) { z = Neg(x) }"""
+    _, outputs = evaluate(onnx.parser.parse_model(text).SerializeToString(), "|x 16777217\n")
+    assert steps(outputs) == [[-16777217]]

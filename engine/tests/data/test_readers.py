@@ -1,6 +1,7 @@
 import logging
 import re
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from data.samples import FRAMES, KALDI, MLF, SAMPLES, cbf, hot, htk, libsvm_bina
 from graphmill_engine.data import cntk_names
 from graphmill_engine.data.readers import ctf
 from graphmill_engine.data.readers.source import Source
+from graphmill_engine.data.readers.uploads import receive
 
 SAVINGS = {
     "clean": str.encode,
@@ -104,6 +106,7 @@ PICTURE = {"type": "image", "file": "d", "height": 1, "width": 1}
         ("d", "1 2\n1 2 3\n1 2 3\n", "line 1: expected 3 columns, but got 2"),
         ("d", "id,a\n1,1.5\n2,2.5\nTotal,4\n", "line 4: the row 'Total' is a spreadsheet's total"),
         ("d", "a,b\n", "expected rows of numbers"),
+        ("d", "1 1:1\n" * 1024 + "1 2:1\n", "line 1025: .*no 'dim' is configured"),
         ("d", "1 0:1\n", "set 'zero_based'"),
         ("d", "just some words\n", "format cannot be told"),
         ("d", cbf()[:-20], "d, offset"),
@@ -148,13 +151,13 @@ def test_ctf_numbers(read):
 
 def test_reading_is_lazy(tmp_path):
     (tmp_path / "d").write_text("|x 1 2\n" * 200_000 + "damaged\n")
-    assert next(gm.data.read(X, tmp_path))["x"].tolist() == [[1, 2]]
+    assert next(gm.data.read(X, root=tmp_path))["x"].tolist() == [[1, 2]]
 
 
 def test_the_join_keeps_the_first_order_and_counts_what_it_drops(tmp_path):
     (tmp_path / "a").write_text("3 |x 3\n9 |x 9\n1 |x 1\n")
     (tmp_path / "b").write_text("1 |y 0:1\n7 |y 0:7\n8 |y 0:8\n3 |y 1:3\n")
-    reading = gm.data.read({"type": "Cntk.Composite", "deserializers": ["a", "b"]}, tmp_path)
+    reading = gm.data.read({"type": "Cntk.Composite", "deserializers": ["a", "b"]}, root=tmp_path)
     assert [(reading.key, np.asarray(sequence["y"]).tolist()) for sequence in reading] == [
         ("3", [[0, 3]]),
         ("1", [[1, 0]]),
@@ -246,3 +249,24 @@ def test_the_old_htk_reader_takes_features_and_labels_together(read):
     reader = {"type": "HTKMLFReader", "scp": "d", "mlf": "m", "state_list": "s"}
     got = read(reader, d="a=f[0,2]\n", f=htk(FRAMES), m=MLF, s="sil\nah\n")
     assert got == [{"features": FRAMES, "labels": hot([0, 1, 1], 2)}]
+
+
+def test_an_abandoned_reading_closes_its_file(tmp_path):
+    (tmp_path / "d").write_text("|x 1 2\n" * 9)
+    reading = gm.data.read(X, root=tmp_path)
+    next(reading)
+    source = reading._source
+    del reading
+    assert source._main[0].closed
+
+
+def test_images_without_pillow(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(gm.DataError, match="needs Pillow"):
+        read(PICTURE, 9, d="picture\t0\n")
+
+
+def test_a_zip_of_deep_folders_is_refused(tmp_path):
+    with pytest.raises(gm.DataError, match="more than 64 parts"):
+        receive(zipped({"a/" * 900 + "d": "1,2"}), None, Source(tmp_path, confined=True), 1000)
+    assert not list(tmp_path.iterdir())

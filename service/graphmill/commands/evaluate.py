@@ -5,55 +5,57 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 import graphmill_engine as gm
-from graphmill.commands.run import ModelArgument, local_settings
+from graphmill.commands.arguments import (
+    DeviceOption,
+    ModelArgument,
+    OutputsOption,
+    Texts,
+    ThreadsOption,
+    check_destination,
+    first_device,
+    load_model,
+    local_settings,
+    printable,
+)
 from graphmill.wire import data_sets, json_text
 from graphmill_engine.errors import DataError, InputError
-from graphmill_engine.host import host_cores
-from graphmill_engine.pool.devices import find_devices
 
 if TYPE_CHECKING:
     from graphmill_engine.data import Summary
-
-
-def _option(*names: str, metavar: str, help: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
-
-
-Texts = list[str] | None
 
 
 def evaluate(
     model: ModelArgument,
     data: Annotated[
         list[str],
-        typer.Argument(help="A data file, several to join by key, or a .json list of readers.", show_default=False),
+        Argument(metavar="DATA", help="A data file, several to join by key, or a .json list of readers."),
     ],
-    outputs: Annotated[
-        Texts, _option("--output", "-o", metavar="NAME", help="A node to write. Repeats. By default the model's own.")
-    ] = None,
-    reductions: Annotated[Texts, _option("--reduce", metavar="REDUCTION", help=data_sets.REDUCTION_HELP)] = None,
+    outputs: OutputsOption = None,
+    reductions: Annotated[Texts, Option("--reduce", metavar="REDUCTION", help=data_sets.REDUCTION_HELP)] = None,
     save: Annotated[
-        str | None, _option(metavar="FILE", help="Write the outputs to a .ctf, .csv, .jsonl, .npz, .scp or .ark file.")
+        str | None, Option(metavar="FILE", help="Write the outputs to a .ctf, .csv, .jsonl, .npz, .scp or .ark file.")
     ] = None,
-    summary_only: Annotated[bool, typer.Option("--summary", help="Print the summary, not the outputs.")] = False,
-    bind: Annotated[Texts, _option(metavar="INPUT=STREAM", help=data_sets.BIND_HELP)] = None,
-    labels: Annotated[str | None, _option(metavar="STREAM", help=data_sets.LABELS_HELP)] = None,
-    prediction: Annotated[str | None, _option(metavar="NAME", help="The node to compare with the labels.")] = None,
-    loss: Annotated[str | None, _option(metavar="NAME", help=data_sets.LOSS_HELP)] = None,
+    summary_only: Annotated[bool, Option("--summary", help="Print the summary, not the outputs.")] = False,
+    bind: Annotated[Texts, Option(metavar="INPUT=STREAM", help=data_sets.BIND_HELP)] = None,
+    labels: Annotated[str | None, Option(metavar="STREAM", help=data_sets.LABELS_HELP)] = None,
+    prediction: Annotated[str | None, Option(metavar="NAME", help="The node to compare with the labels.")] = None,
+    loss: Annotated[str | None, Option(metavar="NAME", help=data_sets.LOSS_HELP)] = None,
     reader: Annotated[
-        Texts, _option(metavar="OPTION=VALUE", help="An option of the first file's reader, such as type=uci. Repeats.")
+        Texts, Option(metavar="OPTION=VALUE", help="An option of the first file's reader, such as type=uci. Repeats.")
     ] = None,
     writer: Annotated[
-        Texts, _option(metavar="OPTION=VALUE", help="An option of the writer, such as type=lusequence. Repeats.")
+        Texts, Option(metavar="OPTION=VALUE", help="An option of the writer, such as type=lusequence. Repeats.")
     ] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="Samples in a batch.")] = None,
-    max_errors: Annotated[int, typer.Option(min=0, help="Damaged records to leave out before giving up.")] = 0,
-    dask: Annotated[str | None, _option(metavar="ADDRESS", help="Evaluate on this Dask scheduler's workers.")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, numpy, cuda:N or auto.")] = None,
-    threads: Annotated[int | None, typer.Option(help="Cores to use.")] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", min=1, help="Samples in a batch. By default up to 4096.")
+    ] = None,
+    max_errors: Annotated[int, Option(metavar="N", min=0, help="Damaged records to leave out before giving up.")] = 0,
+    dask: Annotated[str | None, Option(metavar="ADDRESS", help="Evaluate on this Dask scheduler's workers.")] = None,
+    device: DeviceOption = None,
+    threads: ThreadsOption = None,
 ) -> None:
     """Evaluate a model on a data set.
 
@@ -66,16 +68,18 @@ def evaluate(
     readers, root = _readers(data, _options(reader))
     asked = [data_sets.decode_reduction(text) for text in reductions or ()]
     write: Any = _options(writer) | ({"file": save} if save else {})
-    whole_set = [r for r in asked if isinstance(r.axis, tuple) and {"all", "batch"} & set(r.axis)]
+    if isinstance(write.get("file"), str) and Path(write["file"]).exists():
+        check_destination(Path(write["file"]), [model, *data])
+    whole_set = [each for each in asked if isinstance(each.axis, tuple) and {"all", "batch"} & set(each.axis)]
     prints = not (write or summary_only or (whole_set and whole_set == asked and not outputs))
     console = Console(stderr=True)
     hidden = not console.is_terminal or (prints and sys.stdout.isatty())
     with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False) as bar:
         row = bar.add_task("Starting", total=1)
         summary = gm.data.evaluate(
-            model,
+            model if dask else load_model(model, settings),
             readers,
-            root,
+            root=root,
             outputs=outputs or None,
             reductions=asked,
             write=sys.stdout.buffer.write if prints else write or None,
@@ -85,7 +89,8 @@ def evaluate(
             loss=loss,
             batch_size=batch_size,
             max_errors=max_errors,
-            device=_device(settings.device[0], remote=bool(dask)),
+            # This machine's GPUs say nothing about a cluster's.
+            device=settings.device[0].replace("auto", "cpu") if dask else first_device(settings),
             threads=settings.threads,
             dask=dask,
             options=settings.options,
@@ -95,14 +100,7 @@ def evaluate(
     if not prints:
         sys.stdout.buffer.write(json_text.dumps(data_sets.encode_summary(summary)) + b"\n")
     sys.stdout.flush()
-    print(data_sets.printable("\n".join(_report(summary))), file=sys.stderr)
-
-
-def _device(name: str, remote: bool) -> str:
-    """This machine's GPUs say nothing about a cluster's."""
-    if remote:
-        return "cpu" if name == "auto" else name
-    return find_devices([name], host_cores())[0].name
+    print("\n".join(map(printable, _report(summary))), file=sys.stderr)
 
 
 def _options(texts: Texts) -> dict[str, Any]:
@@ -135,5 +133,5 @@ def _report(summary: "Summary") -> list[str]:
     if summary.loss is not None:
         error = "" if summary.error_rate is None else f"error rate {summary.error_rate:.4%}, "
         lines.append(f"Against {summary.labels!r}: {error}loss {summary.loss:.6g} ({summary.loss_name}).")
-    lines += [f"{name}: {value}" for name, value in summary.reductions.items() if value.size == 1]
+    lines += [f"{name}: {value.flat[0]!s}" for name, value in summary.reductions.items() if value.size == 1]
     return [*lines, *summary.warnings, *(f"Left out {cause}: {count:,}." for cause, count in summary.skipped.items())]

@@ -17,6 +17,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ from graphmill_engine.request import Options, Reduction
 from graphmill_engine.sparse import Sparse
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Summary:
     """What a whole data set comes to. The loss and the error rate are means over the labelled samples."""
 
@@ -66,9 +67,12 @@ class Evaluation:
         hints = Hints(
             {key: tuple(size or 0 for size in shape) for key, shape in shapes.items()},
             roles.size(prediction) if prediction else None,
-            dtype=np.dtype(np.float64 if any(v.dtype.itemsize == 8 for v in roles.inputs) else np.float32),
+            # float32 would round the large values of a 32-bit integer too.
+            dtype=np.dtype(np.float32 if all(np.can_cast(v.dtype, np.float32) for v in roles.inputs) else np.float64),
+            # A stream that is not used, such as labels sorted by class, must not fail on a late, large index.
+            open_ended=True,
         )
-        probe = dataclasses.replace(source, hints=dataclasses.replace(hints, probing=True))
+        probe = dataclasses.replace(source, hints=hints)
         if not (start := list(itertools.islice(read_blocks(readers, probe), 2))):
             raise _empty(probe)
         self._plan = Plan(roles, Binding(roles, Block.join(start), probe.guessed), task)
@@ -107,18 +111,18 @@ class Evaluation:
         if not self.progress.sequences:
             raise _empty(self.source)
         plan, source, subtotals = self._plan, self.source, self.progress.subtotals
-        loss, error_rate, *_ = [float(subtotal.value()) for subtotal in subtotals[plan.reduction_count :]] + [None] * 2
+        scores = [float(subtotal.value()) for subtotal in subtotals[plan.reduction_count :]]
         return Summary(
-            self.progress.sequences,
-            self.progress.samples,
-            {feed.key: feed.stream for feed in self.job.feeds},
-            {subtotal.total.name: subtotal.value() for subtotal in subtotals[: plan.reduction_count]},
-            plan.labels,
-            plan.loss,
-            loss,
-            error_rate,
-            dict(source.skipped),
-            [*plan.notes, *source.errors],
+            sequences=self.progress.sequences,
+            samples=self.progress.samples,
+            bindings={feed.key: feed.stream for feed in self.job.feeds},
+            reductions={subtotal.total.name: subtotal.value() for subtotal in subtotals[: plan.reduction_count]},
+            labels=plan.labels,
+            loss_name=plan.loss,
+            loss=scores[0] if scores else None,
+            error_rate=scores[1] if scores[1:] else None,
+            skipped=dict(source.skipped),
+            warnings=[*plan.notes, *source.errors],
         )
 
 
@@ -140,10 +144,10 @@ def _as_labels(name: str, column: Column, count: int, faults: dict[int, str]) ->
 
 
 def evaluate(
-    model: Graph | bytes | str | os.PathLike[str],
+    model: Graph | bytes | str | os.PathLike[str] | Mapping[str, Any],
     readers: Readers,
-    root: str | os.PathLike[str] = ".",
     *,
+    root: str | os.PathLike[str] = ".",
     outputs: Sequence[str] | None = None,
     reductions: Sequence[Reduction] = (),
     write: Writer | Callable[[bytes], object] | None = None,
@@ -169,8 +173,8 @@ def evaluate(
     whether to look for one. `dask` is a scheduler's address. `progress` gets the share read and the sequences done.
     """
     limits, cancellation = limits or Limits(), cancellation or Cancellation()
-    if dask and isinstance(model, Graph):
-        raise InputError("Dask's workers load the model themselves, so give its path or its bytes, not a Graph.")
+    if dask and isinstance(model, Graph | Mapping):
+        raise InputError("Dask's workers load the model themselves, so give its path or its bytes.")
     graph = model if isinstance(model, Graph) else load(model, limits=limits)
     task = Task(
         outputs, reductions, bind or {}, labels, prediction, loss, batch_size, options or Options(), write is not None
@@ -179,10 +183,10 @@ def evaluate(
     job, summaries = evaluation.job, []
 
     def results() -> Iterable[tuple[Block, Progress]]:
-        if dask and not isinstance(model, Graph):
+        if dask and not isinstance(model, Graph | Mapping):
             from graphmill_engine.data.evaluation.cluster import Placement, run_on_cluster
 
-            content = model if isinstance(model, bytes) else Path(model).expanduser().read_bytes()
+            content = Path(model).read_bytes() if isinstance(model, str | os.PathLike) else bytes(model)
             return run_on_cluster(
                 dask, content, Placement(device, threads, limits), job, evaluation.batches, cancellation
             )

@@ -124,17 +124,13 @@ class Job:
 
     def _column(self, key: str, values: list[Any], lengths: Array) -> Column:
         if isinstance(values[0], list):
-            return Column.of([_on_host(sequence) for sequence in values[0]])
-        count, parts = int(lengths.sum()), [_on_host(value) for value in values]
+            return Column.of([np.asarray(sequence) for sequence in values[0]])
+        count, parts = int(lengths.sum()), [np.asarray(value) for value in values]
         if self.fixed_batch == 1:
             parts = [part if part.shape[:1] == (1,) else part[None] for part in parts]
         if parts[0].shape[:1] != (self.fixed_batch or count,):
             raise InputError(f"Expected {key!r} to have a row for each of {count} samples, but it is {parts[0].shape}.")
         return Column((parts[0] if len(parts) == 1 else np.concatenate(parts))[:count], lengths)
-
-
-def _on_host(value: Any) -> Array:
-    return np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") else value)
 
 
 def _paired(block: Block, key: str, predictions: Column, labels: Column) -> tuple[Array, Array]:

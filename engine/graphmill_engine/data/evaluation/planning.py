@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 
 import numpy as np
 
@@ -36,6 +37,12 @@ class Task:
     options: Options = field(default_factory=Options)
     writes: bool = False
     """Whether anyone takes the outputs."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.outputs, str):
+            raise InputError(f"Expected a list of outputs, but got the string {self.outputs[:80]!r}.")
+        if self.batch_size is not None and not (isinstance(self.batch_size, Integral) and self.batch_size >= 1):
+            raise InputError(f"Expected a batch size of at least 1, but got {self.batch_size!r}.")
 
 
 class Plan:
@@ -142,8 +149,8 @@ class Plan:
         prediction = self._main("Name the prediction to compare with the labels")
         paired = [binding.fed[v] for v, p in roles.predictions.items() if p is prediction and v in binding.fed]
         if isinstance(task.labels, str):
-            labels = binding.stream(task.labels)
-        elif not (labels := paired[0] if paired else binding.labels_for(prediction)):  # type: ignore[assignment]
+            paired = [binding.stream(task.labels)]
+        if not (labels := paired[0] if paired else binding.labels_for(prediction)):
             return
         if not roles.is_batched(prediction):
             raise InputError(f"The prediction {prediction.label!r} has no batch axis.")
@@ -159,7 +166,7 @@ class Plan:
         last = origin(prediction, also=("Reshape", "Flatten", "Squeeze")).owner
         blocks = [block.attributes.get("blockOpName") for block in last.blocks[-1:]] if last else []
         ops, rows = {last.op if last else "", *blocks}, labels.column.rows
-        values = rows.values if isinstance(rows, Sparse) else rows.reshape(len(rows), -1)
+        values = rows.values if isinstance(rows, Sparse) else rows.reshape(len(rows), labels.dim)
         if self.roles.size(prediction) == 1:
             are_classes = False
         elif isinstance(rows, Sparse) or labels.may_be_classes:
@@ -205,14 +212,13 @@ class Plan:
                 shape, axis = roles.shape(variable), variable.dynamic_axes[-1] if has_sequences(variable) else None
                 whole = not axis and shape.count(None) == 1
                 feeds.append(Feed(graph.key(variable), stream.name, shape, axis, whole))
-                fixed = 1 if whole else fixed or ((variable.shape or (0,))[0] or 0 if graph.format == "onnx" else 0)
+                stated = variable.shape[0] if graph.format == "onnx" and variable.shape else None
+                fixed = 1 if whole else fixed or stated or 0
         if not feeds:
             raise InputError("What is asked for depends on no input, so the data makes no difference.")
         # A sample's values must not depend on its neighbours in a batch.
         options = dataclasses.replace(self.task.options, force_deterministic_algorithms=True)
         job = Job(feeds, self._outputs, self._reductions, self._tallies, options, fixed)
-        if self.task.batch_size is not None and self.task.batch_size < 1:
-            raise InputError(f"Expected a batch size of at least 1, but got {self.task.batch_size}.")
         dense = [s.dim for s in self.binding.fed.values() if not isinstance(s.column.rows, Sparse)]
         widest = max([1, *dense, *(roles.size(variable) or 1 for variable in asked)])
         usual = min(max(BATCH_VALUES // widest, 1), BATCH_SAMPLES)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from graphmill_engine.data.blocks import Block, Rows
+from graphmill_engine.data.blocks import Block, Record, Rows
 from graphmill_engine.data.cntk_names import logger, resolve_type
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers import arrays, binary, ctf, htk, images, kaldi, libsvm, tables, words
@@ -101,15 +101,13 @@ def read_blocks(readers: Readers, source: Source) -> Iterator[Block]:
     return opened[0][1] if len(opened) == 1 else join(opened, source)
 
 
-class Reading(Iterator[dict[str, Rows]]):
+class _Reading(Iterator[dict[str, Rows]]):
     """The sequences of a data set, each as a map from a stream's name to its samples."""
 
-    key: str | None
-    """The key of the sequence that came last."""
-
     def __init__(self, blocks: Iterator[Block], source: Source) -> None:
-        self._source, self.key = source, None
-        self._sequences = self._read(blocks)
+        self._source, self._records = source, _records(blocks, source)
+        self.key: str | None = None
+        """The key of the sequence that came last."""
 
     @property
     def skipped(self) -> dict[str, int]:
@@ -117,22 +115,24 @@ class Reading(Iterator[dict[str, Rows]]):
         return dict(self._source.skipped)
 
     def __next__(self) -> dict[str, Rows]:
-        return next(self._sequences)
-
-    def _read(self, blocks: Iterator[Block]) -> Iterator[dict[str, Rows]]:
-        for block in blocks:
-            for self.key, streams in block.records():
-                yield dict(streams)
-        for message in self._source.errors:
-            logger.warning("%s", message)
-        for cause, count in self.skipped.items():
-            logger.warning("Left out %s: %d.", cause, count)
+        self.key, streams = next(self._records)
+        return dict(streams)
 
 
-def read(readers: Readers, root: str | os.PathLike[str] = ".", *, max_errors: int = 0) -> Reading:
+def _records(blocks: Iterator[Block], source: Source) -> Iterator[Record]:
+    """Not a method: a cycle would keep the files of an abandoned reading open until the next collection."""
+    for block in blocks:
+        yield from block.records()
+    for message in source.errors:
+        logger.warning("%s", message)
+    for cause, count in source.skipped.items():
+        logger.warning("Left out %s: %d.", cause, count)
+
+
+def read(readers: Readers, *, root: str | os.PathLike[str] = ".", max_errors: int = 0) -> _Reading:
     """Stream the sequences of a data set, in file order. Several readers are joined by key.
 
     Paths are relative to `root`. Up to `max_errors` damaged records are left out, logged and counted.
     """
     source = Source(Path(root), max_errors=max_errors)
-    return Reading(read_blocks(readers, source), source)
+    return _Reading(read_blocks(readers, source), source)

@@ -13,7 +13,7 @@ import numpy as np
 from graphmill_engine.data.blocks import BLOCK_BYTES, Array, Block, Column, numbered, offsets
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Source
-from graphmill_engine.data.readers.streams import select
+from graphmill_engine.data.readers.streams import field_of, select
 from graphmill_engine.data.readers.zips import ZIP_ERRORS, open_member
 from graphmill_engine.errors import DataError
 
@@ -87,7 +87,7 @@ def read_npz(config: Config, source: Source) -> Iterator[Block]:
             def beside(key: str, kinds: str) -> _Stored | None:
                 return stored(key, kinds) if key in members else None
 
-            wanted = {options.get("field", key) for key, options in config.streams("field", "alias").items()}
+            wanted = {field_of(key, options) for key, options in config.streams("field", "alias").items()}
             fields = [key for key in members if key != KEYS and not key.endswith(LENGTHS_SUFFIX)]
             fields = [key for key in fields if key in wanted] if wanted and wanted <= set(fields) else fields
             chosen = select(config, {key: math.prod(stored(key).shape[1:]) for key in fields})

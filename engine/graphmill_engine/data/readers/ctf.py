@@ -11,6 +11,7 @@ from graphmill_engine.data.blocks import Array, Block, Column, Rows, join_rows, 
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
 from graphmill_engine.data.readers.ctf_scanner import Fields, Kind, scan
 from graphmill_engine.data.readers.source import Source
+from graphmill_engine.data.readers.streams import GUESSED, field_of
 from graphmill_engine.data.text import encoded, natural, numbers, pairs, shown
 from graphmill_engine.errors import DataError, listing
 
@@ -110,7 +111,7 @@ def _streams(config: Config, source: Source, start: bytes) -> dict[str, Stream]:
         raise DataError(f"{name}, line 1: expected fields such as '|name 1 2 3', but got {shown(start.strip())}.")
     streams = {}
     for key, options in configured.items():
-        field = encoded(options.get("field", options.get("alias", key)))
+        field = encoded(field_of(key, options))
         if field.split() != [field] or b"|" in field or field.startswith(b"#"):
             raise options.wrong("field", "one word that has no '|' and does not start with '#'")
         seen, dim = found.get(field), options.count("dim") or source.hints.dims.get(key)
@@ -120,7 +121,7 @@ def _streams(config: Config, source: Source, start: bytes) -> dict[str, Stream]:
         streams[key] = Stream(field, dim or seen.dim or 1, options.get("sparse", seen.sparse), guessed=dim is None)
         if dim is None:
             source.guessed.add(key)
-            if source.hints.probing and streams[key].sparse:
+            if source.hints.open_ended and streams[key].sparse:
                 streams[key].dim = LARGEST_DIMENSION
     return streams
 
@@ -230,7 +231,7 @@ def _sample(stream: Stream, fields: list[list[bytes]]) -> tuple[list[int], list[
             raise ValueError(f"expected at most {stream.dim} numbers, but got {len(items)}")
         return [], numbers(items)
     except ValueError as cause:
-        advice = " (no 'dim' is configured, so the start of the file set it)" if stream.guessed else ""
+        advice = GUESSED if stream.guessed else ""
         raise ValueError(f"in the stream {shown(stream.field)}{advice}, {cause}") from None
 
 

@@ -10,7 +10,7 @@ from graphmill_engine.data.blocks import Array, Block, Record, gather
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Bytes, Source
 from graphmill_engine.data.readers.streams import Classes, Frames
-from graphmill_engine.data.text import natural, number, shown
+from graphmill_engine.data.text import number, shown
 from graphmill_engine.errors import DataError
 from graphmill_engine.sparse import Sparse
 
@@ -87,18 +87,18 @@ def read_mlf(config: Config, source: Source) -> Iterator[Block]:
         if states is None:
             if len(words) != 4:
                 raise ValueError(f"expected a class in the last of 4 columns, or a 'state_list'; got {len(words)}")
-            return int(end + 0.5), natural(words[3], "a class", classes.limit)
+            return int(end + 0.5), classes.parse(words[3])
         if words[2] not in states:
             raise ValueError(f"the state {shown(words[2])} is not in {config.path('state_list')}")
         return int(end + 0.5), states[words[2]]
 
     def records() -> Iterator[Record]:
         lines = source.lines(name, main=True)
-        for first, (line_number, title) in enumerate(lines):
+        for position, (line_number, title) in enumerate(lines):
             if title == "#!MLF!#":
                 continue
-            if not first or not (len(title) > 2 and title[0] == title[-1] == '"'):
-                expected = "an utterance's name in quotes" if first else "'#!MLF!#'"
+            if not position or not (len(title) > 2 and title[0] == title[-1] == '"'):
+                expected = "an utterance's name in quotes" if position else "'#!MLF!#'"
                 raise DataError(f"{name}, line {line_number}: expected {expected}, but got {shown(title)}.")
             ends, labels, damaged = [0], [], False
             for inner_number, line in lines:

@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import IO
 
 import numpy as np
@@ -17,7 +18,7 @@ from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.streams import Classes
 from graphmill_engine.data.readers.zips import ZIP_ERRORS, open_member
-from graphmill_engine.data.text import natural, numbers, shown
+from graphmill_engine.data.text import numbers, shown
 from graphmill_engine.errors import DataError
 from graphmill_engine.sparse import Sparse
 
@@ -139,10 +140,8 @@ def _mean(name: str, source: Source, shape: tuple[int, int, int]) -> Array:
 
 def _decode(file: IO[bytes], channels: int) -> Array:
     """The pixels as height, width and channel, in BGR order. Raises ValueError for a damaged image."""
-    try:
-        from PIL import Image, ImageOps, UnidentifiedImageError
-    except ImportError:
-        raise ModuleNotFoundError("Reading images needs Pillow: pip install 'graphmill[data]'.") from None
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
     try:
         with Image.open(file, formats=IMAGE_FORMATS) as stored:
             if stored.width * stored.height > MOST_PIXELS:
@@ -171,6 +170,8 @@ def _columns(line: str, is_base64: bool) -> list[str]:
 def _read(config: Config, source: Source, is_base64: bool) -> Iterator[Block]:
     config.allow("file", "streams", "precision", *_OPTIONS)
     name = config.path("file")
+    if find_spec("PIL") is None:
+        raise DataError(f"{name}: reading images needs Pillow: pip install 'graphmill[data]'.")
     streams = sorted(config.features_and_labels(*_OPTIONS), key=lambda item: "height" not in item[1])
     (features, options), *others = streams
     transform = _transform(Config(config.options | options.options, options.owner), source)
@@ -209,9 +210,7 @@ def _read(config: Config, source: Source, is_base64: bool) -> Iterator[Block]:
                     item, *label = reversed(rest) if is_base64 else rest
                     rows: dict[str, Rows] = {features: transform(pixels(item))[None]}
                     if classes:
-                        rows[classes.name] = Sparse.one_hot(
-                            [natural(label[0], "a class", classes.limit)], classes.limit
-                        )
+                        rows[classes.name] = Sparse.one_hot([classes.parse(label[0])], classes.limit)
                 except (DataError, KeyError, *ZIP_ERRORS) as cause:
                     source.reject(f"{name}, line {line_number}", str(cause).strip('."'))
                 else:

@@ -224,7 +224,8 @@ def read_kaldi_labels(config: Config, source: Source) -> Iterator[Block]:
     def records() -> Iterator[tuple[str, dict[str, Sparse]]]:
         for key, where, (counts, states, weights) in _objects(config, source, _binary_posteriors, _text_posteriors):
             if max(states, default=0) >= classes.limit:
-                source.reject(where, f"expected states from 0 to {classes.limit - 1}, but got {max(states)}")
+                expected = f"states{classes.advice} from 0 to {classes.limit - 1}"
+                source.reject(where, f"expected {expected}, but got {max(states)}")
             else:
                 yield key, {stream: sparse_rows(counts, states, weights, classes.limit, dtype)}
 

@@ -29,7 +29,7 @@ def read_libsvm(config: Config, source: Source) -> Iterator[Block]:
                 try:
                     target = number(words[0]) if labelled else 0.0
                     items = [word for word in words[labelled:] if not word.startswith("qid:")]
-                    row_indices, row_values = pairs(items, indexed.limit + base)
+                    row_indices, row_values = pairs(items, indexed.limit + base, indexed.advice)
                     if base and 0 in row_indices:
                         raise ValueError("indices start at 1, but one is 0; set 'zero_based' if they start at 0")
                 except ValueError as cause:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from graphmill_engine.data.blocks import Array
 from graphmill_engine.data.text import as_text, encoded, shown
-from graphmill_engine.errors import DataError
+from graphmill_engine.errors import DataError, InputError
 from graphmill_engine.limits import Cancellation, Limits
 
 LONGEST_LINE = 64 << 20
@@ -30,8 +31,8 @@ class Hints:
     dims: dict[str, int] = field(default_factory=dict)
     """The dimension of each stream, once it is bound."""
     dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.float32))
-    probing: bool = False
-    """Only the start is read, to bind the streams: a sparse dimension that is not known stays unbounded."""
+    open_ended: bool = False
+    """Whether a sparse dimension that is not known stays unbounded, rather than be set by the start of the file."""
 
 
 @dataclass
@@ -53,6 +54,10 @@ class Source:
     guessed: set[str] = field(default_factory=set, init=False)
     """The streams whose dimension is only the least that holds the start of their file."""
     _main: tuple[IO[bytes], int] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_errors, Integral) or self.max_errors < 0:
+            raise InputError(f"Expected max_errors to be a whole number from 0, but got {self.max_errors!r}.")
 
     def progress(self) -> float:
         """The share of the first reader's main file that has been read."""

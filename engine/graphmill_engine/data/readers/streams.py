@@ -8,15 +8,23 @@ import numpy as np
 from graphmill_engine.data.blocks import Array, Block, Column
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
 from graphmill_engine.data.readers.source import Source
+from graphmill_engine.data.text import natural
 from graphmill_engine.errors import DataError, listing, suggestion
 from graphmill_engine.sparse import Sparse
+
+GUESSED = " (no 'dim' is configured, so the start of the file set it)"
+
+
+def field_of(stream: str, options: Config) -> str:
+    """The stream's name in the file."""
+    return options.get("field", options.get("alias", stream))
 
 
 def select(config: Config, dims: Mapping[str, int]) -> dict[str, str]:
     """For a file that describes its own streams: the stored name of each stream that is wanted."""
     name, chosen = config.path("file"), {}
     for key, options in config.streams("field", "alias").items():
-        field = chosen[key] = options.get("field", options.get("alias", key))
+        field = chosen[key] = field_of(key, options)
         if field not in dims:
             raise DataError(f"{name}: there is no stream {field!r}.{suggestion(field, dims)} It has {listing(dims)}.")
         if options.count("dim") not in (None, dims[field]):
@@ -67,20 +75,27 @@ class Classes:
     """The dimension of a stream of labels: from the configuration, a list, the model, or else the labels so far."""
 
     def __init__(self, name: str, options: Config, source: Source, listed: int | None = None) -> None:
-        self.name, self.probing = name, source.hints.probing
+        self.name, self._open_ended = name, source.hints.open_ended
         self.dim = options.count("dim") or listed or source.hints.dims.get(name)
         if listed and self.dim and listed > self.dim:
             raise options.wrong("dim", f"at least {listed}, the length of the list of labels")
         self.limit = self.dim or LARGEST_DIMENSION
+        self.advice = ""
+        """What to add to the message for an index past the limit."""
         if self.dim is None:
             source.guessed.add(name)
+
+    def parse(self, text: str) -> int:
+        """Raises ValueError for what is not one of the classes."""
+        return natural(text, f"a class{self.advice}", self.limit)
 
     def settle(self, blocks: Iterator[Block]) -> Iterator[Block]:
         """With no known dimension, the first block sets it. Until then, rows have the dimension `limit`."""
         for block in blocks:
             column = block.columns[self.name]
-            if self.dim is None and not self.probing and isinstance(rows := column.rows, Sparse):
+            if self.dim is None and not self._open_ended and isinstance(rows := column.rows, Sparse):
                 self.dim = self.limit = int(rows.indices.max(initial=0)) + 1
+                self.advice = GUESSED
                 block.columns[self.name] = Column(
                     Sparse(rows.indices, rows.values, rows.starts, self.dim), column.lengths
                 )

@@ -13,6 +13,8 @@ from graphmill_engine.limits import Cancellation
 # What the zipfile module raises for damaged, encrypted and exotic archives.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError, ValueError)
 MOST_MEMBERS = 1 << 20
+MOST_DEPTH = 64
+"""Of folders. Python removes a tree by recursion."""
 
 
 def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
@@ -38,6 +40,8 @@ def unpack(content: IO[bytes], folder: Path, most_bytes: int, cancellation: Canc
                 name = PureWindowsPath(member.filename)
                 if name.anchor or ".." in name.parts:
                     raise DataError(f"The path {shown(member.filename)} leads out of the upload.")
+                if len(name.parts) > MOST_DEPTH:
+                    raise DataError(f"The path {shown(member.filename)} has more than {MOST_DEPTH} parts.")
                 if member.filename.endswith(("/", "\\")) or not name.parts or name.parts[0] == "__MACOSX":
                     continue
                 target = folder.joinpath(*name.parts)

@@ -5,12 +5,14 @@ A writer is a function that puts Blocks into StagedFiles, and WRITERS says which
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
-from graphmill_engine.data.blocks import Block, Record, gather
+from graphmill_engine.data.blocks import Block, Record, Rows, gather, width
 from graphmill_engine.data.cntk_names import resolve_type
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.writers import binary, speech, text
@@ -43,24 +45,33 @@ def write_blocks(writer: Writer, blocks: Iterator[Block], root: Path) -> None:
         raise DataError(f"{config.path('file')}: give the writer's 'type', or end the name in {listing(_EXTENSIONS)}.")
     kind = resolve_type(named, WRITERS, "writer")
     # CNTK's Kaldi writer replaces large values, so that is kept for those who ask for it by CNTK's name.
-    options = {"overflow_value": CNTK_KALDI_OVERFLOW} if kind == "kaldi" != named.lower() else {}
+    options = {"overflow_value": CNTK_KALDI_OVERFLOW} if kind == "kaldi" and named.lower() != kind else {}
     options |= {name: value for name, value in config.options.items() if name != "type"}
     with StagedFiles(root) as output:
         WRITERS[kind](blocks, Config(options, f"the {kind} writer"), output)
 
 
-def write(writer: Writer, sequences: Iterable[Mapping[str, Any]], root: str | os.PathLike[str] = ".") -> None:
+def _streams(sequence: Any, position: int) -> dict[str, Rows]:
+    """Copies, since sequences wait in a block, and the caller may fill the same array again."""
+    with suppress(ValueError):  # Ragged lists.
+        if isinstance(sequence, Mapping) and sequence and all(isinstance(name, str) for name in sequence):
+            streams = {name: deepcopy(s) if isinstance(s, Sparse) else np.array(s) for name, s in sequence.items()}
+            if all(rows.shape and width(rows) and rows.dtype.kind in "biuf" for rows in streams.values()):
+                return streams
+    raise DataError(f"Sequence {position}: expected a map from names to arrays of numbers, with the steps first.")
+
+
+def write(writer: Writer, sequences: Iterable[Mapping[str, Any]], *, root: str | os.PathLike[str] = ".") -> None:
     """Write sequences, each a map from a stream's name to its steps. Those from `read` keep their keys."""
 
     def records() -> Iterator[Record]:
         layout = None
         for position, sequence in enumerate(sequences):
-            streams = {name: s if isinstance(s, Sparse) else np.asarray(s) for name, s in sequence.items()}
+            streams = _streams(sequence, position)
             found = {name: (isinstance(rows, Sparse), rows.shape[1:]) for name, rows in streams.items()}
-            if not streams or any(not rows.shape or rows.dtype.kind not in "biuf" for rows in streams.values()):
-                raise DataError(f"Sequence {position}: expected streams that are arrays of numbers, with steps first.")
             if found != (layout := layout or found):
                 raise DataError(f"Sequence {position}: its streams or their shapes differ from the first sequence's.")
-            yield getattr(sequences, "key", None) or str(position), streams
+            # A CSV file has one header, so every block must have the streams in one order.
+            yield getattr(sequences, "key", None) or str(position), {name: streams[name] for name in layout}
 
     write_blocks(writer, gather(records()), Path(root))

@@ -36,7 +36,13 @@ class _Spool:
     def append(self, rows: Array, name: str) -> None:
         if rows.shape[1:] != self.shape:
             raise DataError(f"The samples of {name!r} have the shapes {self.shape} and {rows.shape[1:]}.")
-        self.file.write(rows.astype(self.dtype).tobytes())
+        with np.errstate(all="ignore"):
+            stored = rows.astype(self.dtype, copy=False)
+        if stored is not rows and not np.array_equal(stored, rows, equal_nan=rows.dtype.kind == "f"):
+            raise DataError(
+                f"The samples of {name!r} start as {self.dtype}, which cannot hold later {rows.dtype} ones."
+            )
+        self.file.write(stored.tobytes())
         self.count += len(rows)
 
     def copy_to(self, file: IO[bytes]) -> None:
@@ -64,6 +70,8 @@ def write_npz(blocks: Iterator[Block], config: Config, output: StagedFiles) -> N
             longest = max(longest, *map(len, block.keys))
             keys.write(json.dumps(block.keys) + "\n")
             for name, column in block.columns.items():
+                if name == KEYS or name.endswith(LENGTHS_SUFFIX):
+                    raise DataError(f"An .npz file keeps the name {name!r} for the keys or lengths of its sequences.")
                 yield name, np.asarray(column.rows)
                 yield name + LENGTHS_SUFFIX, column.lengths
 

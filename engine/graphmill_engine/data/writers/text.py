@@ -112,8 +112,8 @@ def write_json_lines(blocks: Iterator[Block], config: Config, output: StagedFile
 
 def write_words(blocks: Iterator[Block], config: Config, output: StagedFiles) -> None:
     """A line for each sequence, with the best word of each step, or the `nbest` best whose score is not 0."""
-    config.allow("file", "vocabulary", "wordclass", "tokens", "nbest")
-    listed = config.path("vocabulary", "wordclass", "tokens")
+    config.allow("file", "vocabulary", "wordclass", "nbest")
+    listed = config.path("vocabulary", "wordclass")
     words = {index: word for word, index in vocabulary(listed, Source(output.root)).items()}
     best = config.count("nbest") or 1
     with output.create(config.path("file")) as file:
