@@ -1,4 +1,4 @@
-"""`graphmill run`, `inspect`, `convert`, and the flags of `serve`."""
+"""`graphmill run`, `inspect`, `bench`, `convert`, and the flags of `eval` and `serve`."""
 
 import json
 import os
@@ -56,12 +56,21 @@ def test_run_with_sequences_a_request_and_a_binary_result(graphmill):
     ("arguments", "message"),
     [
         (["run", "absent.model"], "absent.model"),
-        (["run", AFFINE_FILE, "-i", "x=absent.npy"], "absent.npy: No such file"),
+        (
+            ["run", AFFINE_FILE, "-i", "x=absent.npy"],
+            "Input 'x' should be JSON or the name of a file, but is 'absent.npy'",
+        ),
+        (["run", AFFINE_FILE, "-i", "x=1e-3"], "[batch, 3]"),
+        (["run", AFFINE_FILE, "-i", f"x={X}", "--save", "z.npy"], "a .json or .npz file"),
+        (["run", AFFINE_FILE, "-i", f"x={X}", "--save", "absent/z.npz"], "there is no folder absent"),
+        (["run", AFFINE_FILE, "-r", "{"], "--request: "),
         (["run", AFFINE_FILE, "-i", "x=[[1, 2]]"], "[batch, 3]"),
         (["run", AFFINE_FILE, "-i", "x=[[1, 2"], "Input 'x' should be an .npy file or JSON"),
         (["run", AFFINE_FILE, "--device", "tpu"], "'tpu'"),
-        (["inspect", __file__], "Expected"),
-        (["convert", AFFINE_FILE, AFFINE_FILE], "the model itself"),
+        (["inspect", __file__], "test_command_line.py: Expected"),
+        (["inspect", AFFINE_FILE, "--json", "--svg"], "not both"),
+        (["eval", __file__, AFFINE_FILE], "test_command_line.py: Expected"),
+        (["convert", AFFINE_FILE, "affine.onnx"], "not ONNX"),
         (["serve", "--host", "0.0.0.0"], "--allow-anonymous"),
         (["serve", "--port", "eighty"], "--port (GRAPHMILL_PORT) should be a valid integer, but is 'eighty'."),
         (["serve", "--max-body-size", "lots"], "a size such as"),
@@ -69,6 +78,31 @@ def test_run_with_sequences_a_request_and_a_binary_result(graphmill):
 )
 def test_errors_are_one_line(graphmill, arguments, message):
     assert message in graphmill(*arguments, fails=True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["convert", "model.json", "link.json"],
+        ["run", "model.json", "-i", "x.json", "--save", "model.json"],
+        ["run", "model.json", "-i", "x=x.json", "--save", "x.json"],
+        ["run", "model.json", "-i", "x.json", "-r", "request.json", "--save", "request.json"],
+        ["eval", "model.json", "data.ctf", "--save", "./data.ctf"],
+        ["eval", "model.json", "data.ctf", "--writer", "file=link.json", "--writer", "type=jsonl"],
+    ],
+)
+def test_no_command_writes_over_a_file_that_it_reads(graphmill, arguments):
+    files = {"model.json": AFFINE_FILE.read_text(), "x.json": str(X), "request.json": "{}", "data.ctf": "|x 1 2 3\n"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    Path("link.json").symlink_to("model.json")
+    assert "is a file that this command reads" in graphmill(*arguments, fails=True)
+    assert {name: Path(name).read_text() for name in files} == files
+
+
+def test_run_takes_a_request_as_json(graphmill):
+    reply = json.loads(graphmill("run", AFFINE_FILE, "-r", json.dumps({"inputs": {"x": X}, "outputs": ["b"]})))
+    assert values(reply["outputs"]["b"]) == [0.5, -0.5]
 
 
 def test_flags_come_before_variables(graphmill, monkeypatch):
@@ -128,3 +162,9 @@ def test_bench_reports_each_batch_size_and_the_users_nodes(graphmill):
     assert lines[-1].split()[1:] == ["100%", "matmul", "cpu", "xW,", "z"]
     assert "scan" in graphmill("bench", EXAMPLES / "running_sum.json", "--seconds", 0)
     assert graphmill("bench", AFFINE_FILE, "-i", f"x={X}", "--seconds", 0).splitlines()[2].split()[0] == str(len(X))
+
+
+def test_bench_chooses_its_device_as_the_other_commands_do(graphmill, monkeypatch):
+    monkeypatch.setenv("GRAPHMILL_DEVICE", "numpy")
+    assert "compiled for numpy" in graphmill("bench", AFFINE_FILE, "--seconds", 0)
+    assert "compiled for cpu" in graphmill("bench", AFFINE_FILE, "--seconds", 0, "--device", "cpu")

@@ -8,11 +8,18 @@ import typer
 
 import graphmill_engine as gm
 from graphmill.commands import bench, convert, evaluate, inspect, run, serve
+from graphmill.commands.arguments import printable
 from graphmill.problems import Refusal
 from graphmill.store import StoreError
 
 # Plain help, since the framed kind cuts long flags short.
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
 app.command("serve")(serve.serve)
 app.command("run")(run.run)
 app.command("eval")(evaluate.evaluate)
@@ -39,6 +46,6 @@ def main() -> None:
     try:
         app(prog_name="graphmill")
     except (gm.GraphmillError, Refusal, StoreError) as error:
-        sys.exit(f"graphmill: {error}")
+        sys.exit(printable(f"graphmill: {error}"))
     except OSError as error:
         sys.exit(f"graphmill: {error.filename}: {error.strerror}." if error.filename else f"graphmill: {error}")

@@ -4,63 +4,73 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+from typer import Option
 
 import graphmill_engine as gm
-from graphmill.commands.inspect import printable
-from graphmill.commands.run import (
-    InputsOption,
-    LengthsOption,
+from graphmill.commands.arguments import (
+    DeviceOption,
     ModelArgument,
     OutputsOption,
+    ThreadsOption,
+    first_device,
+    load_model,
     local_settings,
-    read_inputs,
+    printable,
 )
+from graphmill.commands.inputs import InputsOption, LengthsOption, read_inputs
 
 _PROFILED_RUNS = 5
 
 
 def bench(
     model: ModelArgument,
-    batch: Annotated[list[int] | None, typer.Option("--batch", "-b", min=1, help="Repeats. By default 1.")] = None,
-    length: Annotated[int, typer.Option(min=1, help="Steps of a sequence, and any other free dimension.")] = 32,
+    batch_sizes: Annotated[
+        list[int] | None, Option("--batch-size", "-b", metavar="N", min=1, help="Repeats. By default 1.")
+    ] = None,
+    steps: Annotated[
+        int, Option(metavar="N", min=1, help="The length of a made-up sequence, and of any other free dimension.")
+    ] = 32,
     inputs: InputsOption = None,
     lengths: LengthsOption = None,
     outputs: OutputsOption = None,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to time each batch size.")] = 2.0,
-    top: Annotated[int, typer.Option(min=0, help="How many of the slowest steps to show.")] = 15,
-    device: Annotated[str, typer.Option(help="cpu, numpy or cuda:N.")] = "cpu",
-    threads: Annotated[int | None, typer.Option(help="Cores to use.")] = None,
+    seconds: Annotated[float, Option("--seconds", metavar="SECONDS", min=0, help="For each batch size.")] = 2.0,
+    top: Annotated[int, Option(metavar="N", min=0, help="How many of the slowest kernels to show.")] = 15,
+    device: DeviceOption = None,
+    threads: ThreadsOption = None,
 ) -> None:
-    """Time a model, and show which of its nodes take the time. Inputs that are not given are made up."""
-    settings, console = local_settings(), Console(highlight=False)
-    started = time.perf_counter()
-    graph = gm.load(model, limits=settings.limits)
-    program = gm.compile(graph, device, threads, options=settings.options, limits=settings.limits)
+    """Time a model, and show which nodes take the time.
+
+    Inputs that are not given are made up.
+    """
+    settings, console = local_settings(device=device, threads=threads), Console(highlight=False)
+    device, started = first_device(settings), time.perf_counter()
+    graph = load_model(model, settings)
+    program = gm.compile(graph, device, settings.threads, options=settings.options, limits=settings.limits)
     program.prepare(outputs)
     console.print(f"Loaded and compiled for {device} in {time.perf_counter() - started:.2f} s.", markup=False)
     given = {graph.find(name): value for name, value in read_inputs(graph, inputs, lengths, settings).items()}
 
     table = Table("Batch", "Median, ms", "99th percentile, ms", "Runs a second", "Samples a second", box=None)
-    for size in batch or [1]:
+    for size in batch_sizes or [1]:
         values = {
-            variable.uid: given[variable] if variable in given else _made_up(variable, program, size, length)
+            variable.uid: given[variable] if variable in given else _made_up(variable, program, size, steps)
             for variable in graph.inputs
             if variable in given or variable.value is None
         }
-        times = _time(lambda values=values: program.run(values, outputs), seconds)  # type: ignore[misc]
+        times = _time(partial(program.run, values, outputs), seconds)
         rate, samples = len(times) / sum(times), _batch_size(values, size)
         latencies = (f"{1e3 * duration:.3g}" for duration in np.percentile(times, [50, 99]))
         table.add_row(str(samples), *latencies, f"{rate:,.1f}", f"{rate * samples:,.1f}")
     console.print(table)
     if top:
-        console.print(f"\nThe slowest steps at batch {samples}:")
+        console.print(f"\nThe slowest kernels at batch {samples}:")
         console.print(_profile([program.profile(values, outputs) for _ in range(_PROFILED_RUNS)], top))
 
 

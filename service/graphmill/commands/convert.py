@@ -5,15 +5,20 @@ from typing import Annotated
 
 import typer
 
-import graphmill_engine as gm
-from graphmill.commands.run import ModelArgument, local_settings
+from graphmill.commands.arguments import ModelArgument, check_destination, load_model, local_settings
 from graphmill_engine.errors import InputError
 
 
 def convert(
-    model: ModelArgument, out: Annotated[Path, typer.Argument(help="The graph JSON file to write.", show_default=False)]
+    model: ModelArgument, out: Annotated[Path, typer.Argument(metavar="OUT", help="The graph JSON file to write.")]
 ) -> None:
     """Write a CNTK model as graph JSON that evaluates the same."""
-    if out.exists() and out.samefile(model):
-        raise InputError(f"{out} is the model itself. Give another file to write.")
-    gm.load(model, limits=local_settings().limits).save(out)
+    if out.suffix.lower() == ".onnx":
+        raise InputError(f"convert writes graph JSON, not ONNX. Give a name such as {out.with_suffix('.json')}.")
+    check_destination(out, [model])
+    graph = load_model(model, local_settings())
+    if graph.format == "onnx":
+        raise InputError(
+            f"{model} is an ONNX model, which graph JSON cannot hold. Every other command takes it as it is."
+        )
+    graph.save(out)

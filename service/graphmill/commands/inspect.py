@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +16,7 @@ from rich.text import Text
 
 import graphmill_engine as gm
 from graphmill.catalog import served_name
-from graphmill.commands.run import ModelArgument, local_settings
+from graphmill.commands.arguments import ModelArgument, load_model, local_settings, printable
 from graphmill.console.drawing import Drawing
 from graphmill.description import count_parameters, describe_graph, describe_variable, node_outputs
 from graphmill.wire import schemas
@@ -30,10 +31,12 @@ def inspect(
     model: ModelArgument,
     everything: Annotated[bool, typer.Option("--all", help="List every node, and the parameters.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the description as JSON.")] = False,
-    as_svg: Annotated[bool, typer.Option("--svg", help="Print a drawing as SVG. --all unfolds its blocks.")] = False,
+    as_svg: Annotated[bool, typer.Option("--svg", help="Print a drawing as SVG. --all unfolds its groups.")] = False,
 ) -> None:
-    """Show a model's inputs, outputs, named nodes and parameter count, and a request to paste."""
-    graph = gm.load(model, limits=local_settings().limits)
+    """Show a model's inputs, outputs and nodes, and a request to paste."""
+    if as_json and as_svg:
+        raise gm.InputError("Give --json or --svg, not both.")
+    graph = load_model(model, local_settings())
     if as_svg:
         typer.echo(Drawing(graph, range(sys.maxsize) if everything else None).svg(), nl=False)
         return
@@ -73,7 +76,8 @@ def example_commands(graph: gm.Graph, model: Path) -> list[str]:
             values[key] = np.full(shape, False if dtype.kind == "b" else 0).tolist()
         else:
             name = dtype.name if dtype.kind != "V" else "float32"
-            lines.append(f"python -c \"import numpy; numpy.save('input{index}.npy', numpy.zeros({shape}, '{name}'))\"")
+            code = f"import numpy; numpy.save('input{index}.npy', numpy.zeros({shape}, '{name}'))"
+            lines.append(f'{_python()} -c "{code}"')
             parts.append(f"-F {shlex.quote(f'inputs/{key}=@input{index}.npy')}")
     document = json.dumps({"inputs": values})
     if not parts:
@@ -121,6 +125,7 @@ def _print_table(console: Console, title: str, variables: list[schemas.Variable]
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def printable(text: str) -> str:
-    """A name from a model file must not reach the terminal as a control sequence."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+def _python() -> str:
+    """A command for this Python, which has numpy where the one on the path may not."""
+    on_path = shutil.which("python")
+    return "python" if on_path and Path(on_path).parent == Path(sys.executable).parent else shlex.quote(sys.executable)

@@ -1,15 +1,30 @@
 """`graphmill serve`. Its flags are made from the fields of `Settings`, so that each is declared once."""
 
 import inspect
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import ByteSize, ValidationError
+from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from graphmill.settings import Settings, spelled
-from graphmill_engine.errors import InputError
+from graphmill.commands.arguments import read_settings
+from graphmill.settings import Settings
+
+# What --help calls a flag's value: by the flag's name, or else by the first of these types that its field has.
+_PLACEHOLDERS = {
+    "host": "ADDRESS",
+    "store": "DIR",
+    "device": "DEVICE",
+    "log_level": "LEVEL",
+    "allowed_origins": "ORIGIN",
+    "drain_seconds": "SECONDS",
+    "ByteSize": "SIZE",
+    "Path": "FILE",
+    "float": "SECONDS",
+    "int": "N",
+}
 
 
 def serve(**flags: Any) -> None:
@@ -17,19 +32,6 @@ def serve(**flags: Any) -> None:
     from graphmill import server
 
     server.serve(read_settings(flags))
-
-
-def read_settings(flags: dict[str, Any]) -> Settings:
-    """The settings from the flags that were given, and for the rest from the environment."""
-    try:
-        return Settings(**{name: value for name, value in flags.items() if value is not None and value != []})
-    except ValidationError as error:
-        first = error.errors()[0]
-        if not first["loc"]:
-            raise InputError(first["msg"].removeprefix("Value error, ")) from None
-        reason = "should be a size such as 256MiB" if first["type"].startswith("byte_size") else first["msg"]
-        reason = reason.removeprefix("Input ").partition(", unable")[0]
-        raise InputError(f"{spelled(str(first['loc'][0]))} {reason}, but is {first['input']!r}.") from None
 
 
 def shown_default(field: FieldInfo) -> str:
@@ -43,12 +45,17 @@ def shown_default(field: FieldInfo) -> str:
     return ",".join(default) if isinstance(default, list) else "" if default is None else str(default)
 
 
+def _placeholder(name: str, field: FieldInfo) -> str:
+    words = [name, *re.findall(r"\w+", str(field.annotation))]
+    return next((placeholder for word, placeholder in _PLACEHOLDERS.items() if word in words), "NAME")
+
+
 def _parameters() -> list[inspect.Parameter]:
     parameters = []
     for name, field in Settings.model_fields.items():
         flag, default = name.replace("_", "-"), shown_default(field)
         kind: Any = str
-        declaration, metavar = f"--{flag}", "SIZE" if "ByteSize" in str(field.annotation) else "VALUE"
+        declaration = f"--{flag}"
         if isinstance(field.default, bool):
             kind, declaration = bool, f"--{flag}/--no-{flag}"
         elif isinstance(field.default, list):
@@ -56,7 +63,7 @@ def _parameters() -> list[inspect.Parameter]:
         detail = typer.Option(
             declaration,
             help=f"{field.description} [default: {default}]" if default else field.description,
-            metavar=None if kind is bool else metavar,
+            metavar=None if kind is bool else _placeholder(name, field),
             show_default=False,
         )
         if name == "files":
