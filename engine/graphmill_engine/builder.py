@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from graphmill_engine.backends import open_backend
 from graphmill_engine.cntk.catalogue import make_named_function
 from graphmill_engine.errors import ModelError
-from graphmill_engine.graph.graph import Graph, as_variable
+from graphmill_engine.graph.graph import Graph, as_variable, checked_name
 from graphmill_engine.graph.inference import infer_types
 from graphmill_engine.graph.variables import Function, Kind, Variable
 from graphmill_engine.graph_json.reading import Leaves
@@ -42,8 +43,15 @@ def parameter(
     init: Mapping[str, Any] | None = None,
     name: str = "",
     dtype: DTypeLike = "float32",
+    device: str | None = None,
 ) -> Variable:
-    """A learned value: a copy of `value`, which fills `shape` if it is one number, or else drawn by `init`."""
+    """A learned value: a copy of `value`, which fills `shape` if it is one number, or else drawn by `init`.
+
+    A `device` must exist, but ties the parameter to nothing: a seed gives the same values for every device, and each
+    program puts them on its own.
+    """
+    if device is not None:
+        open_backend(str(device), threads=1)
     return _leaf("parameter", name, dtype, value=value, shape=shape, init=init)
 
 
@@ -54,12 +62,12 @@ def constant(
     return _leaf("constant", name, dtype, value=value, shape=shape)
 
 
-def uniform(range: float, seed: int = 1) -> dict[str, Any]:
+def uniform(range: float, *, seed: int = 1) -> dict[str, Any]:
     """An `init` that draws from [-range, range]."""
     return {"type": "uniform", "range": range, "seed": seed}
 
 
-def normal(std_dev: float, seed: int = 1) -> dict[str, Any]:
+def normal(std_dev: float, *, seed: int = 1) -> dict[str, Any]:
     """An `init` that draws from a normal distribution with mean 0."""
     return {"type": "normal", "stdDev": std_dev, "seed": seed}
 
@@ -79,7 +87,7 @@ def placeholder(
 
 def bind(placeholder: Variable, value: Variable | Function) -> None:
     """Put `value` wherever the placeholder is used. Do so before making a Graph of anything that uses it."""
-    variable = _resolved(as_variable(value))
+    placeholder, variable = as_variable(placeholder), _resolved(as_variable(value))
     if placeholder.kind != "placeholder" or placeholder in _bound or placeholder is variable:
         raise ModelError(f"Expected an unbound placeholder and another variable, but got {placeholder} and {variable}.")
     if variable.shape is not None and _type_of(variable) != _type_of(placeholder):
@@ -95,13 +103,15 @@ def op(op: str, /, *operands: Operand, name: str = "", **attributes: Any) -> Var
 
     Numbers and arrays become constants, with the dtype of the first variable among the operands.
     """
+    if not isinstance(op, str):
+        raise ModelError(f"Expected the name of an op first, but got {op!r:.80}.")
     given = [as_variable(operand) for operand in operands if isinstance(operand, Variable | Function)]
     dtype = given[0].dtype if given else "float32"
     variables = [
         _resolved(as_variable(operand)) if isinstance(operand, Variable | Function) else constant(operand, dtype=dtype)
         for operand in operands
     ]
-    function = make_named_function(op, variables, attributes, name, "" if name else _new_uid(op))
+    function = make_named_function(op, variables, attributes, checked_name(name), "" if name else _new_uid(op))
     if all(variable.shape is not None for variable in variables):
         try:
             infer_types(function, Limits())
@@ -112,7 +122,7 @@ def op(op: str, /, *operands: Operand, name: str = "", **attributes: Any) -> Var
     return function.outputs[0]
 
 
-def times(x: Operand, weights: Operand, output_rank: int = 1, *, name: str = "") -> Variable:
+def times(x: Operand, weights: Operand, *, output_rank: int = 1, name: str = "") -> Variable:
     """The product of each sample of `x` with `weights`, whose last `output_rank` axes are kept."""
     return op("Times", x, weights, outputRank=output_rank, name=name)
 
@@ -120,9 +130,9 @@ def times(x: Operand, weights: Operand, output_rank: int = 1, *, name: str = "")
 def _leaf(kind: Kind, name: str, dtype: DTypeLike, **fields: Any) -> Variable:
     try:
         type_name = np.dtype(dtype).name
-    except TypeError:
+    except (TypeError, ValueError):
         type_name = str(dtype)
-    identity = {"name": name} if name else {"uid": _new_uid(kind.capitalize())}
+    identity = {"name": name} if checked_name(name) else {"uid": _new_uid(kind.capitalize())}
     return Leaves(Limits()).read(kind, {**identity, "dtype": type_name, **fields})
 
 

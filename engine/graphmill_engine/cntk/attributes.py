@@ -50,6 +50,19 @@ class Attribute:
             ) from None
 
 
+def as_json(value: Any) -> Any:
+    """An attribute as strict JSON has it: lists for tuples, and names for the numbers that are not finite."""
+    if isinstance(value, np.ndarray | np.generic):
+        return as_json(value.tolist())
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value
+
+
 def _is_shallow(value: Any) -> bool:
     level = [value]
     for _ in range(_DEEPEST):
@@ -65,7 +78,7 @@ def _is_nested(value: Any) -> bool:
 
 def _instance(description: str, json_type: str, python_type: type) -> Kind:
     def parse(value: Any) -> Any:
-        if not isinstance(value, python_type) or not _is_shallow(value):
+        if not isinstance(value, python_type) or (python_type is Mapping and not _is_shallow(value)):
             raise ValueError
         return value
 
@@ -136,4 +149,5 @@ BOOLEANS, INTEGERS, COUNTS, POSITIVES = map(list_of, (BOOLEAN, INTEGER, COUNT, P
 AXIS = either(INTEGER, choice(*NAMED_AXES))
 SHAPE = list_of(either(integer(-1), NULL))
 """-1 is a dimension to be inferred, and null a free one."""
-DATA_TYPE = choice("float32", "float64", "float16")
+FLOAT_TYPES = ("float32", "float64", "float16")
+DATA_TYPE = choice(*FLOAT_TYPES)

@@ -1,13 +1,10 @@
 """Every op that a person can write, and their description for other programs."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from graphmill_engine.cntk import convenience, ops  # noqa: F401  (they declare the ops)
-from graphmill_engine.cntk.attributes import REQUIRED, Attribute
+from graphmill_engine.cntk.attributes import REQUIRED, Attribute, as_json
 from graphmill_engine.cntk.declarations import CUSTOM_ATTRIBUTES, DECLARATIONS, make_function
 from graphmill_engine.graph.variables import Function, Variable
 
@@ -40,27 +37,14 @@ def op_catalogue() -> list[dict[str, Any]]:
     ]
 
 
-def plain(value: Any) -> Any:
-    """An attribute as strict JSON has it: lists for tuples, and names for the numbers that are not finite."""
-    if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist())
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return value
-
-
 def _describe(attribute: Attribute) -> dict[str, Any]:
     required = attribute.default is REQUIRED
     return {
         "name": attribute.name,
         "description": attribute.doc,
         "type": attribute.kind.description,
-        "schema": plain(attribute.kind.schema),
+        "schema": as_json(attribute.kind.schema),
         "required": required,
-        "default": None if required else plain(attribute.default),
+        "default": None if required else as_json(attribute.default),
         "inert": attribute.inert,
     }

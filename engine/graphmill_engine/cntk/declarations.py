@@ -121,7 +121,7 @@ def make_function(
     function = Function(op, uid, declaration.definition, name, list(operands), parsed)
     count = declaration.count_outputs
     for index in range(count(len(operands), parsed) if count else len(declaration.outputs)):
-        function.add_output(f"{uid}_Output_{index}", name and name + _NAME_ENDINGS.get((op, index), ""))
+        function._add_output(f"{uid}_Output_{index}", name and name + _NAME_ENDINGS.get((op, index), ""))
     return function
 
 

@@ -3,10 +3,10 @@
 A file lists shapes and axes in the reverse of numpy's order. Its axis k is numpy's -1 - k, whatever the rank.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from graphmill_engine.cntk.attributes import as_json
 from graphmill_engine.cntk.declarations import DECLARATIONS
 from graphmill_engine.cntk.protobuf import DATA_TYPES, FileArray, FileAxis, FileShape, damaged, signed
 
@@ -55,7 +55,7 @@ def _axis(axis: FileAxis) -> int | str:
     return {_ALL_STATIC: "static", _ALL: "all", _END_OF_STATIC: 0}.get(axis.index, -1 - axis.index)  # type: ignore[return-value]
 
 
-def plain(value: Any) -> Any:
+def from_file(value: Any) -> Any:
     """A value as JSON holds it, with shapes and axes in numpy's order. The reader has bounded its depth."""
     match value:
         case FileShape():
@@ -63,14 +63,12 @@ def plain(value: Any) -> Any:
         case FileAxis():
             return _axis(value)
         case FileArray():
-            return None if value.values is None else plain(value.values.ravel().tolist())
+            return None if value.values is None else as_json(value.values.ravel())
         case list():
-            return [plain(item) for item in value]
+            return [from_file(item) for item in value]
         case dict():
-            return {key: plain(item) for key, item in value.items()}
-        case float() if not math.isfinite(value):
-            return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return value
+            return {key: from_file(item) for key, item in value.items()}
+    return as_json(value)
 
 
 def _reverse(attributes: dict[str, Any], *names: str) -> None:
@@ -118,10 +116,8 @@ def _pooling(attributes: dict[str, Any], stored: Mapping[str, Any], weights_rank
 
 
 def _reshape(attributes: dict[str, Any], stored: Mapping[str, Any], weights_rank: int | None) -> None:
-    attributes["beginAxis"], attributes["endAxis"] = (
-        _boundary(stored.get("endAxis")),
-        _boundary(stored.get("beginAxis")),
-    )
+    attributes["beginAxis"] = _boundary(stored.get("endAxis"))
+    attributes["endAxis"] = _boundary(stored.get("beginAxis"))
 
 
 _ADJUSTMENTS: dict[str, Callable[[dict[str, Any], Mapping[str, Any], int | None], None]] = {
@@ -136,7 +132,7 @@ _REVERSED_LISTS = {"TransposeAxes": ["axisVec"], "Pad": ["paddingHead", "padding
 
 def translate_attributes(op: str, stored: Mapping[str, Any], weights_rank: int | None = None) -> dict[str, Any]:
     """`weights_rank` is the rank of a convolution's first operand, where the file gives it."""
-    attributes: dict[str, Any] = plain(stored)
+    attributes: dict[str, Any] = from_file(stored)
     _reverse(attributes, *_REVERSED_LISTS.get(op, ()))
     if op in _ADJUSTMENTS:
         _ADJUSTMENTS[op](attributes, stored, weights_rank)

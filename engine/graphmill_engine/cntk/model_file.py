@@ -11,15 +11,15 @@ from graphmill_engine.cntk.file_order import (
     OPS,
     SWAPPED_OPERANDS,
     dynamic_axes,
+    from_file,
     numpy_shape,
-    plain,
     translate_attributes,
 )
 from graphmill_engine.cntk.ops.elementwise import BROADCASTING
 from graphmill_engine.cntk.protobuf import DATA_TYPES, FileArray, FileShape, damaged, read_dictionary
 from graphmill_engine.errors import ModelError, UnsupportedError, listing
 from graphmill_engine.graph.graph import Graph, feeding
-from graphmill_engine.graph.variables import Function, Kind, Variable
+from graphmill_engine.graph.variables import Function, Kind, Variable, stored_variable
 from graphmill_engine.limits import Limits
 
 Record = dict[str, Any]
@@ -55,14 +55,13 @@ def _leaf(record: Record) -> Variable:
     uid, code = _field(record, "uid", str), _field(record, "data_type", int)
     if (kind := _KINDS.get(_field(record, "kind", int))) is None or (code and code not in DATA_TYPES):
         raise damaged(f"the variable {uid[:80]!r} has an unknown kind or data type")
-    variable = Variable(kind, uid, _field(record, "name", str, ""), numpy_shape(_field(record, "shape", FileShape)))
+    name, shape = _field(record, "name", str, ""), numpy_shape(_field(record, "shape", FileShape))
     if kind in ("parameter", "constant"):
         if (values := _field(record, "value", FileArray).values) is None:
             raise damaged(f"the {kind} {uid[:80]!r} has no values")
-        values = values.astype(np.float32) if values.dtype.kind == "i" else values
-        variable.value, variable.shape, variable.dtype = values, values.shape, values.dtype
-        return variable
-    variable.dtype = np.dtype(name if (name := DATA_TYPES.get(code, "")).startswith("float") else "float32")
+        return stored_variable(kind, uid, name, values.astype(np.float32) if values.dtype.kind == "i" else values)
+    stored_type = DATA_TYPES.get(code, "")
+    variable = Variable(kind, uid, name, shape, np.dtype(stored_type if stored_type.startswith("float") else "float32"))
     variable.dynamic_axes = dynamic_axes(_field(record, "dynamic_axis", list))
     variable.sparse = _field(record, "is_sparse", bool, False)
     if any(size and size >= 2**31 for size in variable.shape or ()):
@@ -102,7 +101,7 @@ class _Reader:
             if 0 in variable.shape:
                 raise damaged(f"the {variable.kind} {variable.uid[:80]!r} has an empty axis")
         name = _field(self.model, "name", str, "")
-        return Graph(outputs, declared=declared, name=name, format="cntk", limits=self.limits)
+        return Graph(outputs, declared=declared, name=name, limits=self.limits)._read_from("cntk")
 
     def _record(self, uid: str) -> Record:
         if uid not in self.records:
@@ -165,7 +164,7 @@ class _Reader:
             operands = self._results(self._body(record))
             self.block_results += len(operands)
             self.limits.check("nodes", self.block_results, "The number of the blocks' results")
-            described = plain(stored)
+            described = from_file(stored)
             attributes = {
                 "customAttributes": described.pop("customAttributes", None),
                 "blockOpName": _field(record, "block_function_op_name", str, ""),
@@ -230,7 +229,7 @@ class _Reader:
 
     def _implied_shape(self, variable: Variable) -> tuple[int | None, ...]:
         """For an input of unknown rank: what the weights that it meets ask for, or else a vector."""
-        for function in self.users.get(variable, ()):
+        for function in self._users.get(variable, ()):
             other = next((operand for operand in function.operands if operand and operand is not variable), None)
             if other is None or other.shape is None:
                 continue
@@ -243,7 +242,7 @@ class _Reader:
         return (None,)
 
     @cached_property
-    def users(self) -> dict[Variable | None, list[Function]]:
+    def _users(self) -> dict[Variable | None, list[Function]]:
         users = defaultdict(list)
         for function in self.functions.values():
             for operand in function.operands:
@@ -256,7 +255,7 @@ def _user_defined(record: Record) -> Record:
     state = _field(record, "user_defined_state", dict, {})
     names = [state[key] for key in ("module", "class") if isinstance(state.get(key), str)]
     name = ".".join(names) or _field(state, "op", str, "") or _field(state, "op_name", str, "UserDefinedFunction")
-    return {"customOp": name, "customAttributes": plain(_field(state, "state", dict, {}))}
+    return {"customOp": name, "customAttributes": from_file(_field(state, "state", dict, {}))}
 
 
 def _fill_arrays(variables: list[Record], data: memoryview) -> None:

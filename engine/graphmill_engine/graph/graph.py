@@ -13,7 +13,24 @@ from graphmill_engine.limits import Limits
 
 
 def as_variable(item: Variable | Function) -> Variable:
-    return item.outputs[0] if isinstance(item, Function) else item
+    if isinstance(item, Variable):
+        return item
+    if not isinstance(item, Function) or not item.outputs:
+        hint = " To look a name up, use graph.find." if isinstance(item, str) else ""
+        raise ModelError(f"Expected a variable, or a function with an output, but got {item!r:.80}.{hint}")
+    return item.outputs[0]
+
+
+def checked_name(name: str) -> str:
+    """Graph JSON must be able to hold it."""
+    if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
+        raise ModelError(f"Expected text for a name, but got {name!a:.80}.")
+    return name
+
+
+def _distinct_variables(given: Variable | Function | Iterable[Variable | Function]) -> tuple[Variable, ...]:
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return tuple(dict.fromkeys(map(as_variable, listed)))  # type: ignore[arg-type]
 
 
 def feeding(variables: Iterable[Variable]) -> list[Variable]:
@@ -40,26 +57,25 @@ class Graph:
         self,
         outputs: Variable | Function | Sequence[Variable | Function],
         *,
-        declared: Sequence[Variable] = (),
+        declared: Sequence[Variable | Function] = (),
         name: str = "",
-        format: str = "json",
         limits: Limits | None = None,
     ) -> None:
-        listed = [outputs] if isinstance(outputs, Variable | Function) else outputs
-        self.outputs = tuple(dict.fromkeys(map(as_variable, listed)))
+        self.outputs, others = _distinct_variables(outputs), _distinct_variables(declared)
         if not self.outputs:
             raise ModelError("A graph needs at least one output, but this one has none.")
-        self.name = name
-        self.format = format
+        self.name = checked_name(name)
         self._limits = limits or Limits()
-        self._components = components(variable.owner for variable in (*self.outputs, *declared) if variable.owner)
+        self._components = components(variable.owner for variable in (*self.outputs, *others) if variable.owner)
         self.functions = tuple(function for component in self._components for function in component)
         self._limits.check("nodes", len(self.functions), "The number of nodes")
         used = (variable for f in self.functions for variable in (*f.operands, *f.outputs) if variable)
-        self.variables = tuple(dict.fromkeys((*declared, *used, *self.outputs)))
+        self.variables = tuple(dict.fromkeys((*others, *used, *self.outputs)))
         self.inputs = tuple(variable for variable in self.variables if variable.kind in ("input", "placeholder"))
         self.parameters = tuple(variable for variable in self.variables if variable.kind == "parameter")
         self.constants = tuple(variable for variable in self.variables if variable.kind == "constant")
+        formats = {variable._format for variable in self.variables}
+        self.format = formats.pop() if len(formats) == 1 else "json"
         self._index()
         self._inference = self._lower(Mode())
         self._record_types()
@@ -70,6 +86,8 @@ class Graph:
 
     def find(self, text: str) -> Variable:
         """The variable with this uid, else this name among the inputs and outputs, else among the rest."""
+        if not isinstance(text, str):
+            raise InputError(f"Expected a variable's name or uid, but got {text!r:.80}.")
         found = self._matches(text)
         if len(found) == 1:
             return found[0]
@@ -80,8 +98,9 @@ class Graph:
         hint = suggestion(text, named[:5000]) or suggestion(text, list(self._by_uid)[:5000])
         raise InputError(f"The graph has no variable {text[:200]!r}.{hint} It has {listing(dict.fromkeys(named))}.")
 
-    def key(self, variable: Variable) -> str:
+    def key(self, variable: Variable | Function) -> str:
         """A string that finds the variable: its name if that does, else its uid."""
+        variable = as_variable(variable)
         return variable.name if self._matches(variable.name) == [variable] else variable.uid
 
     @property
@@ -95,6 +114,13 @@ class Graph:
         from graphmill_engine.graph_json import save_graph  # That package is built on this one.
 
         save_graph(self, path)
+
+    def _read_from(self, format: str) -> "Graph":
+        """Its variables remember the format too, so that a graph of a part of it has the same."""
+        self.format = format
+        for variable in self.variables:
+            variable._format = format
+        return self
 
     def _lowered(self, mode: Mode) -> Lowering:
         return self._inference if mode == self._inference.mode else self._lower(mode)
@@ -130,6 +156,4 @@ class Graph:
         for variable in self.variables:
             if variable.owner:
                 with suppress(UnavailableError):
-                    tensor = self._inference.tensor(variable)
-                    variable.shape = tuple(size if isinstance(size, int) else None for size in tensor.sample_shape)
-                    variable.dtype, variable.dynamic_axes = tensor.node.dtype, tensor.dynamic_axes
+                    variable._take_type(self._inference.tensor(variable))

@@ -20,5 +20,4 @@ def infer_types(function: Function, limits: Limits) -> None:
     }
     operands = [lowering.tensor(stand_ins[operand]) if operand else None for operand in function.operands]
     for output, tensor in zip(function.outputs, lowering.apply(function, operands), strict=False):
-        output.shape = tuple(size if isinstance(size, int) else None for size in tensor.sample_shape)
-        output.dtype, output.dynamic_axes = tensor.node.dtype, tensor.dynamic_axes
+        output._take_type(tensor)

@@ -5,12 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphmill_engine.core.elementwise import with_gradient
-from graphmill_engine.core.node import INT64, Node, Size, constant, made_for, placeholder
+import numpy as np
+
+from graphmill_engine.core.elementwise import checked, equal, with_gradient
+from graphmill_engine.core.movement import pad_axis
+from graphmill_engine.core.node import INT64, DType, Node, Size, as_node, constant, made_for, placeholder
 from graphmill_engine.core.sequences import Packing
-from graphmill_engine.core.sizes import symbol
-from graphmill_engine.errors import InputError, ModelError, UnavailableError, listing
-from graphmill_engine.graph.ordering import is_cycle
+from graphmill_engine.core.sizes import larger, require, symbol
+from graphmill_engine.errors import InputError, ModelError, UnavailableError
+from graphmill_engine.graph.ordering import cycle_without_delay, is_cycle
 from graphmill_engine.graph.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.variables import Function, Variable
 from graphmill_engine.limits import Limits
@@ -61,11 +64,12 @@ class Lowering:
     _tensors: dict[Variable, Tensor | UnavailableError] = field(default_factory=dict)
     _sequences: dict[str, SequenceAxis] = field(default_factory=dict)
     _dimensions: dict[str, Node] = field(default_factory=dict)
+    _spent: float = 0
 
     def lower(self, components: Iterable[list[Function]]) -> None:
         for function in self.functions:
-            if function.definition.prepare:
-                function.definition.prepare(self, function)
+            if function._definition.prepare:
+                function._definition.prepare(self, function)
         for component in components:
             try:
                 if is_cycle(component):
@@ -80,15 +84,14 @@ class Lowering:
 
     def _lower_cycle(self, component: list[Function]) -> None:
         for function in component:
-            if function.definition.lower_cycle:
-                return function.definition.lower_cycle(self, component)
-        names = listing(function.label for function in component)
-        raise ModelError(f"The nodes {names} form a cycle with no delay (PastValue or FutureValue) in it.")
+            if function._definition.lower_cycle:
+                return function._definition.lower_cycle(self, component)
+        raise cycle_without_delay(function.label for function in component)
 
     def apply(self, function: Function, operands: Sequence[Tensor | None]) -> Sequence[Tensor]:
         """A function's outputs for these operands."""
         with self.blaming(function):
-            outputs = function.definition.lower(self, function, operands)
+            outputs = function._definition.lower(self, function, operands)
             if len(outputs) < len(function.outputs):
                 raise ModelError(f"It has {len(outputs)} outputs, but {len(function.outputs)} are used.")
             for tensor in outputs:
@@ -106,6 +109,11 @@ class Lowering:
             raise kind(f"Node {function.label!r} ({function.op}): {error}") from None
         except OverflowError:
             raise ModelError(f"Node {function.label!r} ({function.op}): A size or a number overflows.") from None
+
+    def spend(self, nodes: float) -> None:
+        """Count work that the graph's own size does not bound against its limit, in units of one plain node's."""
+        self._spent += nodes
+        self.limits.check("nodes", int(self._spent), "The number of nodes that the graph expands to")
 
     def bind(self, variable: Variable, tensor: Tensor) -> None:
         self._tensors[variable] = tensor
@@ -138,9 +146,25 @@ class Lowering:
         self.states.append(State(kind, variable, current, initial))
         return self.states[-1]
 
+    def add_recurrent_state(
+        self, variable: Variable, dtype: DType, shape: Sequence[Size], batch: Size
+    ) -> tuple[State, Node, Node]:
+        """Declare what a recurrence carries from one chunk of a stream to the next: `shape` for each sequence.
+
+        Also gives the carried values, with a row for each sequence, and whether there are any: a first chunk has none.
+        """
+        fixed = [size for size in shape if isinstance(size, int)]
+        if len(fixed) < len(shape):
+            raise UnavailableError("Its state has a free dimension, so it cannot be streamed.")
+        given = symbol()
+        state = self.add_state("recurrent", variable, np.zeros((0, *fixed), dtype), (given, *fixed))
+        message = "Expected the recurrent state of {} sequences, but got that of {}."
+        checks = require(equal(given, 0) | equal(given, as_node(batch)), message, batch, given)
+        return state, pad_axis(checked(state.current, checks=checks), 0, 0, larger(batch - given, 0)), given > 0
+
     def initial_value(self, variable: Variable) -> Any:
         """A parameter's or constant's array."""
-        return variable.redraw(1) if self.mode.constant_seed and variable.redraw else variable.value
+        return variable._redraw(1) if self.mode.constant_seed and variable._redraw else variable.value
 
     def _leaf(self, variable: Variable) -> Tensor:
         self.limits.check("rank", len(variable.shape or ()), f"The rank of {variable.label!r}")

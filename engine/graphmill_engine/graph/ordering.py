@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from graphmill_engine.errors import ModelError, listing
 from graphmill_engine.graph.variables import Function
 
 
@@ -49,3 +50,7 @@ def components(roots: Iterable[Function]) -> list[list[Function]]:
 
 def is_cycle(component: list[Function]) -> bool:
     return len(component) > 1 or component[0] in feeders(component[0])
+
+
+def cycle_without_delay(labels: Iterable[str]) -> ModelError:
+    return ModelError(f"The nodes {listing(labels)} form a cycle with no delay (PastValue or FutureValue) in it.")

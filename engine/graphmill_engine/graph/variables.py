@@ -24,6 +24,9 @@ class Variable(Arithmetic):
 
     `shape` is that of one sample, in numpy order, with None for a free dimension. An output's shape, dtype and
     dynamic axes are found when a graph is made of it; its shape stays None if its owner has no kernel.
+
+    Users get variables from the builder or from a graph, and only read them. The constructor and the underscored
+    members are for the formats.
     """
 
     kind: Kind
@@ -36,21 +39,32 @@ class Variable(Arithmetic):
     owner: Function | None = None
     value: NDArray[Any] | None = None
     """What a parameter or constant holds, or what an input defaults to."""
-    redraw: Callable[[int], NDArray[Any]] | None = None
-    """For a parameter with a random initialiser: its value for another seed."""
     dimension_names: tuple[str | None, ...] = ()
     """Free dimensions of inputs that have the same name must have the same size."""
+    _redraw: Callable[[int], NDArray[Any]] | None = None
+    """For a parameter with a random initialiser: its value for another seed."""
+    _format: str = "json"
+    """That of the file that it came from."""
 
     @property
     def label(self) -> str:
         """What messages call it."""
         return self.name or self.uid
 
+    def _take_type(self, tensor: Tensor) -> None:
+        self.shape = tuple(size if isinstance(size, int) else None for size in tensor.sample_shape)
+        self.dtype, self.dynamic_axes = tensor.node.dtype, tensor.dynamic_axes
+
     def __repr__(self) -> str:
         shape = "unknown" if self.shape is None else list(self.shape)
-        return (
-            f"<{self.kind} {self.label!r}: {self.dtype} {shape}{''.join(f' per {a}' for a in self.dynamic_axes[-1:])}>"
-        )
+        per = f" per {self.dynamic_axes[-1]}" if self.dynamic_axes else ""
+        return f"<{self.kind} {self.label!r}: {self.dtype} {shape}{per}>"
+
+
+def stored_variable(kind: Kind, uid: str, name: str, array: NDArray[Any]) -> Variable:
+    """A parameter or constant. Its array is locked, since programs keep copies and would see only part of a change."""
+    array.flags.writeable = False
+    return Variable(kind, uid, name, array.shape, array.dtype, value=array)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +87,7 @@ class Function(Arithmetic):
 
     op: str
     uid: str
-    definition: Definition
+    _definition: Definition
     name: str = ""
     operands: list[Variable | None] = field(default_factory=list)
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -85,7 +99,7 @@ class Function(Arithmetic):
     def label(self) -> str:
         return self.name or self.uid
 
-    def add_output(self, uid: str, name: str = "") -> Variable:
+    def _add_output(self, uid: str, name: str = "") -> Variable:
         self.outputs.append(Variable("output", uid, name, owner=self))
         return self.outputs[-1]
 

@@ -89,19 +89,12 @@ def _parse_spread(value: Any) -> float:
     return float(number)
 
 
-def _parse_name(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError
-    return value
-
-
 def _later(description: str, *schemas: Mapping[str, Any]) -> Kind:
     """A value that is checked once the fields beside it are known."""
     return Kind(description, {"anyOf": list(schemas)}, lambda value: value)
 
 
-_NAME = Kind("a string", TEXT.schema, _parse_name)
-_REFERENCES = Kind("a list of names", {"type": "array", "items": TEXT.schema}, list_of(_NAME).parse)
+_REFERENCES = Kind("a list of names", {"type": "array", "items": TEXT.schema}, list_of(TEXT).parse)
 _SIZES = Kind("a list of positive integers", {"type": "array", "items": POSITIVE.schema}, list_of(POSITIVE).parse)
 _FREE_SIZES = Kind(
     "a list of positive integers, with null for a free dimension",
@@ -116,8 +109,8 @@ _DYNAMIC_AXES = Kind(
 _SPREAD = Kind("a finite number that is not negative", {"type": "number", "minimum": 0}, _parse_spread)
 _SEED = Attribute("seed", UNSIGNED_64, 1, "The seed of CNTK's random stream.")
 _IDENTITY = (
-    Attribute("name", _NAME, "", "What people call it. Without a uid it must be unique."),
-    Attribute("uid", _NAME, "", "A unique identifier. It defaults to the name."),
+    Attribute("name", TEXT, "", "What people call it. Without a uid it must be unique."),
+    Attribute("uid", TEXT, "", "A unique identifier. It defaults to the name."),
 )
 
 DISTRIBUTIONS = {
@@ -135,7 +128,7 @@ DISTRIBUTIONS = {
 BINARY = Record(
     Attribute("dtype", DATA_TYPE, REQUIRED, "The type of the elements."),
     Attribute("shape", _SIZES, REQUIRED, "The shape."),
-    Attribute("base64", _NAME, REQUIRED, "The elements: row-major, little-endian."),
+    Attribute("base64", TEXT, REQUIRED, "The elements: row-major, little-endian."),
 )
 INPUT = Record(
     *_IDENTITY,
@@ -163,14 +156,14 @@ PARAMETER = Record(
 )
 NODE = Record(
     *_IDENTITY,
-    Attribute("op", _NAME, REQUIRED, "The op."),
+    Attribute("op", TEXT, REQUIRED, "The op."),
     Attribute("inputs", _REFERENCES, (), 'The operands, each a uid or a name. "node:1" is a node\'s second output.'),
     Attribute("attributes", OBJECT, {}, "The op's attributes."),
     Attribute("shape", _FREE_SIZES, None, "The shape that the first output must have. It guides inference in a cycle."),
 )
 DOCUMENT = Record(
     Attribute("version", Kind("1", {"type": "integer", "enum": [VERSION]}, POSITIVE.parse), REQUIRED, "Always 1."),
-    Attribute("name", _NAME, "", "The graph's name."),
+    Attribute("name", TEXT, "", "The graph's name."),
     Attribute("inputs", _entries(INPUT), (), "The values that each request supplies."),
     Attribute("parameters", _entries(PARAMETER), (), "Learned values."),
     Attribute("constants", _entries(PARAMETER), (), "Fixed values."),

@@ -11,7 +11,7 @@ import numpy as np
 from graphmill_engine.cntk.catalogue import make_named_function
 from graphmill_engine.errors import ModelError, UnsupportedError, listing, suggestion
 from graphmill_engine.graph.graph import Graph
-from graphmill_engine.graph.variables import Function, Kind, Variable
+from graphmill_engine.graph.variables import Function, Kind, Variable, stored_variable
 from graphmill_engine.graph_json import text
 from graphmill_engine.graph_json.fields import DOCUMENT, INPUT, NODE, PARAMETER, VERSION
 from graphmill_engine.graph_json.values import read_value, wrong_shape
@@ -43,7 +43,7 @@ def read_graph(source: bytes | Mapping[str, Any], limits: Limits) -> Graph:
     with _blaming("The graph's 'outputs'"):
         outputs = [scope.find(reference) for reference in fields["outputs"]]
     stated = {function.outputs[0]: function.outputs[0].shape for function, _ in waiting}
-    graph = Graph(outputs, declared=scope.variables, name=fields["name"], format="json", limits=limits)
+    graph = Graph(outputs, declared=scope.variables, name=fields["name"], limits=limits)
     for output, shape in stated.items():
         if shape is not None and shape != output.shape:
             raise ModelError(f"Node {output.label[:80]!r}: {wrong_shape('the shape', shape, output.shape or ())}")
@@ -60,14 +60,14 @@ class Leaves:
     def read(self, kind: Kind, entry: Any, index: int = 0) -> Variable:
         with _blaming(_describe(kind, entry, index)):
             fields = (INPUT if kind == "input" else PARAMETER).read(entry)
-            variable = Variable(kind, _uid(fields), fields["name"])
-            self._limits.check("rank", len(fields["shape"] or ()), f"The rank of {variable.label[:80]!r}")
+            uid, name, shape = _uid(fields), fields["name"], fields["shape"]
+            self._limits.check("rank", len(shape or ()), f"The rank of {(name or uid)[:80]!r}")
             if kind == "input":
-                variable.shape, variable.dtype = fields["shape"], np.dtype(fields["dtype"])
-                variable.dynamic_axes, variable.sparse = fields["dynamicAxes"], fields["sparse"]
-            else:
-                value, variable.redraw = read_value(fields, self._reserve)
-                variable.value, variable.shape, variable.dtype = value, value.shape, value.dtype
+                dtype = np.dtype(fields["dtype"])
+                return Variable(kind, uid, name, shape, dtype, fields["dynamicAxes"], fields["sparse"])
+            value, initializer = read_value(fields, self._reserve)
+        variable = stored_variable(kind, uid, name, value)
+        variable._redraw = initializer
         return variable
 
     def _reserve(self, size: int) -> None:

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill_engine.cntk.attributes import NON_FINITE
-from graphmill_engine.cntk.catalogue import plain
+from graphmill_engine.cntk.attributes import NON_FINITE, as_json
 from graphmill_engine.cntk.random_streams import normal_parameter, uniform_parameter
 from graphmill_engine.core.node import show_shape
 from graphmill_engine.errors import ModelError, listing, suggestion
@@ -70,7 +69,7 @@ def written_value(array: NDArray[Any]) -> Any:
     """The `value` that reads back as the same bits."""
     if array.size <= _MOST_DECIMALS:
         # numpy prints the fewest digits that tell the value from its neighbours in its own type.
-        lists = plain(array.astype(str).astype(np.float64).tolist())
+        lists = as_json(array.astype(str).astype(np.float64).tolist())
         if _from_lists(lists, array.dtype).tobytes() == array.tobytes():
             return lists
     data = base64.b64encode(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())

@@ -2,12 +2,13 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from graphmill_engine.cntk.catalogue import plain
+from graphmill_engine.cntk.attributes import FLOAT_TYPES, as_json
 from graphmill_engine.cntk.declarations import DECLARATIONS
 from graphmill_engine.errors import UnsupportedError
 from graphmill_engine.graph.graph import Graph
@@ -18,22 +19,40 @@ from graphmill_engine.graph_json.values import Initializer, written_value
 
 def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
     """The file appears whole or not at all, and one that is already there is lost only to a complete new one."""
-    for function in graph.functions:
-        if function.op not in DECLARATIONS or DECLARATIONS[function.op].definition is not function.definition:
-            raise UnsupportedError(
-                f"Graph JSON holds CNTK's ops only, but the node {function.label!r} is "
-                f"the {graph.format} op {function.op!r}."
-            )
-    target = Path(os.path.realpath(path))
+    _check_writable(graph)
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device must not be replaced.
+            with open(path, "w", encoding="utf-8", newline="\n") as file:
+                file.writelines(_pieces(graph))
+        else:
+            _replace(Path(os.path.realpath(path)), _pieces(graph))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _check_writable(graph: Graph) -> None:
+    """Whatever is saved must load again, and only what came from ONNX might not."""
+    for variable in graph.variables:
+        if variable._format != "onnx":
+            continue
+        if owner := variable.owner:
+            raise UnsupportedError(f"Graph JSON holds CNTK's ops only, but {owner.label!r} is the ONNX op {owner.op}.")
+        if variable.dtype.name not in FLOAT_TYPES or 0 in (variable.shape or ()):
+            raise UnsupportedError(f"Graph JSON holds floats with no empty axis, but the graph has {variable}.")
+        if variable.kind == "input" and variable.value is not None:
+            raise UnsupportedError(f"Graph JSON holds no defaults, but the input {variable.label!r} has one.")
+
+
+def _replace(target: Path, pieces: Iterable[str]) -> None:
     partial = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
         with partial.open("x", encoding="utf-8", newline="\n") as file:
-            file.writelines(_pieces(graph))
+            if target.exists():
+                shutil.copymode(target, partial)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         if partial.exists():
             partial.unlink()
@@ -59,7 +78,11 @@ def _section(name: str, entries: Iterable[dict[str, Any]]) -> Iterator[str]:
 
 
 def _dumps(value: Any) -> str:
-    return json.dumps(value, allow_nan=False)
+    return json.dumps(value, allow_nan=False, default=_refuse)
+
+
+def _refuse(value: Any) -> NoReturn:
+    raise UnsupportedError(f"Graph JSON cannot hold the {type(value).__name__} that is among a node's attributes.")
 
 
 def _identity(name: str, uid: str | None) -> dict[str, Any]:
@@ -77,17 +100,17 @@ def _input(variable: Variable) -> dict[str, Any]:
 
 def _parameter(variable: Variable) -> dict[str, Any]:
     assert variable.value is not None
-    if isinstance(variable.redraw, Initializer):
-        return {**_leaf(variable), "init": variable.redraw.fields}
+    if isinstance(variable._redraw, Initializer):
+        return {**_leaf(variable), "init": variable._redraw.fields}
     return {**_leaf(variable), "value": written_value(variable.value)}
 
 
 def _node(function: Function) -> dict[str, Any]:
     declared = DECLARATIONS[function.op].attributes
     attributes = {
-        name: plain(value)
+        name: as_json(value)
         for name, value in function.attributes.items()
-        if name not in declared or plain(value) != plain(declared[name].default)
+        if name not in declared or as_json(value) != as_json(declared[name].default)
     }
     first = function.outputs[0]
     return {
@@ -96,7 +119,7 @@ def _node(function: Function) -> dict[str, Any]:
         "inputs": [_reference(operand) for operand in function.operands if operand],
         **({"attributes": attributes} if attributes else {}),
         # A cycle can have several consistent shapes, and a model file says which it means.
-        **({"shape": first.shape} if function.definition.lower_cycle and first.shape and all(first.shape) else {}),
+        **({"shape": first.shape} if function._definition.lower_cycle and first.shape and all(first.shape) else {}),
     }
 
 

@@ -16,7 +16,7 @@ from graphmill_engine.errors import ModelError, UnsupportedError
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.tensor import Tensor
-from graphmill_engine.graph.variables import Definition, Function, Kind, Variable
+from graphmill_engine.graph.variables import Definition, Function, Variable, stored_variable
 from graphmill_engine.limits import Limits
 from graphmill_engine.onnx.model import Declared, Model, Step, read_model
 from graphmill_engine.onnx.registry import Value
@@ -53,21 +53,21 @@ def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) 
             define(_input(name, graph.declared[name], graph.initializers.get(name)))
     for name, array in graph.initializers.items():
         if name not in variables:
-            define(_stored("parameter" if is_float(array.dtype) else "constant", name, array))
+            define(stored_variable("parameter" if is_float(array.dtype) else "constant", name, name, array))
     functions = []
     for step in graph.steps:
         if (literal := _plain_constant(step)) is not None:
-            define(_stored("constant", step.outputs[0], literal))
+            define(stored_variable("constant", step.outputs[0], step.outputs[0], literal))
             continue
         attributes = {name: attribute.value for name, attribute in step.attributes.items()}
         function = Function(step.op, step.label, Definition(partial(_lower, model, step)), step.name, [], attributes)
         for name in filter(None, step.outputs):
-            define(function.add_output(name, name))
+            define(function._add_output(name, name))
         functions.append((function, step))
     for function, step in functions:
         function.operands += [find(name) if name else None for name in (*step.inputs, *step.captures)]
     outputs = [find(name) for name in graph.outputs]
-    return Graph(outputs, declared=list(variables.values()), name=model.name, format="onnx", limits=limits)
+    return Graph(outputs, declared=list(variables.values()), name=model.name, limits=limits)._read_from("onnx")
 
 
 def _check_support(model: Model) -> None:
@@ -92,17 +92,14 @@ def _input(name: str, declared: Declared, default: NDArray[Any] | None) -> Varia
         variable = Variable("input", name, name, dtype=dtype_of(declared.element_type), value=default)
     except UnsupportedError as error:
         raise UnsupportedError(f"Input {name!r}: {error}") from None
+    if default is not None:
+        default.flags.writeable = False
     if shape is not None:
         variable.shape = tuple(size if isinstance(size, int) else None for size in shape)
         variable.dimension_names = tuple(
             size if isinstance(size, str) and size.lower() not in _NAMES_OF_NO_DIMENSION else None for size in shape
         )
     return variable
-
-
-def _stored(kind: Kind, name: str, array: NDArray[Any]) -> Variable:
-    array.flags.writeable = False
-    return Variable(kind, name, name, array.shape, array.dtype, value=array)
 
 
 def _plain_constant(step: Step) -> NDArray[Any] | None:

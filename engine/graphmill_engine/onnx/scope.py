@@ -10,13 +10,11 @@ from graphmill_engine.core.node import Node, constant
 from graphmill_engine.errors import InputError, ModelError, UnsupportedError
 from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.variables import Function
-from graphmill_engine.onnx import ops
+from graphmill_engine.onnx import ops  # noqa: F401  (it fills RULES)
 from graphmill_engine.onnx.model import Attribute, Declared, Model, Routine, Step, Subgraph
 from graphmill_engine.onnx.registry import RULES, Context, Value
 from graphmill_engine.onnx.schemas import find_schema
 from graphmill_engine.onnx.shapes import noting_dimensions, settled
-
-__all__ = ["Scope", "missing_ops", "ops"]
 
 
 @dataclass(frozen=True)
@@ -38,12 +36,6 @@ class Scope:
         if name not in self.values:
             raise ModelError(f"The value {name!r} is used, but nothing before that defines it.")
         return self.values[name]
-
-    def spend(self, nodes: int) -> None:
-        """Count nodes that the file does not list one by one: a small model can expand into very many."""
-        notes = self.lowering.notes
-        notes[Scope] = notes.get(Scope, 0) + nodes
-        self.lowering.limits.check("nodes", notes[Scope], "The number of nodes in expanded functions and subgraphs")
 
     def run(self, graph: Subgraph, arguments: Sequence[Value | None], *, as_loop: bool = False) -> list[Value]:
         """The outputs of a subgraph, which can see this scope's values."""
@@ -104,7 +96,7 @@ class Scope:
     def _enter(self, graph: Subgraph, arguments: Sequence[Value | None], outer: MutableMapping[str, Value]) -> Scope:
         """Lower a body's nodes in a new scope."""
         self.lowering.limits.check("nesting", self.depth + 1, "The depth of subgraphs and function calls")
-        self.spend(len(graph.steps) + 1)
+        self.lowering.spend(len(graph.steps) + 1)
         values: dict[str, Value] = {name: constant(array) for name, array in graph.initializers.items()}
         values.update(zip(graph.inputs, arguments, strict=True))  # type: ignore[arg-type]
         scope = replace(self, values=ChainMap(values, outer), declared=graph.declared, depth=self.depth + 1)

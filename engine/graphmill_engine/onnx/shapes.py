@@ -45,8 +45,20 @@ from graphmill_engine.core.movement import (
     reshape,
     slice_axis,
 )
-from graphmill_engine.core.node import BOOL, INT64, SMALL, Node, Shape, Size, as_node, as_size, constant, show_shape
-from graphmill_engine.core.reductions import REDUCE
+from graphmill_engine.core.node import (
+    BOOL,
+    INT64,
+    OPS,
+    SMALL,
+    Node,
+    Shape,
+    Size,
+    as_node,
+    as_size,
+    constant,
+    show_shape,
+)
+from graphmill_engine.core.reductions import COMBINERS, REDUCE
 from graphmill_engine.core.walk import evaluate, in_order, substitute
 from graphmill_engine.errors import ModelError, UnsupportedError
 
@@ -55,7 +67,6 @@ Integers: TypeAlias = Node | Sequence[int]
 
 INT32 = np.dtype(np.int32)
 _MOVES = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, CONCATENATE)
-_COMBINERS = {"sum": add, "prod": multiply, "max": maximum, "min": minimum}
 _MOST_SETTLED = 16
 _MOST_TRACED = 256
 _MOST_EVALUATED = 1 << 16
@@ -211,9 +222,9 @@ def _trace(node: Node, through_data: bool) -> list[Node] | None:
         if step.op is GATHER:
             places[step] = np.asarray(GATHER.kernel(np, operands[0], step.inputs[1].value, **step.attributes))
         elif step.op is REDUCE:
-            axes = step["axes"]
+            axes, combine = step["axes"], OPS[COMBINERS[step["kind"]]]
             groups = np.moveaxis(operands[0], axes, range(len(axes))).reshape(-1, static_count(step) or 0).T
-            store(step, [fold_left(_COMBINERS[step["kind"]], [items[at] for at in group]) for group in groups])
+            store(step, [fold_left(combine, [items[at] for at in group]) for group in groups])
         elif step.op.elementwise:
             columns = zip(*(array.flat for array in np.broadcast_arrays(*operands)), strict=True)
             store(step, [_apply(step, [items[at] for at in column]) for column in columns])

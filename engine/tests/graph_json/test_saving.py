@@ -59,7 +59,7 @@ def test_the_text_is_strict_json_that_a_person_can_read(tmp_path):
 
 def test_an_initialiser_stays_one(tmp_path):
     graph = gm.load(every_feature())
-    assert saved(graph, tmp_path).find("N").redraw(1).tolist() == graph.find("N").redraw(1).tolist()
+    assert saved(graph, tmp_path).find("N")._redraw(1).tolist() == graph.find("N")._redraw(1).tolist()
 
 
 def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

@@ -13,7 +13,6 @@ from graphmill_engine.core.movement import broadcast, reshape
 from graphmill_engine.core.node import FLOAT32, INT64, Node, Op, Shape, Type, show_shape
 from graphmill_engine.core.sequences import Packing
 from graphmill_engine.errors import ModelError, UnsupportedError
-from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.tensor import Tensor
 
 
@@ -97,12 +96,6 @@ def outside_loops(*tensors: Tensor) -> None:
     """For an op that looks across samples, which one step of a recurrence cannot."""
     if any(tensor.node.loops for tensor in tensors):
         raise UnsupportedError("It works across steps or across the batch, so it cannot be inside a recurrence.")
-
-
-def spend(lowering: Lowering, nodes: float) -> None:
-    """Count work that the graph's own size does not bound against its limit, in units of one plain node's."""
-    lowering.notes["expanded"] = lowering.notes.get("expanded", 0) + nodes
-    lowering.limits.check("nodes", int(lowering.notes["expanded"]), "The number of nodes that the graph expands to")
 
 
 def widest(tensors: Sequence[Tensor]) -> Tensor:

@@ -85,9 +85,8 @@ def _custom(call: Call, *operands: Tensor) -> list[Tensor]:
     if hasattr(use.kernel, "shapes"):
         shapes = use.shapes(operands)
     elif call["outputShape"] is not None or operands:
-        shapes = [operands[0].sample_shape if call["outputShape"] is None else call["outputShape"]] * call[
-            "outputCount"
-        ]
+        each = operands[0].sample_shape if call["outputShape"] is None else call["outputShape"]
+        shapes = [each] * call["outputCount"]
     else:
         raise ModelError("Expected an operand or the attribute 'outputShape', but got neither.")
     like = widest(operands or [Tensor(constant(0, FLOAT32))])

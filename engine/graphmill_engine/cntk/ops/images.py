@@ -15,7 +15,6 @@ from graphmill_engine.cntk.ops.common import (
     from_rows,
     outside_loops,
     require_static,
-    spend,
     spread,
     widened,
     widest,
@@ -55,15 +54,12 @@ def _batch_normalization(call: Call, x: Tensor, *operands: Tensor) -> Tensor:
     shape = sample[:1] + (1,) * len(sample[1:]) if call["spatial"] else sample
     statistics = []
     for name, operand in zip(("scale", "bias", "mean", "variance"), operands, strict=False):
-        count, message = (
-            sizes.product(require_static(operand, name).shape),
-            f"Expected {{}} values in its {name}, but got {{}}.",
-        )
+        count = sizes.product(require_static(operand, name).shape)
+        message = f"Expected {{}} values in its {name}, but got {{}}."
         checks: list[Node] = []
         sizes.unify(count, sizes.product(shape), checks, message, sizes.product(shape), count)
-        fixed = (
-            (count, *shape[1:]) if call["spatial"] and shape else shape
-        )  # Keeps them constant if the channels are free.
+        # With their own count, they stay constant even if the channels are free.
+        fixed = (count, *shape[1:]) if call["spatial"] and shape else shape
         statistics.append(reshape(cast(operand.node, node.dtype), fixed))
         node = checked(node, checks=checks)
     scale, bias, centre, variance = statistics
@@ -75,10 +71,8 @@ def _batch_normalization(call: Call, x: Tensor, *operands: Tensor) -> Tensor:
         own_inverse = 1 / sqrt(mean((node - own_centre) * (node - own_centre), axes) + call["epsilon"])
         if blend > 0:
             share = blend / (blend + number(node.shape[0], node))
-            own_centre, own_inverse = (
-                own_centre + share * (centre - own_centre),
-                own_inverse + share * (inverse - own_inverse),
-            )
+            own_centre = own_centre + share * (centre - own_centre)
+            own_inverse = own_inverse + share * (inverse - own_inverse)
         centre, inverse = own_centre, own_inverse
     return x.holding(cast((node - centre) * (scale * inverse) + bias, floating(x).dtype))
 
@@ -89,7 +83,7 @@ def _ancestors(call: Call, start: Variable, axis: int) -> Iterator[tuple[Variabl
     pending: deque[tuple[Variable, Placement | None]] = deque([(start, Placement())])
     while pending:
         variable, placement = pending.popleft()
-        spend(call.lowering, 0.01)
+        call.lowering.spend(0.01)
         yield variable, placement
         if (owner := variable.owner) is None:
             continue
@@ -107,13 +101,10 @@ def _aligning_offset(call: Call, axis: int) -> int:
     x, like, *anchors = (operand for operand in call.function.operands if operand)
     above_like = dict(_ancestors(call, like, axis))
     if len(anchors) == 2:
-        above_like.update(
-            {
-                own: above_like[other]
-                for own, other in (anchors, anchors[::-1])
-                if other in above_like and own not in above_like
-            }
-        )
+        # The two given ancestors count as one.
+        for anchor, twin in anchors, anchors[::-1]:
+            if twin in above_like:
+                above_like.setdefault(anchor, above_like[twin])
     for variable, own in _ancestors(call, x, axis):
         if variable in above_like:
             if own is None or (other := above_like[variable]) is None:

@@ -4,22 +4,20 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
-
-import numpy as np
 
 from graphmill_engine.cntk.attributes import POSITIVE, Attribute
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import along, floating, outside_loops, packing_of, reshape_samples, spend
+from graphmill_engine.cntk.ops.common import along, floating, outside_loops, packing_of, reshape_samples
 from graphmill_engine.cntk.ops.elementwise import BROADCASTING
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import CAST, cast, checked, equal, maximum, minimum, select
 from graphmill_engine.core.indexing import gather
-from graphmill_engine.core.movement import BROADCAST, RESHAPE, broadcast, iota, pad_axis, reshape
-from graphmill_engine.core.node import FLOAT32, DType, Node, Shape, as_node, constant, is_scalar, placeholder
+from graphmill_engine.core.movement import BROADCAST, RESHAPE, broadcast, iota, reshape
+from graphmill_engine.core.node import FLOAT32, DType, Node, Shape, constant, is_scalar, placeholder
 from graphmill_engine.core.sequences import Recurrence, per_row, shift, state
 from graphmill_engine.errors import ModelError, UnavailableError, listing
 from graphmill_engine.graph.lowering import Lowering
+from graphmill_engine.graph.ordering import cycle_without_delay
 from graphmill_engine.graph.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.variables import Function, Variable
 
@@ -76,22 +74,15 @@ class _Edge:
 
     def _streamed(self) -> Node:
         batch, shape = self.packing.batch, self.like.sample_shape
-        if not all(isinstance(size, int) for size in shape):
-            raise UnavailableError("Its state has a free dimension, so it cannot be streamed.")
-        kept: tuple[Any, ...] = shape if self.offset == 1 else (self.offset, *shape)
-        given = sizes.symbol()
-        nothing = np.zeros((0, *kept), self.like.node.dtype)
-        self.state = self.call.lowering.add_state("recurrent", self.variable, nothing, (given, *kept))
-        message = "Expected the recurrent state of {} sequences, but got that of {}."
-        checks = sizes.require(equal(given, 0) | equal(given, as_node(batch)), message, batch, given)
-        carried = pad_axis(checked(self.state.current, checks=checks), 0, 0, sizes.larger(batch - given, 0))
+        kept, dtype = shape if self.offset == 1 else (self.offset, *shape), self.like.node.dtype
+        self.state, carried, continues = self.call.lowering.add_recurrent_state(self.variable, dtype, kept, batch)
         self.slots = iota(size=batch * self.offset)
         first = self.initial.node
         if self.initial.sequence:
             first = gather(first, self._initial_rows(self.slots // self.offset, self.slots % self.offset))
         elif self.initial.batched:
             first = gather(first, self.slots // self.offset)
-        self.history = select(given > 0, reshape(carried, (batch * self.offset, *shape)), first)
+        self.history = select(continues, reshape(carried, (batch * self.offset, *shape)), first)
         return gather(self.history, self.packing.owners * self.offset + minimum(self.packing.steps, self.offset - 1))
 
     def finish(self, steps: Node) -> None:
@@ -124,7 +115,7 @@ def recur(
     The initials have the states' shapes, and `step(*states)` gives the next states.
     """
     outside_loops(like)
-    spend(call.lowering, _NODES_OF_A_CELL)
+    call.lowering.spend(_NODES_OF_A_CELL)
     loop, rows, dtype = object(), packing_of(like).rows, floating(like).dtype
     edges = []
     for index, initial in enumerate(initials):
@@ -174,7 +165,7 @@ class _Cycle:
         self.names = listing(function.label for function in self.delays)
         if len({function.op for function in self.delays}) > 1:
             raise ModelError(f"The cycle through {self.names} has both a PastValue and a FutureValue.")
-        spend(lowering, len(self.delays) * len(functions) / 8)  # Each value of the body is tied to every delay.
+        lowering.spend(len(self.delays) * len(functions) / 8)  # Each value of the body is tied to every delay.
         inside = set(functions)
         operands = {function: [operand for operand in function.operands if operand] for function in functions}
         self.outer = {x: lowering.tensor(x) for listed in operands.values() for x in listed if x.owner not in inside}
@@ -186,10 +177,7 @@ class _Cycle:
         try:
             self.order = [function for function in TopologicalSorter(needs).static_order() if function in needs]
         except CycleError as error:
-            names = listing(function.label for function in error.args[1][1:])
-            raise ModelError(
-                f"The nodes {names} form a cycle with no delay (PastValue or FutureValue) in it."
-            ) from None
+            raise cycle_without_delay(function.label for function in error.args[1][1:]) from None
         # An initial state and the first operand of a reconciliation may lie along another axis than the loop's.
         aside = {**dict.fromkeys(DELAYS, 1), "ReconcileDynamicAxis": 0}
         fed = [x for f in functions for place, x in enumerate(operands[f]) if place != aside.get(f.op)]
@@ -203,7 +191,7 @@ class _Cycle:
         forms = [self._first_guess(delay) for delay in self.delays]
         known_states = len(self.lowering.states)
         for _ in range(_MOST_ROUNDS):
-            spend(self.lowering, (len(self.order) + len(self.delays)) / 2)
+            self.lowering.spend((len(self.order) + len(self.delays)) / 2)
             del self.lowering.states[known_states:]
             loop = object()
             states = [

@@ -7,8 +7,9 @@ import re
 from graphmill_engine.cntk.v1.network import Network, StoredNode, read_network
 from graphmill_engine.cntk.v1.site import Site
 from graphmill_engine.cntk.v1.translations import TRANSLATIONS, delay
-from graphmill_engine.errors import ModelError, listing
+from graphmill_engine.errors import ModelError
 from graphmill_engine.graph.graph import Graph
+from graphmill_engine.graph.ordering import cycle_without_delay
 from graphmill_engine.graph.variables import Variable
 from graphmill_engine.limits import Limits
 
@@ -38,7 +39,7 @@ def read_v1_model(content: bytes, limits: Limits) -> Graph:
     outputs = [variables[name] for name in _roots(network) if name in variables and variables[name].owner]
     if not outputs:
         raise ModelError("The CNTK v1 model has no node that computes anything.")
-    return Graph(outputs, declared=[variables[name] for name in nodes], format="cntk-v1", limits=limits)
+    return Graph(outputs, declared=[variables[name] for name in nodes], limits=limits)._read_from("cntk-v1")
 
 
 def _is_delay(node: StoredNode) -> bool:
@@ -63,8 +64,7 @@ def _in_order(nodes: dict[str, StoredNode]) -> list[StoredNode]:
     try:
         return [nodes[name] for name in graphlib.TopologicalSorter(needs).static_order()]
     except graphlib.CycleError as error:
-        names = listing(error.args[1][1:])
-        raise ModelError(f"The nodes {names} form a cycle with no delay (PastValue or FutureValue) in it.") from None
+        raise cycle_without_delay(error.args[1][1:]) from None
 
 
 def _translate(site: Site, variables: dict[str, Variable]) -> Variable:

@@ -13,7 +13,7 @@ from graphmill_engine.cntk.v1.network import StoredNode
 from graphmill_engine.errors import ModelError
 from graphmill_engine.graph.graph import Graph, feeding
 from graphmill_engine.graph.inference import infer_types
-from graphmill_engine.graph.variables import Kind, Variable
+from graphmill_engine.graph.variables import Kind, Variable, stored_variable
 from graphmill_engine.limits import Limits
 
 ANY_SEQUENCE = ("batch", "sequence")
@@ -47,13 +47,12 @@ class Site:
 
     def leaf(self, kind: Kind, value: ArrayLike) -> Variable:
         """The node itself as a parameter or constant."""
-        array = np.asarray(value)
-        return Variable(kind, self.uid or self.name, self.name, array.shape, array.dtype, value=array)
+        return stored_variable(kind, self.uid or self.name, self.name, np.asarray(value))
 
     def number(self, value: float) -> Variable:
         with np.errstate(over="ignore"):
             array = np.asarray(value, self.node.dtype)
-        return Variable("constant", self._part_uid(), "", (), array.dtype, value=array)
+        return stored_variable("constant", self._part_uid(), "", array)
 
     def reshaped(self, x: Variable, shape: Sequence[int]) -> Variable:
         return x if x.shape == tuple(shape) else self.part("Reshape", x, newShape=shape)

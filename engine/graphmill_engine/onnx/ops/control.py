@@ -168,14 +168,14 @@ def items_of(*items: Node) -> Items:
 
 @op("SequenceInsert")
 def insert_item(items: Items, item: Node, position: Node | None = None, *, context: Context) -> Items:
-    context.scope.spend(len(items) // _ITEMS_PER_NODE)
+    context.scope.lowering.spend(len(items) // _ITEMS_PER_NODE)
     index = len(items) if position is None else _position(position, len(items), 1)
     return (*items[:index], item, *items[index:])
 
 
 @op("SequenceErase")
 def erase_item(items: Items, position: Node | None = None, *, context: Context) -> Items:
-    context.scope.spend(len(items) // _ITEMS_PER_NODE)
+    context.scope.lowering.spend(len(items) // _ITEMS_PER_NODE)
     index = _position(constant(-1) if position is None else position, len(items))
     return items[:index] + items[index + 1 :]
 
@@ -197,7 +197,7 @@ def item_count(items: Items) -> Node:
 
 @op("ConcatFromSequence")
 def join_items(items: Items, *, axis: int, new_axis: int, context: Context) -> Node:
-    context.scope.spend(len(items))
+    context.scope.lowering.spend(len(items))
     if not new_axis:
         return join(*items, axis=axis)
     axis = axis_in(axis, items[0].rank + 1)
@@ -214,7 +214,7 @@ def split_into_items(x: Node, split: Node | None = None, *, axis: int, keepdims:
     count = sizes.ceiling_divide(size, each) if isinstance(each, int) else sizes.exact_quotient(size, each)
     if not isinstance(count, int):
         raise UnsupportedError("A sequence's length must be known at load, but it depends on the model's inputs.")
-    context.scope.spend(count)
+    context.scope.lowering.spend(count)
     starts = [index * each for index in range(count)]
     items = [slice_axis(x, axis, start, sizes.smaller(each, size - start)) for start in starts]
     return tuple(items if keepdims or split is not None else (drop_axes(item, [axis]) for item in items))
