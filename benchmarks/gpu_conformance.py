@@ -68,7 +68,7 @@ def cntk_cases(folder: Path) -> Cases:
 
         wanted, outputs = case["gradient"], values(case["outputs"])
         gradients = values(wanted["wrt"]) if wanted else {}
-        asked = gm.Gradients(wanted["of"], list(gradients), value(wanted["seed"])) if wanted else None
+        asked = gm.Gradients(wanted["of"], list(gradients), weights=value(wanted["seed"])) if wanted else None
         request = gm.Request(values(case["inputs"]), list(outputs), gradients=asked)
         # A float32 convolution rounds relative to its largest value, not to each one.
         scaled = 2e-6 * ("Convolution" in case["ops"] and case["dtype"] == "float32")

@@ -44,7 +44,7 @@ def test_values_reductions_and_gradients(api, x):
         "affine",
         {"x": x},
         reductions=[gm.Reduction("rows", "z", "Sum", (0,), keep_dimensions=True)],
-        gradients=gm.Gradients("z", ["b"], np.array([[1, 2], [3, 4]], np.float32)),
+        gradients=gm.Gradients("z", ["b"], weights=np.array([[1, 2], [3, 4]], np.float32)),
         options={"forceDeterministicAlgorithms": True},
     )
     assert_array_equal(result.outputs["z"], np.array(Z, np.float32), strict=True)
@@ -57,7 +57,7 @@ def test_sequences_and_their_state(api):
     first = api.evaluate("running_sum", {"x": steps}, state={"recurrent": {}})
     second = api.evaluate("running_sum", {"x": gm.Sequences(np.concatenate(steps), [2, 1])}, state=first.state)
     assert [each.tolist() for each in second.outputs["sum"]] == [[[3, 3], [4, 4]], [[10, 10]]]
-    slopes = api.evaluate("running_sum", {"x": steps}, gradients=gm.Gradients("sum", ["x"], steps)).gradients
+    slopes = api.evaluate("running_sum", {"x": steps}, gradients=gm.Gradients("sum", ["x"], weights=steps)).gradients
     assert [each.tolist() for each in slopes["x"]] == [[[2, 2], [1, 1]], [[5, 5]]]
     with pytest.raises(gm.InputError, match="one shape"):
         api.evaluate("running_sum", {"x": [np.ones((1, 2)), np.ones((1, 3))]})

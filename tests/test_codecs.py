@@ -33,7 +33,7 @@ def test_the_fast_parser_keeps_any_nesting(first, second):
 @pytest.mark.parametrize("value", [[1, [2]], [[1, 2], [3, [4]]], [[1, 2, 3], [4]], [[1], 2], [[1, []], [2, [3, 4]]]])
 def test_raggedness_that_keeps_the_count_is_still_seen(value):
     parsed = json_text.loads(json.dumps({"inputs": {"x": value}}).encode(), 64)["inputs"]["x"]
-    with pytest.raises(gm.InputError, match="Input 'x' is ragged"):
+    with pytest.raises(gm.InputError, match="Input 'x': The nesting is ragged"):
         tensors.typed_array(parsed, np.dtype("float32"), "Input 'x'")
 
 
@@ -74,21 +74,22 @@ def test_float32_is_written_with_enough_digits():
 @pytest.mark.parametrize(
     ("dtype", "data", "message"),
     [
-        ("float32", "[1, 1e39]", "1e\\+39, which overflows float32"),
-        ("float32", '["NaN", -1e39]', "overflows float32"),
-        ("float16", "[70000]", "70000, which overflows float16"),
-        ("bfloat16", "[1e39]", "overflows bfloat16"),
+        ("float32", "[1, 1e39]", r"float32 numbers, whose largest is 3.402823e\+38, but got 1e\+39"),
+        ("float32", '["NaN", -1e39]', r"but got -1e\+39"),
+        ("float16", "[70000]", "whose largest is 65504, but got 70000"),
+        ("bfloat16", "[1e39]", r"bfloat16 numbers, .* but got 1e\+39"),
         ("float64", "[1e999]", "beyond 1e308"),
-        ("int8", "[128]", "from -128 to 127, but has 128"),
-        ("uint8", "[-1]", "but has -1"),
-        ("int64", "[9223372036854775808]", "but has 9223372036854775808"),
-        ("int64", "[9.223372036854775808e18]", "whole numbers"),
-        ("int32", "[1.5]", "but has 1.5"),
-        ("int32", '["NaN"]', "but has nan"),
+        ("int8", "[128]", "from -128 to 127, but got 128"),
+        ("uint8", "[-1]", "but got -1"),
+        ("int64", "[9223372036854775808]", "but got 9223372036854775808"),
+        ("int64", "[9.223372036854775808e18]", "which are whole"),
+        ("int32", "[1.5]", "but got 1.5"),
+        ("int32", '["NaN"]', "but got nan"),
         ("bool", "[2]", "from 0 to 1"),
-        ("float32", "[true]", "but has true"),
-        ("float32", "[1, null]", "but has null"),
-        ("float32", '["1.5"]', "but has '1.5'"),
+        ("float32", "[true]", "but got true"),
+        ("float32", "true", "but got true"),
+        ("float32", "[1, null]", "but got null"),
+        ("float32", '["1.5"]', "but got '1.5'"),
         ("float", "[1]", "unknown dtype 'float'"),
     ],
 )

@@ -172,8 +172,8 @@ def test_compression_both_ways(client):
     [
         ({}, "'x'"),
         ({"inputs": {"x": [[1, 2]]}}, "[batch, 3], but got [1, 2]"),
-        ({"inputs": {"x": [[1, 2, 3], [4, 5]]}}, "Input 'x' is ragged: [0] has 3 items, but [1] has 2 items."),
-        ({"inputs": {"x": [[1, 2, 1e39]]}}, "Input 'x' has 1e+39, which overflows float32"),
+        ({"inputs": {"x": [[1, 2, 3], [4, 5]]}}, "'x': The nesting is ragged: [0] has 3 items, but [1] has 2 items."),
+        ({"inputs": {"x": [[1, 2, 1e39]]}}, "whose largest is 3.402823e+38, but got 1e+39"),
         ({"inputs": {"x": {"shape": [2, 3], "data": [1]}}}, "needs 6 values, but has 1"),
         ({"inputs": {"x": {"shape": [3, 2], "data": X}}}, "nested as [2, 3]"),
         ({"inputs": {"x": {"shape": [0, 10**18, 10**18], "data": []}}}, "too large"),

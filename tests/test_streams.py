@@ -5,6 +5,7 @@ import pytest
 
 import graphmill_engine as gm
 from graphmill import streams as streams_module
+from graphmill.problems import Refusal
 from graphmill.streams import Streams
 from pool_helpers import load, random, recurrence, sequence
 
@@ -68,7 +69,7 @@ def test_the_cap_the_idle_timeout_and_a_new_version(served, monkeypatch):
     async def main():
         for identifier in 1, 2:
             await send(streams, served, identifier, STEPS, start=True)
-        with pytest.raises(gm.BusyError, match="max_sequences"):
+        with pytest.raises(Refusal, match="--max-sequences"):
             await send(streams, served, 3, STEPS, start=True)
         Clock.now = 8
         await send(streams, served, 1, STEPS)

@@ -21,7 +21,7 @@ from graphmill_engine.graph.variables import Function, Variable
 from graphmill_engine.graph_json import graph_schema
 from graphmill_engine.limits import Cancellation, Limits
 from graphmill_engine.loading import load
-from graphmill_engine.pool import Pool
+from graphmill_engine.pool import DeviceStatus, Outcome, Pool, PooledModel
 from graphmill_engine.program import Program, compile
 from graphmill_engine.request import Gradients, Options, Reduction, Request, Result, Sequences
 from graphmill_engine.sparse import Sparse
@@ -35,6 +35,7 @@ __all__ = [
     "CancelledError",
     "DataError",
     "DeviceError",
+    "DeviceStatus",
     "Function",
     "Gradients",
     "Graph",
@@ -44,7 +45,9 @@ __all__ = [
     "Limits",
     "ModelError",
     "Options",
+    "Outcome",
     "Pool",
+    "PooledModel",
     "Program",
     "Reduction",
     "Request",

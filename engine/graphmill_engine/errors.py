@@ -1,4 +1,4 @@
-"""Every error that bad input can cause.
+"""Every error that bad input can cause. All but UnavailableError are exported.
 
 GraphmillError
 ├── ModelError              a model file or graph is damaged or inconsistent
@@ -41,7 +41,7 @@ class DataError(GraphmillError):
 
 
 class LimitError(GraphmillError):
-    """The work would pass a limit. `limit` is the name of that field of `Limits`."""
+    """The work would pass a limit. `limit` names it: a field of `Limits`, or a pool's `device_memory`."""
 
     def __init__(self, message: str, limit: str = "") -> None:
         super().__init__(message)

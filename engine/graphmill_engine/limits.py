@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from graphmill_engine.errors import CancelledError, LimitError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     """Passing a limit raises a LimitError whose `limit` is the field's name."""
 
@@ -28,15 +28,16 @@ class Limits:
 class Cancellation:
     """Stops a run from another thread, or once `timeout` seconds have passed."""
 
-    __slots__ = ("deadline", "flag")
+    __slots__ = ("_flag", "deadline")
 
     def __init__(self, timeout: float | None = None) -> None:
         self.deadline = None if timeout is None else time.monotonic() + timeout
+        """By `time.monotonic`."""
         # Native code polls this word between tasks.
-        self.flag = ctypes.c_int64(0)
+        self._flag = ctypes.c_int64(0)
 
     def cancel(self) -> None:
-        self.flag.value = 1
+        self._flag.value = 1
 
     @property
     def expired(self) -> bool:
@@ -44,7 +45,7 @@ class Cancellation:
 
     @property
     def cancelled(self) -> bool:
-        return bool(self.flag.value) or self.expired
+        return bool(self._flag.value) or self.expired
 
     def check(self) -> None:
         """Raise CancelledError if the work should stop."""

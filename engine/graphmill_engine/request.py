@@ -1,7 +1,7 @@
 """What can be asked of a program, and what comes back."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ class Sequences:
     lengths: ArrayLike
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """CNTK's four switches, and the modes of evaluation."""
 
@@ -31,13 +31,18 @@ class Options:
 
 @dataclass(frozen=True)
 class Reduction:
-    """Reduce the variable `of` with one of CNTK's ten reductions, over one axis or a tuple of them."""
+    """Reduce the variable `of` with one of CNTK's ten reductions, over one axis or several."""
 
     name: str
     of: str
     op: str
-    axis: int | str | tuple[int | str, ...] = "all"
+    axis: int | str | Sequence[int | str] = "all"
+    _: KW_ONLY
     keep_dimensions: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.axis, Sequence) and not isinstance(self.axis, str):
+            object.__setattr__(self, "axis", tuple(self.axis))  # Plans are looked up by their reductions.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +51,7 @@ class Gradients:
 
     of: str
     wrt: Sequence[str]
+    _: KW_ONLY
     weights: Any = None
 
 
@@ -58,6 +64,7 @@ class Request:
 
     inputs: Mapping[str, Any]
     outputs: Sequence[str] | None = None
+    _: KW_ONLY
     reductions: Sequence[Reduction] = ()
     gradients: Gradients | None = None
     options: Options | None = None

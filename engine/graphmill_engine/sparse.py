@@ -23,8 +23,18 @@ class Sparse:
     starts: NDArray[np.integer[Any]]
     dimension: int
 
+    def __post_init__(self) -> None:
+        for field in "indices", "values", "starts":
+            if not isinstance(given := getattr(self, field), np.ndarray):
+                try:
+                    array = np.asarray(given)
+                except ValueError:
+                    raise InputError(f"The {field} of a sparse value must be one flat list of numbers.") from None
+                # numpy takes an empty list for floats.
+                object.__setattr__(self, field, array if array.size or field == "values" else array.astype(np.int64))
+
     @classmethod
-    def one_hot(cls, indices: ArrayLike, dimension: int, dtype: DTypeLike = np.float32) -> "Sparse":
+    def one_hot(cls, indices: ArrayLike, dimension: int, *, dtype: DTypeLike = np.float32) -> "Sparse":
         """One row for each index, with a 1 there."""
         flat = np.asarray(indices).ravel()
         if flat.size and flat.dtype.kind not in "iu":
@@ -38,6 +48,11 @@ class Sparse:
             return parts[0]
         if len({part.dimension for part in parts}) != 1:
             raise InputError("Sparse values can be joined only if they have the same dimension.")
+        for part in parts:
+            # Joining would hide these flaws, and move values to other rows.
+            ends = part.starts[:1].tolist(), part.starts[-1:].tolist()
+            if ends != ([0], [part.indices.size]) or not part.indices.shape == part.values.shape == (part.values.size,):
+                part.rows()
         counts = np.concatenate([[0], *(np.diff(part.starts) for part in parts)])
         indices = np.concatenate([part.indices for part in parts])
         return cls(indices, np.concatenate([part.values for part in parts]), counts.cumsum(), parts[0].dimension)

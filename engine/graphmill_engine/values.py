@@ -1,5 +1,7 @@
 """Turning what a caller gives into an array of a wanted dtype, with nothing lost on the way."""
 
+import json
+import math
 from typing import Any
 
 import ml_dtypes
@@ -9,7 +11,14 @@ from graphmill_engine.core.elementwise import is_float
 from graphmill_engine.core.node import Array, DType
 from graphmill_engine.errors import InputError
 
-_NON_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+"""JSON has no such numbers, so these strings stand for them."""
+
+_RANGES: Any = ml_dtypes
+
+
+class RaggedError(InputError):
+    """Nested lists are not rectangular."""
 
 
 def is_on_device(value: Any) -> bool:
@@ -26,66 +35,141 @@ def depth_of(value: Any) -> int:
     return depth + len(getattr(value, "shape", ()))
 
 
-def as_array(value: Any, dtype: DType) -> Array:
-    """Floats may round to a narrower float. Anything else that would change a number is an InputError."""
-    if is_on_device(value):
-        if value.dtype != dtype:
-            raise InputError(f"Expected {dtype}, but got a GPU array of {value.dtype}.")
+def as_array(value: Any, dtype: DType, *, from_json: bool = False) -> Array:
+    """Floats may round to a narrower float. Anything else that would change a number is an InputError.
+
+    In JSON, unlike Python, true and false are not numbers.
+    """
+    if type(value) is not np.ndarray:
+        if is_on_device(value):
+            if value.dtype != dtype:
+                raise InputError(f"Expected {dtype}, but got a GPU array of {value.dtype}.")
+            return value
+        value = _gathered(value)
+    if value.dtype == dtype:
         return value
+    if (kind := value.dtype.kind) in "OUS":
+        value = _numbers(value.astype(object, copy=False), dtype, from_json)
+    elif value.dtype.type.__module__ == "ml_dtypes":
+        value = value.astype(np.float64)
+    elif kind not in "biuf" and kind != dtype.kind:
+        raise InputError(f"Expected {dtype} numbers, but got {value.dtype}.")
+    whole = dtype.kind in "biu" or (dtype.kind == "V" and not is_float(dtype))
+    return _whole(value, dtype) if whole else _rounded(value, dtype)
+
+
+def with_names_for_non_finite(array: Array) -> Any:
+    """Floats as nested lists that JSON can hold."""
+    cells = array.astype(object)
+    for name, number in NON_FINITE.items():
+        cells[np.isnan(array) if math.isnan(number) else array == number] = name
+    return cells.tolist()
+
+
+def shown(value: Any, *, from_json: bool = False) -> str:
+    """A caller's value, short enough for a message."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) is int and abs(value) > 10**308:
+        return "a number beyond 1e308"
+    text = json.dumps(value) if from_json and (value is None or type(value) is bool) else repr(value)
+    return text if len(text) <= 80 else f"{text[:80]}..."
+
+
+def _gathered(value: Any) -> Array:
+    """Lists become an array of Python objects.
+
+    Left to choose a dtype, numpy would round a large integer that lies beside a float, and would make every element as
+    wide as the longest string.
+    """
+    listed = isinstance(value, list | tuple) and not all(type(item) is np.ndarray for item in value)
     try:
-        array = np.asarray(value)
+        array = np.asarray(value, object if listed or type(value) is bool else None)
+        if not listed or {list, tuple, np.ndarray}.isdisjoint(map(type, array.ravel())):
+            return array
+        if not any(map(depth_of, array.ravel())):  # They are arrays without axes.
+            return array
     except ValueError:
-        raise InputError(_describe_raggedness(value)) from None
-    if array.dtype == dtype:
-        return array
-    if array.dtype.kind in "OUS":
-        array = _parse_elements(np.asarray(value, object), dtype)
-    elif array.dtype.kind not in "biuf" and array.dtype.type.__module__ != "ml_dtypes":
-        raise InputError(f"Expected {dtype} numbers, but got {array.dtype}.")
-    with np.errstate(all="ignore"):
-        converted = array.astype(dtype)
-        if is_float(dtype):
-            changed = np.isfinite(array) & ~np.isfinite(converted)
+        pass
+    raise RaggedError(_describe_raggedness(value))
+
+
+def _numbers(cells: Array, dtype: DType, from_json: bool) -> Array:
+    """The cells as Python's own numbers, which keep every digit until they are checked."""
+    allowed: set[type] = {int, float}
+    if dtype.kind == "b" or not from_json:
+        allowed |= {bool, complex} if dtype.kind == "c" else {bool}
+    if allowed.issuperset(map(type, cells.ravel())):
+        return cells
+    numbers = cells.flatten()
+    for index, cell in enumerate(numbers):
+        if type(cell) in allowed:
+            continue
+        if isinstance(cell, str):
+            number = NON_FINITE.get(cell)
         else:
-            changed = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
-    if changed.any():
-        raise InputError(f"The number {array[changed][0]} does not fit {_describe_range(dtype)}.")
-    return converted
+            number = np.asarray(cell).item() if np.isscalar(cell) or getattr(cell, "shape", None) == () else cell
+        if type(number) not in allowed:
+            raise InputError(f"Expected {dtype} numbers, but got {shown(cell, from_json=from_json)}.")
+        numbers[index] = number
+    return numbers.reshape(cells.shape)
 
 
-def _describe_range(dtype: DType) -> str:
-    ranges: Any = ml_dtypes
-    if is_float(dtype):
-        return f"{dtype}, whose largest is {float(ranges.finfo(dtype).max):.4g}"
-    if dtype.kind == "b":
-        return "bool, which holds 0 and 1"
-    return f"{dtype}, which holds whole numbers from {ranges.iinfo(dtype).min} to {ranges.iinfo(dtype).max}"
+def _rounded(numbers: Array, dtype: DType) -> Array:
+    try:
+        if dtype.isbuiltin == 1:
+            return _cast(numbers, dtype)
+        # The types of ml_dtypes overflow in silence, and some have no infinity or NaN.
+        wide = _cast(numbers, np.dtype(np.float64))
+        with np.errstate(all="ignore"):
+            array = wide.astype(dtype)
+        if not (changed := np.isfinite(array) != np.isfinite(wide)).any():
+            return array
+        wrong = numbers[changed][0]
+    except (FloatingPointError, OverflowError):
+        wrong = max((number for number in numbers.ravel().tolist() if abs(number) < math.inf), key=abs)
+    largest = float(_RANGES.finfo(dtype).max)
+    raise InputError(f"Expected {dtype} numbers, whose largest is {largest:.7g}, but got {shown(wrong)}.")
 
 
-def _parse_elements(elements: Array, dtype: DType) -> Array:
-    """Numbers that numpy could not type: huge integers, and JSON's names for non-finite values."""
-    numbers = []
-    for element in elements.flat:
-        if isinstance(element, str) and element in _NON_FINITE:
-            element = _NON_FINITE[element]
-        elif not isinstance(element, int | float | np.number | np.bool_):
-            raise InputError(f"Expected {dtype} numbers, but got {element!r:.60}.")
-        elif isinstance(element, int) and element.bit_length() > (1023 if is_float(dtype) else 53):
-            raise InputError(f"A number of {element.bit_length()} bits does not fit {_describe_range(dtype)}.")
-        numbers.append(element)
-    return np.array(numbers, np.float64).reshape(elements.shape)
+@np.errstate(all="ignore", over="raise")
+def _cast(numbers: Array, dtype: DType) -> Array:
+    return numbers.astype(dtype)
+
+
+def _whole(numbers: Array, dtype: DType) -> Array:
+    bounds = None if dtype.kind == "b" else _RANGES.iinfo(dtype)
+    least, most = (int(bounds.min), int(bounds.max)) if bounds else (0, 1)
+    flat = numbers.ravel()
+    if flat.dtype.kind == "O":
+        suspects = flat.tolist()
+    else:
+        suspects = flat[flat != np.floor(flat)][:1].tolist() if flat.dtype.kind == "f" else []
+        suspects += [flat.min().item(), flat.max().item()] if flat.size else []
+    for number in suspects:
+        if not least <= number <= most or number != int(number):
+            raise InputError(
+                f"Expected {dtype} numbers, which are whole and from {least} to {most}, but got {shown(number)}."
+            )
+    return numbers.astype(dtype) if dtype.kind in "biu" else numbers.astype(np.int64).astype(dtype)
 
 
 def _describe_raggedness(value: Any) -> str:
-    level: list[tuple[tuple[int, ...], Any]] = [((), value)]
-    for _ in range(64):
-        lengths = [len(item) if depth_of(item) else None for _, item in level]
-        for (path, _), length in zip(level, lengths, strict=True):
-            if length != lengths[0]:
-                first, other = (f"{n} items" if n is not None else "a single value" for n in (lengths[0], length))
-                places = ["".join(f"[{index}]" for index in indices) for indices in (level[0][0], path)]
-                return f"The nesting is ragged: {places[0]} has {first}, but {places[1]} has {other}."
-        if not lengths or lengths[0] is None:
+    def length(item: Any) -> int | None:
+        return len(item) if isinstance(item, list | tuple) or getattr(item, "shape", ()) else None
+
+    def described(item: Any) -> str:
+        return "is a single value" if length(item) is None else f"has {length(item)} items"
+
+    level = [value]
+    shape: list[int] = []
+    while level and len(shape) <= 64:
+        size = length(level[0])
+        for index, item in enumerate(level):
+            if length(item) != size:
+                first, other = "[0]" * len(shape), "".join(f"[{step}]" for step in np.unravel_index(index, shape))
+                return f"The nesting is ragged: {first} {described(level[0])}, but {other} {described(item)}."
+        if size is None:
             break
-        level = [((*path, index), part) for path, item in level for index, part in enumerate(item)]
-    return "The nesting is ragged, or too deep."
+        shape.append(size)
+        level = [item for row in level for item in row]
+    return "The nesting is ragged, or deeper than any array's rank."

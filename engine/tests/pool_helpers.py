@@ -118,7 +118,7 @@ def held(pool, device):
     """Keep the device's only worker busy, so that what is submitted in the block is all queued together."""
     entered = device.entered
     device.gate.clear()
-    blocker = pool.submit(pool.add(dense(), "blocker"), gm.Request({"x": random(0, 1, 3)}), device.name)
+    blocker = pool.submit(pool.add(dense(), name="blocker"), gm.Request({"x": random(0, 1, 3)}), device=device.name)
     wait_until(lambda: device.entered > entered)
     try:
         yield blocker

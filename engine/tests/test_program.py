@@ -64,7 +64,8 @@ def test_reductions_of_sequences(device, op):
     if not op.startswith("Arg"):
         expected["batch"] = [over(op, each, (0,)) for each in by_step]
     reductions = [gm.Reduction(str(axis), "x", op, axis) for axis in expected]
-    found = doubled((2, 3), device, dynamic_axes=SEQUENCE).evaluate(gm.Request({"x": steps}, [], reductions))
+    request = gm.Request({"x": steps}, [], reductions=reductions)
+    found = doubled((2, 3), device, dynamic_axes=SEQUENCE).evaluate(request)
     assert found.outputs == {}
     for axis, value in expected.items():
         reduced = found.reductions[str(axis)]
@@ -117,8 +118,8 @@ def test_repeated_calls_still_check_and_convert_their_inputs():
         (np.ones((1, 3, 2)), "That is the reverse"),
         (np.ones((2, 3)), "wrap it in a batch"),
         ([[[1, 2, 3], [4, 5]]], r"ragged: \[0\]\[0\] has 3 items, but \[0\]\[1\] has 2"),
-        (np.full((1, 2, 3), 1e39), "1e\\+39 does not fit float32"),
-        ([[[1, 2, 3], [4, 5, 10**400]]], "does not fit float32"),
+        (np.full((1, 2, 3), 1e39), r"largest is 3.402823e\+38, but got 1e\+39"),
+        ([[[1, 2, 3], [4, 5, 10**400]]], "float32 numbers, .* but got a number beyond 1e308"),
         ([[[1, 2, 3], [4, 5, "six"]]], "but got 'six'"),
         ([[[1, 2, 3], [4, 5, None]]], "but got None"),
         (np.ones((1, 2, 3), complex), "but got complex128"),

@@ -14,7 +14,6 @@ from filelock import FileLock
 import graphmill_engine as gm
 from graphmill.settings import Settings
 from graphmill.store import Record, Store, Upload, Version, check_name, unknown_model
-from graphmill_engine.errors import InputError
 
 
 class Catalog:
@@ -27,7 +26,7 @@ class Catalog:
             name = served_name(path)
             check_name(name)
             if self.files.setdefault(name, path) != path:
-                raise InputError(f"Both {self.files[name]} and {path} would be served as {name!r}. Rename one.")
+                raise gm.InputError(f"Both {self.files[name]} and {path} would be served as {name!r}. Rename one.")
 
     def open(self) -> None:
         """Tidy the store and list the files. One process does this, before any worker starts."""
@@ -63,7 +62,9 @@ class Catalog:
         if path and version.origin == "file" and path.exists() and _digest(path) == version.sha256:
             return gm.load(path, limits=self._limits)
         if self._holder(name) is self._scratch:
-            raise InputError(f"The file of {name!r} has changed or gone since the server started. Restart the server.")
+            raise gm.InputError(
+                f"The file of {name!r} has changed or gone since the server started. Restart the server."
+            )
         return gm.load(self.store.content(version), limits=self._limits)
 
     def add(self, name: str, upload: Upload) -> Version:

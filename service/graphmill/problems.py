@@ -4,9 +4,9 @@ import errno
 from collections.abc import Mapping
 from http import HTTPStatus
 
+import graphmill_engine as gm
 from graphmill.settings import spelled
 from graphmill.store import StoreError, UnknownModelError
-from graphmill_engine import errors
 
 
 class Refusal(Exception):
@@ -33,14 +33,13 @@ def overloaded(setting: str, detail: str) -> Refusal:
 
 # A subclass comes before its parent.
 _STATUSES: list[tuple[type[Exception], int, str]] = [
-    (errors.BusyError, 429, "busy"),
-    (errors.DeviceError, 503, "device"),
-    (errors.CancelledError, 408, "timeout"),
-    (errors.LimitError, 413, "limit"),
-    (errors.UnsupportedError, 422, "unsupported"),
-    (errors.ModelError, 422, "model"),
-    (errors.DataError, 422, "data"),
-    (errors.GraphmillError, 422, "input"),
+    (gm.DeviceError, 503, "device"),
+    (gm.CancelledError, 408, "timeout"),
+    (gm.LimitError, 413, "limit"),
+    (gm.UnsupportedError, 422, "unsupported"),
+    (gm.ModelError, 422, "model"),
+    (gm.DataError, 422, "data"),
+    (gm.GraphmillError, 422, "input"),
     (UnknownModelError, 404, "not-found"),
     (StoreError, 503, "store"),
 ]
@@ -50,9 +49,9 @@ def refusal_for(error: BaseException) -> Refusal:
     """What to tell the client. Status 500 means a bug in graphmill, whose details are for the log alone."""
     if isinstance(error, Refusal):
         return error
-    if isinstance(error, errors.LimitError) and error.limit:
+    if isinstance(error, gm.LimitError) and error.limit:
         return past_limit(error.limit, str(error))
-    if isinstance(error, errors.BusyError) and "'queue'" in str(error):
+    if isinstance(error, gm.BusyError):
         return overloaded("max_queue", str(error))
     if isinstance(error, StoreError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return Refusal(507, str(error), "store")

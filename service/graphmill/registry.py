@@ -14,8 +14,6 @@ from graphmill.problems import Refusal, overloaded
 from graphmill.settings import Settings
 from graphmill.store import Record, StoreError, Upload, Version, check_name
 from graphmill.telemetry.metrics import Metrics, ModelMetrics
-from graphmill_engine.errors import UnsupportedError
-from graphmill_engine.pool import Model, Pool
 
 logger = logging.getLogger("graphmill")
 
@@ -27,7 +25,7 @@ _RETRY_SECONDS = 10
 class ServedModel:
     name: str
     version: Version
-    pooled: Model
+    pooled: gm.PooledModel
     metrics: ModelMetrics
     warnings: list[str]
 
@@ -53,7 +51,7 @@ class Registry:
     Apart from `load_files`, the methods belong to the event loop.
     """
 
-    def __init__(self, settings: Settings, catalog: Catalog, pool: Pool, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, catalog: Catalog, pool: gm.Pool, metrics: Metrics) -> None:
         self.catalog = catalog
         self.warm = False
         """Whether the models that were there at the start have been loaded."""
@@ -189,11 +187,11 @@ class Registry:
         pooled.name = f"{name}/{version.number}"
         return ServedModel(name, version, pooled, self._metrics.model(name, version.number), warnings)
 
-    def _compile(self, graph: gm.Graph, label: str) -> tuple[Model, list[str]]:
+    def _compile(self, graph: gm.Graph, label: str) -> tuple[gm.PooledModel, list[str]]:
         pooled = self._pool.add(graph, name=label)
         try:
             self._pool.prepare(pooled)
-        except UnsupportedError as error:
+        except gm.UnsupportedError as error:
             # The nodes that do not depend on the missing op can still be asked for.
             return pooled, [str(error)]
         except BaseException:

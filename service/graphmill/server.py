@@ -29,7 +29,6 @@ from graphmill.telemetry import logs
 from graphmill.telemetry.metrics import SHARED_FOLDER_VARIABLE
 from graphmill.web.app import create_app
 from graphmill.web.protocol import PairingProtocol
-from graphmill_engine.errors import InputError
 
 logger = logging.getLogger("graphmill")
 
@@ -80,7 +79,7 @@ def listen(settings: Settings) -> socket.socket:
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "the address is unknown"
-        raise InputError(f"Cannot listen on {settings.host}, port {settings.port}: {reason}.") from None
+        raise gm.InputError(f"Cannot listen on {settings.host}, port {settings.port}: {reason}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -120,7 +119,7 @@ def _check_tls(settings: Settings, certificate: Path) -> None:
             context.load_verify_locations(settings.tls_client_ca)
     except OSError as error:
         expected = f"{spelled('tls_certificate')} and its key should be PEM files that match, with no passphrase"
-        raise InputError(f"Cannot set up TLS: {error.strerror}. {expected}.") from None
+        raise gm.InputError(f"Cannot set up TLS: {error.strerror}. {expected}.") from None
 
 
 def _start(settings: Settings, scratch: Path) -> ASGIApp:

@@ -10,13 +10,12 @@ from pathlib import Path
 import graphmill_engine as gm
 from graphmill import allocator
 from graphmill.catalog import Catalog
-from graphmill.inline import InlineGraphs
+from graphmill.inline_graphs import InlineGraphs
 from graphmill.registry import Registry
 from graphmill.settings import Settings
 from graphmill.streams import Streams
 from graphmill.telemetry.metrics import Metrics
 from graphmill_engine.host import host_cores
-from graphmill_engine.pool import Pool
 
 logger = logging.getLogger("graphmill")
 
@@ -26,12 +25,12 @@ class Service:
         """Open the devices and compile the settings' files. `scratch` is shared by the workers of one server."""
         self.settings = settings
         self.metrics = Metrics()
-        self.pool = Pool(
+        self.pool = gm.Pool(
             settings.device,
             threads=settings.threads or (max(1, host_cores() // settings.workers) if settings.workers > 1 else None),
-            queue=settings.max_queue,
-            memory=settings.device_memory,
-            batch=settings.max_batch,
+            max_queue=settings.max_queue,
+            device_memory=settings.device_memory,
+            max_batch=settings.max_batch,
             limits=settings.limits,
             on_batch=self.metrics.batch,
         )
@@ -72,7 +71,7 @@ class Service:
             upkeep.cancel()
             self.registry.close()
             self.inline.close()
-            await asyncio.to_thread(self.pool.close, 0)
+            await asyncio.to_thread(self.pool.close, timeout=0)
 
     async def _keep_up(self) -> None:
         while True:

@@ -26,7 +26,8 @@ import orjson
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
-from graphmill_engine.errors import InputError, listing, suggestion
+import graphmill_engine as gm
+from graphmill_engine.errors import listing, suggestion
 
 FORMAT = {"format": "graphmill-store", "version": 1}
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
@@ -71,12 +72,12 @@ class Record(BaseModel, frozen=True):
 
 def check_name(name: str) -> None:
     if not re.fullmatch(NAME_PATTERN, name):
-        raise InputError(
+        raise gm.InputError(
             "A model's name has 1 to 128 ASCII letters, digits, '_', '-' or '.', and starts with neither of the "
             f"last two, but this one is {name[:200]!r}."
         )
     if name == "stats":
-        raise InputError("A model cannot be called 'stats', since /v2/models/stats is a route of its own.")
+        raise gm.InputError("A model cannot be called 'stats', since /v2/models/stats is a route of its own.")
 
 
 class Upload:

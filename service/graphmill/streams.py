@@ -2,14 +2,14 @@
 
 import asyncio
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from graphmill_engine.errors import BusyError, CancelledError, InputError
-from graphmill_engine.pool import Model, Outcome, Pool
-from graphmill_engine.request import Request
+import graphmill_engine as gm
+from graphmill.problems import Refusal, overloaded
 
 _MOST_WAITING = 64
 """Chunks of one stream that may wait their turn. They are outside the pool's queues, so they need their own bound."""
@@ -37,22 +37,31 @@ class Streams:
         return len(self._streams)
 
     async def evaluate(
-        self, pool: Pool, model: Model, request: Request, sequence_id: int | str, *, start: bool, end: bool
-    ) -> Outcome:
+        self,
+        pool: gm.Pool,
+        model: gm.PooledModel,
+        request: gm.Request,
+        sequence_id: int | str,
+        *,
+        start: bool,
+        end: bool,
+        device: str | None = None,
+    ) -> gm.Outcome:
         """Evaluate a stream's next chunk, after those that came before it. A chunk that fails changes nothing."""
         self._expire()
-        # The model's token, not its name: another version's state means nothing. Nor the model, which may be removed.
-        key = (model.token, sequence_id)
+        # Not the model's name, since another version's state means nothing. Weak, since the model may be removed.
+        key = (weakref.ref(model), sequence_id)
         stream = self._streams.get(key) or self._open(key, sequence_id, start)
         if stream.chunks > _MOST_WAITING:
-            raise BusyError(f"{_MOST_WAITING} chunks of the sequence {_shown(sequence_id)} are already waiting.")
+            detail = f"{_MOST_WAITING} chunks of the sequence {_shown(sequence_id)} are already waiting."
+            raise Refusal(429, detail, "busy")
         stream.chunks += 1
         try:
             await _wait_for(stream.turn, request)
             try:
                 if (state := {"recurrent": {}} if start else stream.state) is None:
                     raise self._unknown(sequence_id)
-                outcome = await pool.evaluate_async(model, replace(request, state=state))
+                outcome = await pool.evaluate_async(model, replace(request, state=state), device=device)
                 stream.state = None if end else {"recurrent": {}, **outcome.result.state}
                 return outcome
             finally:
@@ -68,12 +77,12 @@ class Streams:
         if not start:
             raise self._unknown(sequence_id)
         if len(self._streams) >= self._most:
-            raise BusyError(f"{self._most:,} sequences are open, which is the limit 'max_sequences'.")
+            raise overloaded("max_sequences", f"{self._most:,} sequences are open.")
         self._streams[key] = _Stream(time.monotonic())
         return self._streams[key]
 
-    def _unknown(self, sequence_id: int | str) -> InputError:
-        return InputError(
+    def _unknown(self, sequence_id: int | str) -> gm.InputError:
+        return gm.InputError(
             f"The sequence {_shown(sequence_id)} is not open. Its first request must set sequence_start; it closes at "
             f"sequence_end, after {self._idle_seconds:g} idle seconds, or when the model changes. It is known only to "
             "the server process that opened it."
@@ -91,13 +100,13 @@ class Streams:
             del self._streams[key]
 
 
-async def _wait_for(turn: asyncio.Lock, request: Request) -> None:
+async def _wait_for(turn: asyncio.Lock, request: gm.Request) -> None:
     deadline = request.cancellation.deadline if request.cancellation else None
     try:
         async with asyncio.timeout(None if deadline is None else deadline - time.monotonic()):
             await turn.acquire()
     except TimeoutError:
-        raise CancelledError("The deadline passed.") from None
+        raise gm.CancelledError("The deadline passed.") from None
 
 
 def _shown(sequence_id: int | str) -> str:

@@ -3,7 +3,7 @@
 from graphmill_engine.pool.devices import Device
 from graphmill_engine.pool.jobs import Outcome
 from graphmill_engine.pool.lanes import DeviceStatus
-from graphmill_engine.pool.models import Model
-from graphmill_engine.pool.scheduler import Pool
+from graphmill_engine.pool.models import PooledModel
+from graphmill_engine.pool.pool import Pool
 
-__all__ = ["Device", "DeviceStatus", "Model", "Outcome", "Pool"]
+__all__ = ["Device", "DeviceStatus", "Outcome", "Pool", "PooledModel"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.caching import Recent
 from graphmill_engine.core.node import INT64, Array, Node, nodes_in
 from graphmill_engine.core.sequences import check_lengths
 from graphmill_engine.core.walk import evaluate, in_order
@@ -66,7 +67,8 @@ class Merger:
     results: list[tuple[str, str, int | None]]
     """Each result's section and key, and the axis on which requests lie side by side (None if they all share it)."""
     checks: list[Node]
-    _passed: set[Hashable] = field(default_factory=set)
+    _passed: Recent[Hashable, None] = field(default_factory=lambda: Recent(1024))
+    """The inputs' shapes that have passed the checks."""
 
     def merge(self, requests: Sequence[Request]) -> tuple[Request, Sequence[int]]:
         """One request for them all, and each one's number of batch entries."""
@@ -76,7 +78,7 @@ class Merger:
             raise UnmergeableError
         inputs = {key: _join([request.inputs[key] for request in requests]) for key in self.inputs}
         state = {"recurrent": _join_states(requests, counts)} if first.state else None
-        return Request(inputs, first.outputs, first.reductions, None, first.options, state), counts
+        return Request(inputs, first.outputs, reductions=first.reductions, options=first.options, state=state), counts
 
     def split(self, result: Result, counts: Sequence[int]) -> list[Result]:
         results = [Result({}, {}, {}, {}) for _ in counts]
@@ -109,8 +111,7 @@ class Merger:
                         sizes[size] = np.asarray(value, INT64)
             if not all(evaluate(check, sizes).all() for check in self.checks):
                 raise UnmergeableError
-            if len(self._passed) < 1024:
-                self._passed.add(key)
+            self._passed.remember(key, None)
         return count, max(shape[0] for _, shape in shapes)
 
 

@@ -9,7 +9,7 @@ from graphmill_engine.limits import Cancellation
 from graphmill_engine.pool.batching import Merger
 from graphmill_engine.pool.jobs import Job
 from graphmill_engine.pool.lanes import Lane
-from graphmill_engine.pool.models import Model
+from graphmill_engine.pool.models import PooledModel
 
 TINY_SECONDS = 500e-6
 PATIENCE_SECONDS = 0.05
@@ -20,10 +20,10 @@ _MOST_PROOF_NODES = 1000
 @dataclass(eq=False)
 class InlineRunner:
     lanes: Sequence[Lane]
-    batch: int
+    max_batch: int
     hand_over: Callable[[Job], None]
     """Queues a job for the workers."""
-    after_use: Callable[[Model], None]
+    after_use: Callable[[PooledModel], None]
     _turns: dict[asyncio.AbstractEventLoop, list[tuple[Lane, Job]]] = field(default_factory=dict)
 
     def lane_for(self, job: Job) -> Lane | None:
@@ -54,7 +54,7 @@ class InlineRunner:
             self._run(self._turns.pop(loop))
 
     def _run(self, turn: list[tuple[Lane, Job]]) -> None:
-        groups: dict[tuple[Lane, Model, Hashable], list[Job]] = {}
+        groups: dict[tuple[Lane, PooledModel, Hashable], list[Job]] = {}
         for lane, job in turn:
             if job.stopped:
                 job.stop()
@@ -63,8 +63,8 @@ class InlineRunner:
         for (lane, model, signature), jobs in groups.items():
             # The proof that rows are independent holds up the loop, so it is made only where it is short and needed.
             provable = len(jobs) > 1 and len(model.graph.functions) <= _MOST_PROOF_NODES
-            merger = model.merger(signature, jobs[0].request) if provable else None
-            step = self.batch if merger else 1
+            merger = model._merger(signature, jobs[0].request) if provable else None
+            step = self.max_batch if merger else 1
             for start in range(0, len(jobs), step):
                 if not self._attempt(lane, jobs[start : start + step], merger):
                     self._give_up(jobs[start : start + step])

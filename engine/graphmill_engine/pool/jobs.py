@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from graphmill_engine.errors import CancelledError
 from graphmill_engine.limits import Cancellation
 from graphmill_engine.pool.batching import describe
-from graphmill_engine.pool.models import Model
+from graphmill_engine.pool.models import PooledModel
 from graphmill_engine.request import Request, Result
 
 
@@ -30,7 +30,11 @@ class Job:
     __slots__ = ("device", "faults", "future", "model", "request", "run", "signature", "size", "submitted", "thread")
 
     def __init__(
-        self, model: Model, request: Request, device: str | None, future: Future[Outcome] | asyncio.Future[Outcome]
+        self,
+        model: PooledModel,
+        request: Request,
+        device: str | None,
+        future: Future[Outcome] | asyncio.Future[Outcome],
     ) -> None:
         self.model = model
         self.request = request

@@ -14,7 +14,7 @@ from graphmill_engine.limits import Cancellation, Limits
 from graphmill_engine.pool.batching import Merger
 from graphmill_engine.pool.devices import Device
 from graphmill_engine.pool.jobs import Job, Outcome
-from graphmill_engine.pool.models import Model, Resident
+from graphmill_engine.pool.models import PooledModel, Resident
 from graphmill_engine.program import Program, compile
 from graphmill_engine.request import Request, Result
 
@@ -28,8 +28,10 @@ class DeviceFullError(DeviceError):
     """The device works, but has no room for this run."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DeviceStatus:
+    """One device of a pool, at one moment. Memory is in bytes."""
+
     name: str
     description: str
     state: Literal["ready", "failed", "closed"]
@@ -63,7 +65,7 @@ class Lane:
         self.queue: deque[Job] = deque()
         self.running = 0
         self.error: str | None = None
-        self.residents: OrderedDict[Model, Resident] = OrderedDict()
+        self.residents: OrderedDict[PooledModel, Resident] = OrderedDict()
 
     @property
     def load(self) -> int:
@@ -85,11 +87,11 @@ class Lane:
             queue_limit=self.queue_limit,
             memory_used=self.memory_used,
             memory_budget=self.budget,
-            models=tuple(model.name for model in self.residents if not model.transient),
+            models=tuple(model.name for model in self.residents if not model._transient),
             disabled_kernels=self.device.disabled_kernels,
         )
 
-    def use(self, model: Model, action: Callable[[Program], _Value]) -> _Value:
+    def use(self, model: PooledModel, action: Callable[[Program], _Value]) -> _Value:
         """Act on the model's program, loading it if need be. Out of memory, evict the others and try once more."""
         with self.lock:
             resident = self.residents.get(model) or self.residents.setdefault(model, Resident(model.weight_bytes))
@@ -110,7 +112,7 @@ class Lane:
         finally:
             self._leave(model, resident)
 
-    def _program(self, model: Model, resident: Resident) -> Program:
+    def _program(self, model: PooledModel, resident: Resident) -> Program:
         if resident.program is None:
             with resident.loading:
                 if resident.program is None:
@@ -118,7 +120,7 @@ class Lane:
                     resident.program = self.device.load(model.graph, self.cores, self.limits)
         return resident.program
 
-    def _leave(self, model: Model, resident: Resident) -> None:
+    def _leave(self, model: PooledModel, resident: Resident) -> None:
         before = resident.memory
         if resident.program is not None:
             resident.memory = max(resident.program.memory, model.weight_bytes)
@@ -130,7 +132,7 @@ class Lane:
         if grew:
             self._evict(down_to=self.budget, spare=model)
 
-    def _evict(self, down_to: int, spare: Model | None = None) -> None:
+    def _evict(self, down_to: int, spare: PooledModel | None = None) -> None:
         """Drop idle models, least recently used first, until the rest fit in `down_to` bytes."""
         with self.lock:
             excess = self.memory_used - down_to
@@ -145,7 +147,7 @@ class Lane:
             evicted.clear()
             self.device.release()
 
-    def check_fits(self, model: Model) -> None:
+    def check_fits(self, model: PooledModel) -> None:
         if model.weight_bytes > self.budget:
             raise LimitError(
                 f"The weights of {model.name!r} take {model.weight_bytes:,} bytes, but the limit 'device_memory' "
@@ -162,7 +164,13 @@ class Lane:
         requests = [job.request for job in jobs]
         asked, rows = merger.merge(requests) if merger and count > 1 else (first.request, [])
         request = Request(
-            asked.inputs, asked.outputs, asked.reductions, asked.gradients, asked.options, asked.state, stop
+            asked.inputs,
+            asked.outputs,
+            reductions=asked.reductions,
+            gradients=asked.gradients,
+            options=asked.options,
+            state=asked.state,
+            cancellation=stop,
         )
         if inline and (resident := self.residents.get(first.model)) and resident.program:
             with self.lock, suppress(KeyError):
@@ -185,8 +193,8 @@ class Lane:
 
     def _evaluate(self, job: Job, request: Request, threads: int) -> Result:
         model = job.model
-        first_time, model.evaluated = not model.evaluated, True
-        if first_time and model.transient and self.device.name == "cpu" and _suits_the_reference(job):
+        first_time, model._evaluated = not model._evaluated, True
+        if first_time and model._transient and self.device.name == "cpu" and _suits_the_reference(job):
             return compile(model.graph, "numpy", limits=self.limits).evaluate(request)
         return self.use(model, lambda program: program.evaluate(request, threads=threads))
 

@@ -1,112 +1,59 @@
-"""The pool: routes requests to devices, batches what is queued, and survives a device's failure."""
+"""The pool's workers: they route requests to devices, batch what is queued, and survive a device's failure."""
 
-import asyncio
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
-from concurrent.futures import Future
-from typing import Self
 
+from graphmill_engine import watcher
 from graphmill_engine.errors import BusyError, CancelledError, DeviceError, InputError, listing
-from graphmill_engine.graph.graph import Graph
-from graphmill_engine.host import host_cores
-from graphmill_engine.limits import Cancellation, Limits
+from graphmill_engine.limits import Cancellation
 from graphmill_engine.pool.batching import Merger
-from graphmill_engine.pool.devices import Device, find_devices
-from graphmill_engine.pool.inline import InlineRunner
 from graphmill_engine.pool.jobs import Job, Outcome
-from graphmill_engine.pool.lanes import BatchObserver, DeviceFullError, DeviceStatus, Lane
-from graphmill_engine.pool.models import Model
-from graphmill_engine.request import Request
+from graphmill_engine.pool.lanes import DeviceFullError, Lane
+from graphmill_engine.pool.models import PooledModel
 
 log = logging.getLogger("graphmill.pool")
 
 _BATCH_SECONDS = 0.1
 """A batch stops growing at this estimate, since its first request waits for its last."""
-_WATCH_SECONDS = 0.01
 _MOST_FAULTS = 2
 """A request that has brought down this many devices is not offered to another."""
 
 
-class Pool:
-    """Evaluates requests on a set of devices. Every method may be called from any thread.
+class Scheduler:
+    """`lock` is the one that the lanes share. `cores` are those that the host's devices divide."""
 
-    `workers`, `queue` (waiting requests) and `memory` (bytes of resident models) hold for each device. `threads` is
-    the number of cores that host devices share, and `batch` the most requests in one run.
-    """
-
-    def __init__(
-        self,
-        devices: Iterable[str | Device] = ("auto",),
-        *,
-        workers: int | None = None,
-        threads: int | None = None,
-        queue: int = 256,
-        memory: int | None = None,
-        batch: int = 64,
-        limits: Limits | None = None,
-        on_batch: BatchObserver | None = None,
-    ) -> None:
-        for name, value in {"workers": workers, "threads": threads, "memory": memory, "batch": batch}.items():
-            if value is not None and value < 1:
-                raise InputError(f"A pool's {name!r} must be at least 1, but it is {value}.")
-        if queue < 0:
-            raise InputError(f"A pool's 'queue' must be at least 0, but it is {queue}.")
-        self._limits = limits or Limits()
-        self._cores = self._free_cores = threads or host_cores()
-        self._batch = batch
-        self._lock = threading.Lock()
-        self._lanes = [
-            Lane(
-                device,
-                self._lock,
-                workers or device.workers,
-                queue,
-                memory or device.memory,
-                self._cores,
-                self._limits,
-                on_batch,
-            )
-            for device in find_devices([devices] if isinstance(devices, str) else devices, self._cores)
-        ]
+    def __init__(self, lanes: list[Lane], lock: threading.Lock, cores: int, max_batch: int) -> None:
+        self.closed = False
+        self._lanes = lanes
+        self._lock = lock
+        self._cores = self._free_cores = cores
+        self._max_batch = max_batch
         self._jobs: set[Job] = set()  # queued or on a worker, and not yet answered
-        self._inline = InlineRunner(self._lanes, batch, self._accept, self._forget_if_removed)
-        self._drained = threading.Condition(self._lock)
-        self._watching = threading.Event()
-        self._closed = self._stopped = False
-        self._threads = [threading.Thread(target=self._watch, name="graphmill-deadlines", daemon=True)] + [
+        self._drained = threading.Condition(lock)
+        self._stopped = False
+        self._threads = [
             threading.Thread(target=self._work, args=(lane,), name=f"graphmill-{lane.device.name}", daemon=True)
-            for lane in self._lanes
+            for lane in lanes
             for _ in range(lane.workers)
         ]
         for thread in self._threads:
             thread.start()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @property
-    def ready(self) -> bool:
-        """Whether some device can take work."""
-        return not self._closed and any(not lane.error for lane in self._lanes)
-
-    def status(self) -> list[DeviceStatus]:
+    def accept(self, job: Job) -> None:
+        """Queue a job, or raise the reason why not."""
         with self._lock:
-            return [lane.status(self._closed) for lane in self._lanes]
+            self._check_open()
+            self._enqueue(job)
+            self._jobs.add(job)
+            watcher.add(self._sweep)
 
-    def add(self, graph: Graph, name: str = "", *, transient: bool = False) -> Model:
-        """Make a graph known. A small `transient` one is interpreted the first time, and compiled if it comes again."""
-        return Model(graph, name, transient)
-
-    def prepare(self, model: Model, device: str | None = None) -> None:
-        """Load a model and compile its own outputs, on the named device or on the one that would get its work."""
+    def prepare(self, model: PooledModel, device: str | None) -> None:
+        """Runs on the caller's thread, and goes on to the next device if one fails."""
         while True:
             with self._lock:
+                self._check_open()
                 lane = self._candidates(model, device)[0]
             try:
                 return lane.use(model, lambda program: program.prepare())
@@ -115,47 +62,23 @@ class Pool:
             except DeviceError as error:
                 self._fail(lane, error, [])
             finally:
-                self._forget_if_removed(model)
+                self.forget_if_removed(model)
 
-    def remove(self, model: Model) -> None:
-        """Free a model's memory on every device, once the work already accepted for it is done."""
-        model.removed = True
-        self._forget_if_removed(model)
-
-    def submit(self, model: Model, request: Request, device: str | None = None) -> Future[Outcome]:
-        """Queue a request, or raise BusyError. Cancelling the future stops the work, queued or running."""
-        future: Future[Outcome] = Future()
-        self._accept(Job(model, request, device, future))
-        return future
-
-    def evaluate(self, model: Model, request: Request, device: str | None = None) -> Outcome:
-        future = self.submit(model, request, device)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # for a KeyboardInterrupt
-
-    async def evaluate_async(self, model: Model, request: Request, device: str | None = None) -> Outcome:
-        """Evaluate from an event loop. Cancelling the task stops the work.
-
-        A request known to be tiny runs on the loop itself, together with those that arrive in the same turn.
-        """
-        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        job = Job(model, request, device, future)
-        if self._closed or (lane := self._inline.lane_for(job)) is None:
-            self._accept(job)
-        else:
-            await self._inline.join_turn(lane, job)
-        try:
-            return await future
-        finally:
-            # An error's traceback holds this frame, which must not hold the error: the cycle would keep the inputs.
-            del future, job
-
-    def close(self, timeout: float | None = None) -> None:
-        """Refuse new work and wait for the rest. After `timeout` seconds, cancel what is left."""
+    def forget_if_removed(self, model: PooledModel) -> None:
+        if not model._removed:
+            return
         with self._lock:
-            self._closed = True
+            if any(job.model is model for job in self._jobs):
+                return
+            holders = [lane for lane in self._lanes if model in lane.residents]
+            residents = [lane.residents.pop(model) for lane in holders]
+        residents.clear()  # Freeing a large model takes time, so it happens outside the lock.
+        for lane in holders:
+            lane.device.release()
+
+    def close(self, timeout: float | None) -> None:
+        with self._lock:
+            self.closed = True
             self._drained.wait_for(lambda: not self._jobs, timeout)
             late = list(self._jobs)
         for job in late:
@@ -168,7 +91,6 @@ class Pool:
             for lane in self._lanes:
                 lane.queue.clear()
                 lane.wake.notify_all()
-        self._watching.set()
         patience = time.monotonic() + 5
         for thread in self._threads:
             thread.join(max(0, patience - time.monotonic()))
@@ -180,7 +102,11 @@ class Pool:
 
     # Routing. The lock is held.
 
-    def _candidates(self, model: Model, device: str | None, deterministic: bool = False) -> list[Lane]:
+    def _check_open(self) -> None:
+        if self.closed:
+            raise DeviceError("The pool is closing, and takes no new work.")
+
+    def _candidates(self, model: PooledModel, device: str | None, deterministic: bool = False) -> list[Lane]:
         """The working devices that may run this model, best first."""
         lanes = self._lanes
         if device not in (None, "auto"):
@@ -208,16 +134,7 @@ class Pool:
                 lane.wake.notify()
                 return
         names = listing(lane.device.name for lane in lanes)
-        raise BusyError(f"The queue of {names} is full: the limit 'queue' is {lanes[0].queue_limit:,} requests.")
-
-    def _accept(self, job: Job) -> None:
-        with self._lock:
-            if self._closed:
-                raise DeviceError("The pool is closing, and takes no new work.")
-            self._enqueue(job)
-            self._jobs.add(job)
-        if not self._watching.is_set():
-            self._watching.set()
+        raise BusyError(f"The queue of {names} is full: the limit 'max_queue' is {lanes[0].queue_limit:,} requests.")
 
     # Workers.
 
@@ -251,7 +168,7 @@ class Pool:
             self._free_cores += threads
         for answer in answers:
             self._finish(*answer)
-        self._forget_if_removed(model)
+        self.forget_if_removed(model)
         return True
 
     def _take_cores(self) -> int:
@@ -264,12 +181,12 @@ class Pool:
     def _add_neighbours(self, lane: Lane, jobs: list[Job]) -> Merger | None:
         """Move the queued jobs that can share a run with the first one into `jobs`."""
         first = jobs[0]
-        if self._batch == 1 or first.signature is None or not lane.queue:
+        if self._max_batch == 1 or first.signature is None or not lane.queue:
             return None
         with self._lock:
             if not any(job.model is first.model and job.signature == first.signature for job in lane.queue):
                 return None
-        if (merger := first.model.merger(first.signature, first.request)) is None:
+        if (merger := first.model._merger(first.signature, first.request)) is None:
             return None
         resident = lane.residents.get(first.model)
 
@@ -280,7 +197,7 @@ class Pool:
         with self._lock:
             rest: deque[Job] = deque()
             for job in lane.queue:
-                alike = len(jobs) < self._batch and job.model is first.model and job.signature == first.signature
+                alike = len(jobs) < self._max_batch and job.model is first.model and job.signature == first.signature
                 if alike and seconds + cost(job) <= _BATCH_SECONDS:
                     jobs.append(job)
                     seconds += cost(job)
@@ -354,9 +271,9 @@ class Pool:
     def _finish(self, job: Job, answer: Outcome | BaseException | None) -> None:
         with self._lock:
             self._jobs.discard(job)
-            if self._closed and not self._jobs:
+            if self.closed and not self._jobs:
                 self._drained.notify_all()
-        self._forget_if_removed(job.model)
+        self.forget_if_removed(job.model)
         if answer is not None:
             job.settle(answer)
 
@@ -365,28 +282,11 @@ class Pool:
             self._finish(job, None)
             job.stop()
 
-    def _forget_if_removed(self, model: Model) -> None:
-        if not model.removed:
-            return
-        with self._lock:
-            if any(job.model is model for job in self._jobs):
-                return
-            holders = [lane for lane in self._lanes if model in lane.residents]
-            residents = [lane.residents.pop(model) for lane in holders]
-        residents.clear()  # Freeing a large model takes time, so it happens outside the lock.
-        for lane in holders:
-            lane.device.release()
-
-    def _watch(self) -> None:
-        """Answer cancelled and overdue jobs wherever they are. A flag cannot call back, so this polls."""
-        while self._watching.wait() and not self._stopped:
-            time.sleep(_WATCH_SECONDS)
-            self._sweep()
-
     def _sweep(self) -> None:
+        """Answer cancelled and overdue jobs wherever they are. The watcher calls this while there are jobs."""
         with self._lock:
-            if not self._jobs and not self._stopped:
-                self._watching.clear()
+            if not self._jobs:
+                watcher.remove(self._sweep)
             if stopped := {job for job in self._jobs if job.stopped}:
                 for lane in self._lanes:
                     lane.queue = deque(job for job in lane.queue if job not in stopped)

@@ -52,8 +52,8 @@ def test_outputs_come_in_order_with_the_error_rate_and_loss(evaluate, axes, devi
 @pytest.mark.parametrize("axis", ["all", "batch", ("batch", -1), ("batch", "sequence")], ids=str)
 def test_reductions_equal_those_of_one_batch(evaluate, axis, keep):
     graph = gm.load(classifier(SEQUENCE_AXES))
-    reductions = [gm.Reduction(op, "z", op, axis, keep) for op in REDUCTIONS]
-    request = gm.Request({"x": gm.Sequences(FEATURES, LENGTHS)}, [], reductions)
+    reductions = [gm.Reduction(op, "z", op, axis, keep_dimensions=keep) for op in REDUCTIONS]
+    request = gm.Request({"x": gm.Sequences(FEATURES, LENGTHS)}, [], reductions=reductions)
     expected = gm.compile(graph, "numpy").evaluate(request).reductions
     small, whole = (
         evaluate(graph, SEQUENCES, reductions=reductions, batch_size=size)[0].reductions for size in (1, 99)
@@ -202,3 +202,9 @@ def test_large_integers_reach_an_integer_input_whole(evaluate):
     text = """<ir_version: 8, opset_import: ["": 17]> g (int32[n, 1] x) => (int32[n, 1] z) { z = Neg(x) }"""
     _, outputs = evaluate(onnx.parser.parse_model(text).SerializeToString(), "|x 16777217\n")
     assert steps(outputs) == [[-16777217]]
+
+
+def test_the_outputs_cannot_replace_the_data(evaluate, tmp_path):
+    with pytest.raises(gm.DataError, match="would replace the data"):
+        evaluate(classifier(), SEQUENCES, write={"type": "ctf", "file": tmp_path / "d"})
+    assert (tmp_path / "d").read_text() == SEQUENCES

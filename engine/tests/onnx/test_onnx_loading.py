@@ -27,7 +27,8 @@ def test_values_keep_their_names():
 
 def test_inner_values_reductions_and_gradients_of_parameters():
     x, w = normal(2, 300), normal(300)
-    request = gm.Request({"x": x}, [], [gm.Reduction("mean", "y", "Mean", "batch")], gm.Gradients("y", ["w"]))
+    mean = gm.Reduction("mean", "y", "Mean", "batch")
+    request = gm.Request({"x": x}, [], reductions=[mean], gradients=gm.Gradients("y", ["w"]))
     result = gm.compile(load(parse(SCALED, w=w)), "numpy").evaluate(request)
     np.testing.assert_allclose(result.reductions["mean"], (x * w).mean(0), atol=1e-6)
     np.testing.assert_allclose(result.gradients["w"], x.sum(0), atol=1e-6)

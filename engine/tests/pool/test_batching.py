@@ -109,7 +109,7 @@ def test_a_row_that_uses_the_batch_mean_runs_alone():
     "more",
     [
         {"options": gm.Options(force_deterministic_algorithms=True)},
-        {"gradients": gm.Gradients("z", ["W"], None)},
+        {"gradients": gm.Gradients("z", ["W"])},
         {"options": gm.Options(training=True)},
     ],
 )

@@ -2,14 +2,14 @@ import asyncio
 import gc
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 import graphmill_engine as gm
 from graphmill_engine.pool import inline as inline_runs
-from graphmill_engine.pool import scheduler
+from graphmill_engine.pool.jobs import Job
 from pool_helpers import FakeDevice, assert_same, dense, held, random, wait_until
 
 
@@ -24,7 +24,7 @@ def expected(graph, seed=0, rows=1):
 @pytest.mark.parametrize("name", ["cpu", "numpy"])
 def test_many_threads_each_get_their_own_answer(name):
     with gm.Pool([name]) as pool, ThreadPoolExecutor(8) as threads:
-        model = pool.add(dense(), "dense")
+        model = pool.add(dense(), name="dense")
         outcomes = list(threads.map(lambda seed: pool.evaluate(model, request(seed, 1 + seed % 3)), range(60)))
         (status,) = pool.status()
     assert (status.state, status.running, status.queued, status.models) == ("ready", 0, 0, ("dense",))
@@ -39,16 +39,16 @@ def test_device_names():
     with gm.Pool(["cpu", "numpy", "cpu"]) as pool:
         assert [status.name for status in pool.status()] == ["cpu", "numpy"]
         model = pool.add(dense())
-        assert pool.evaluate(model, request(), "numpy").device == "numpy"
+        assert pool.evaluate(model, request(), device="numpy").device == "numpy"
         with pytest.raises(gm.InputError, match=r"no device 'cuda:0'.*'cpu', 'numpy'"):
-            pool.evaluate(model, request(), "cuda:0")
+            pool.evaluate(model, request(), device="cuda:0")
 
 
 def test_work_prefers_the_weights_until_their_device_is_busy():
     first, second = FakeDevice("first"), FakeDevice("second")
     with gm.Pool([first, second]) as pool:
         model = pool.add(dense())
-        pool.prepare(model, "second")
+        pool.prepare(model, device="second")
         assert {pool.evaluate(model, request()).device for _ in range(3)} == {"second"}
         assert not first.loaded
         with held(pool, second):
@@ -64,15 +64,35 @@ def test_deterministic_work_does_not_move_to_another_kind_of_device():
 
 def test_a_full_queue_refuses_at_once_and_a_cancelled_request_frees_its_place():
     device = FakeDevice()
-    with gm.Pool([device], queue=2) as pool, held(pool, device):
+    with gm.Pool([device], max_queue=2) as pool, held(pool, device):
         model = pool.add(dense())
         futures = [pool.submit(model, request()) for _ in range(2)]
-        with pytest.raises(gm.BusyError, match="'queue' is 2"):
+        with pytest.raises(gm.BusyError, match="'max_queue' is 2"):
             pool.submit(model, request())
         futures.pop().cancel()
         wait_until(lambda: pool.status()[0].queued == 1)
         futures.append(pool.submit(model, request()))
     assert [future.result().batch_size for future in futures] == [2, 2]
+
+
+def test_waiting_for_a_cancelled_future_ends():
+    device = FakeDevice()
+    with gm.Pool([device]) as pool, held(pool, device):
+        future = pool.submit(pool.add(dense()), request())
+        future.cancel()
+        assert wait([future], timeout=20).done == {future}
+
+
+def test_a_closed_pool_loads_nothing_and_is_freed():
+    device = FakeDevice()
+    with gm.Pool([device]) as pool:
+        pool.evaluate(pool.add(dense()), request())
+    with pytest.raises(gm.DeviceError, match="closing"):
+        pool.prepare(pool.add(dense()))
+    assert len(device.loaded) == 1
+    scheduler = weakref.ref(pool._scheduler)
+    del pool
+    wait_until(lambda: gc.collect() is not None and scheduler() is None)
 
 
 def test_a_deadline_ends_a_request_whether_it_is_queued_or_running():
@@ -108,13 +128,13 @@ def test_a_shared_run_stops_only_when_nobody_needs_it(cancelled):
 
 def test_the_least_recently_used_model_is_evicted():
     with gm.Pool([FakeDevice(memory=2500)]) as pool:
-        models = {name: pool.add(dense(100), name) for name in "abc"}  # 1,200 bytes each
+        models = {name: pool.add(dense(100), name=name) for name in "abc"}  # 1,200 bytes each
         for name in "abac":
             pool.evaluate(models[name], request())
         assert (pool.status()[0].models, pool.status()[0].memory_used) == (("a", "c"), 2400)
         assert_same(pool.evaluate(models["b"], request()).result.outputs, expected(models["b"].graph))
         with pytest.raises(gm.LimitError, match="device_memory"):
-            pool.prepare(pool.add(dense(1000), "large"))
+            pool.prepare(pool.add(dense(1000), name="large"))
 
 
 def test_a_model_goes_to_the_device_that_can_hold_it():
@@ -125,7 +145,7 @@ def test_a_model_goes_to_the_device_that_can_hold_it():
 def test_out_of_memory_evicts_and_retries_once():
     device = FakeDevice()
     with gm.Pool([device]) as pool:
-        idle, model = pool.add(dense(), "idle"), pool.add(dense(), "busy")
+        idle, model = pool.add(dense(), name="idle"), pool.add(dense(), name="busy")
         pool.prepare(idle)
         device.errors = [MemoryError()]
         assert_same(pool.evaluate(model, request()).result.outputs, expected(model.graph))
@@ -138,12 +158,12 @@ def test_out_of_memory_evicts_and_retries_once():
 
 def test_a_faulting_device_is_taken_out_and_its_work_moves():
     bad, good = FakeDevice("bad"), FakeDevice("good")
-    with gm.Pool([bad, good], batch=1) as pool:
+    with gm.Pool([bad, good], max_batch=1) as pool:
         model = pool.add(dense())
         bad.gate.clear()
         good.gate.clear()
         futures = [pool.submit(model, request(seed)) for seed in range(6)]
-        pinned = pool.submit(model, request(), "bad")
+        pinned = pool.submit(model, request(), device="bad")
         bad.errors = [gm.DeviceError("It fell off the bus.")]
         bad.gate.set()
         good.gate.set()
@@ -187,15 +207,15 @@ def test_a_bug_in_a_run_costs_one_request():
 
 def test_a_lone_run_has_every_core_and_others_share():
     device = FakeDevice(host=True, workers=3)
-    with gm.Pool([device], threads=6, batch=1) as pool:
+    with gm.Pool([device], threads=6, max_batch=1) as pool:
         model = pool.add(dense())
         pool.evaluate(model, request())
         assert device.threads == [6]
         with pool._lock:  # All three are queued before any worker wakes.
             for _ in range(3):
-                job = scheduler.Job(model, request(), None, scheduler.Future())
-                pool._enqueue(job)
-                pool._jobs.add(job)
+                job = Job(model, request(), None, Future())
+                pool._scheduler._enqueue(job)
+                pool._scheduler._jobs.add(job)
             device.gate.clear()
         wait_until(lambda: device.entered == 4)
         device.gate.set()
@@ -204,7 +224,7 @@ def test_a_lone_run_has_every_core_and_others_share():
 
 def test_a_removed_model_finishes_its_work_and_is_then_freed():
     with gm.Pool(["numpy"]) as pool:
-        model = pool.add(dense(), "dense")
+        model = pool.add(dense(), name="dense")
         futures = [pool.submit(model, request(seed)) for seed in range(20)]
         pool.remove(model)
         futures.append(pool.submit(model, request(20)))
@@ -269,7 +289,7 @@ def inline(monkeypatch):
     monkeypatch.setattr(inline_runs, "PATIENCE_SECONDS", 100.0)
     device, runs = FakeDevice(host=True), []
     with gm.Pool([device], on_batch=lambda *run: runs.append(run[:3])) as pool:
-        model = pool.add(dense(), "dense")
+        model = pool.add(dense(), name="dense")
         pool.evaluate(model, request())
         yield pool, model, device, runs
 

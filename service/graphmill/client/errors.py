@@ -10,10 +10,10 @@ graphmill_engine.GraphmillError
     └── UnreachableError    no reply came
 """
 
-from graphmill_engine.errors import GraphmillError
+import graphmill_engine as gm
 
 
-class ServiceError(GraphmillError):
+class ServiceError(gm.GraphmillError):
     """A call failed. `status`, `code` and `request_id` are the problem document's, or None where there was none."""
 
     def __init__(

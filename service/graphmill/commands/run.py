@@ -60,7 +60,7 @@ def run(
     asked.cancellation = gm.Cancellation(parsed.document.timeout)
 
     with gm.Pool(settings.device, threads=settings.threads, limits=settings.limits) as pool:
-        result = pool.evaluate(pool.add(graph, name=model.stem), asked, parsed.document.device).result
+        result = pool.evaluate(pool.add(graph, name=model.stem), asked, device=parsed.document.device).result
     if save and save.suffix.lower() == ".npz":
         save.write_bytes(evaluation.encode_npz(result))
     elif save:

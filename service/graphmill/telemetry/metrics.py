@@ -9,7 +9,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, generate_latest, multiprocess
 from prometheus_client.samples import Sample
 
-from graphmill_engine.pool import DeviceStatus, Outcome
+import graphmill_engine as gm
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -82,7 +82,7 @@ class Metrics:
         if model := self._models.get(label):
             model.ran(requests, seconds)
 
-    def gauge(self, devices: Iterable[DeviceStatus], streams: int) -> None:
+    def gauge(self, devices: Iterable[gm.DeviceStatus], streams: int) -> None:
         for device in devices:
             self._memory.labels(device.name).set(device.memory_used)
             self._budget.labels(device.name).set(device.memory_budget)
@@ -121,7 +121,7 @@ class ModelMetrics:
         self._last = metrics.last.labels(*labels)
         self._batch_size = metrics.batch_size.labels(*labels)
 
-    def succeeded(self, seconds: float, outcome: Outcome, samples: int) -> None:
+    def succeeded(self, seconds: float, outcome: gm.Outcome, samples: int) -> None:
         self._total.observe(seconds)
         self._queue.observe(outcome.queue_seconds)
         self._compute.observe(outcome.compute_seconds)

@@ -11,7 +11,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from graphmill_engine.pool import Outcome
+import graphmill_engine as gm
 
 
 class Traces:
@@ -24,7 +24,7 @@ class Traces:
         self._tracer = self._provider.get_tracer("graphmill")
 
     def record(
-        self, line: Mapping[str, Any], headers: Mapping[bytes, bytes], outcome: Outcome | None, evaluated: float
+        self, line: Mapping[str, Any], headers: Mapping[bytes, bytes], outcome: gm.Outcome | None, evaluated: float
     ) -> str:
         """Record the request that a log line describes, and return the trace's id.
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 
+import graphmill_engine as gm
 from graphmill.problems import Refusal
 from graphmill.settings import Settings, spelled
-from graphmill_engine.errors import InputError
 
 logger = logging.getLogger("graphmill")
 
@@ -39,7 +39,7 @@ class Keys:
             self._stamp = stamp
             try:
                 self._keys = self._read()
-            except (OSError, InputError) as error:
+            except (OSError, gm.InputError) as error:
                 logger.error("The API keys stay as they were. %s", error)
         # Digests have one length, and all are compared, so the time says nothing of any key.
         digest = hashlib.sha256(key).digest()
@@ -63,7 +63,7 @@ class Keys:
                 continue
             commented = len(words) == 2 or (len(words) > 2 and words[2].startswith("#"))
             if not commented or words[0].lower() not in ("admin", "evaluate") or not words[1].isascii():
-                raise InputError(f"Line {number} of {self._path} should be 'admin KEY' or 'evaluate KEY', in ASCII.")
+                raise gm.InputError(f"Line {number} of {self._path} should be 'admin KEY' or 'evaluate KEY', in ASCII.")
             keys.append((hashlib.sha256(words[1].encode()).digest(), words[0].lower()))
         return keys
 

@@ -23,7 +23,6 @@ from graphmill.web.access import Access
 from graphmill.web.exchange import Exchange
 from graphmill.web.gateway import Gateway, failure
 from graphmill.wire import schemas
-from graphmill_engine.errors import InputError
 
 if TYPE_CHECKING:
     from graphmill.telemetry.traces import Traces
@@ -77,7 +76,7 @@ def create_api(lifespan: Callable[[FastAPI], AbstractAsyncContextManager[None]] 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        error = InputError(schemas.explained(error.errors()))
+        error = gm.InputError(schemas.explained(error.errors()))
     elif isinstance(error, HTTPException):
         error = _routing_refusal(request, error)
     reply = failure(Exchange.of(request), error)
@@ -100,5 +99,5 @@ def _start_traces() -> "Traces":
     try:
         from graphmill.telemetry.traces import Traces
     except ImportError:
-        raise InputError("Traces need OpenTelemetry: pip install 'graphmill[otel]'.") from None
+        raise gm.InputError("Traces need OpenTelemetry: pip install 'graphmill[otel]'.") from None
     return Traces()

@@ -13,8 +13,6 @@ from graphmill.store import UnknownModelError
 from graphmill.web.exchange import Exchange, Reply, compute
 from graphmill.wire import evaluation, inference
 from graphmill.wire.tensors import count_samples
-from graphmill_engine.errors import InputError
-from graphmill_engine.pool import Model, Outcome
 
 _JSON = (b"content-type", b"application/json")
 _JSON_LENGTH = b"inference-header-content-length"
@@ -41,7 +39,7 @@ async def evaluate_model(exchange: Exchange, name: str) -> Reply:
     query = exchange.scope["query_string"]
     version = parse_qs(query.decode("latin-1")).get("version", [None])[-1] if query else None
     if version is not None and not (version.isascii() and version.isdigit()):
-        raise InputError(f"The version should be a number from 1 up, but is {version[:40]!r}.")
+        raise gm.InputError(f"The version should be a number from 1 up, but is {version[:40]!r}.")
     model = await _find(exchange, name, version)
     parsed, large = await _parse(exchange, inline=False)
     reply = await _evaluate(exchange, model.pooled, parsed, large)
@@ -61,10 +59,16 @@ async def infer(exchange: Exchange, name: str, version: str | None = None) -> Re
     request = asked.request
     request.cancellation = service.cancellation(exchange.started, asked.timeout)
     if asked.sequence_id is None:
-        outcome = await service.pool.evaluate_async(model.pooled, request, asked.device)
+        outcome = await service.pool.evaluate_async(model.pooled, request, device=asked.device)
     else:
         outcome = await service.streams.evaluate(
-            service.pool, model.pooled, request, asked.sequence_id, start=asked.sequence_start, end=asked.sequence_end
+            service.pool,
+            model.pooled,
+            request,
+            asked.sequence_id,
+            start=asked.sequence_start,
+            end=asked.sequence_end,
+            device=asked.device,
         )
     _note(exchange, request, outcome)
     all_binary = all(item.binary and not item.classes for item in asked.wanted) if asked.wanted else asked.binary
@@ -115,12 +119,12 @@ async def _parse(exchange: Exchange, inline: bool) -> tuple[evaluation.Parsed, b
     return await compute(large, evaluation.parse, body, content_type, exchange.service.settings.limits, inline), large
 
 
-async def _evaluate(exchange: Exchange, model: Model, parsed: evaluation.Parsed, large: bool) -> Reply:
+async def _evaluate(exchange: Exchange, model: gm.PooledModel, parsed: evaluation.Parsed, large: bool) -> Reply:
     service, document = exchange.service, parsed.document
     large = large and bool(document.inputs)
     request = await compute(large, evaluation.decode, parsed, model.graph, service.settings.options)
     request.cancellation = service.cancellation(exchange.started, document.timeout)
-    outcome = await service.pool.evaluate_async(model, request, document.device)
+    outcome = await service.pool.evaluate_async(model, request, device=document.device)
     _note(exchange, request, outcome)
     size = evaluation.size(outcome.result)
     if _prefers_npz(exchange.headers.get(b"accept", b"")):
@@ -133,7 +137,7 @@ async def _evaluate(exchange: Exchange, model: Model, parsed: evaluation.Parsed,
     return await exchange.compressed(reply)
 
 
-def _note(exchange: Exchange, request: gm.Request, outcome: Outcome) -> None:
+def _note(exchange: Exchange, request: gm.Request, outcome: gm.Outcome) -> None:
     exchange.outcome = outcome
     exchange.samples = count_samples(request.inputs)
     exchange.evaluated = time.monotonic()

@@ -12,12 +12,12 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request
 from starlette.types import Receive, Scope
 
+import graphmill_engine as gm
 from graphmill.problems import Refusal, overloaded, past_limit
 from graphmill.registry import ServedModel
 from graphmill.service import Service
 from graphmill.settings import spelled
 from graphmill.telemetry.metrics import ModelMetrics
-from graphmill_engine.pool import Outcome
 
 Value = TypeVar("Value")
 
@@ -46,7 +46,7 @@ class Exchange:
     detail = ""
     model: ServedModel | None = None
     metrics: ModelMetrics | None = None
-    outcome: Outcome | None = None
+    outcome: gm.Outcome | None = None
     samples = 0
     evaluated = 0.0
 

@@ -149,10 +149,10 @@ class _Run:
 
     async def _evaluate(self, request: gm.Request) -> gm.Result:
         """A full queue refuses a new request, but one that has begun waits for room."""
-        exchange = self.exchange
+        exchange, pool = self.exchange, self.exchange.service.pool
         while True:
             try:
-                exchange.outcome = await exchange.service.pool.evaluate_async(self.model.pooled, request, self.device)
+                exchange.outcome = await pool.evaluate_async(self.model.pooled, request, device=self.device)
                 return exchange.outcome.result
             except gm.BusyError:
                 if exchange.outcome is None:

@@ -21,7 +21,7 @@ from graphmill.web.routes_v1 import Name
 from graphmill.wire import inference, json_text, schemas
 from graphmill.wire import inference_schemas as documents
 from graphmill.wire.tensors import is_sequence
-from graphmill_engine.errors import InputError, listing
+from graphmill_engine.errors import listing
 
 router = APIRouter(prefix="/v2", tags=["inference"])
 
@@ -153,12 +153,12 @@ async def load_model(name: Name, request: Request, service: ServiceDependency) -
         await service.registry.load(name)
         return
     if len(files) > 1:
-        raise InputError(f"A model is one file, but the request has {listing(files)}.")
+        raise gm.InputError(f"A model is one file, but the request has {listing(files)}.")
     ((key, encoded),) = files.items()
     try:
         content = await compute(True, lambda: base64.b64decode("".join(encoded.split()), validate=True))
     except (binascii.Error, ValueError, AttributeError):
-        raise InputError(f"The parameter {key[:80]!r} should be a file in base64.") from None
+        raise gm.InputError(f"The parameter {key[:80]!r} should be a file in base64.") from None
     if len(content) > (most := service.settings.max_upload_size):
         raise past_limit("max_upload_size", f"The file has {len(content):,} bytes, but the limit is {most:,}.")
 
@@ -185,7 +185,8 @@ async def _metadata(service: Service, model: ServedModel) -> documents.ModelMeta
     graph = model.graph
 
     def needing_lengths() -> list[gm.Variable]:
-        return [each for each in graph.inputs if is_sequence(each) and not model.pooled.accepts_plain_batch(each)]
+        program = gm.compile(graph, "numpy")
+        return [each for each in graph.inputs if is_sequence(each) and not program.accepts_plain_batch(each)]
 
     sequences = [] if model.warnings else await asyncio.to_thread(needing_lengths)
 

@@ -12,9 +12,9 @@ import numpy as np
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+import graphmill_engine as gm
 from graphmill.problems import Refusal
 from graphmill.wire.tensors import Array, checked_shape, widened
-from graphmill_engine.errors import InputError
 
 _MOST_PARTS = 10_000
 
@@ -76,18 +76,18 @@ def read_npy(content: bytes | memoryview, what: str) -> Array:
     """The array in an .npy file. Its size is checked against the bytes that came, before anything is allocated."""
     start = bytes(content[:12])
     if start[:6] != b"\x93NUMPY" or len(start) < 12 or start[6] not in (1, 2, 3):
-        raise InputError(f"{what} must be an .npy file, as numpy.save writes, but it starts with {start!r}.")
+        raise gm.InputError(f"{what} must be an .npy file, as numpy.save writes, but it starts with {start!r}.")
     end = 10 + int.from_bytes(start[8:10], "little") if start[6] == 1 else 12 + int.from_bytes(start[8:], "little")
     try:
         shape, fortran, dtype = _npy_header(bytes(content[: min(end, 4096)]))
     except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError):
-        raise InputError(f"{what} is an .npy file with a damaged header.") from None
+        raise gm.InputError(f"{what} is an .npy file with a damaged header.") from None
     if dtype.kind not in "biufc":
-        raise InputError(f"{what} must hold numbers, but its dtype is {dtype}. Pickled objects are never read.")
+        raise gm.InputError(f"{what} must hold numbers, but its dtype is {dtype}. Pickled objects are never read.")
     checked_shape(list(shape), what)
     needed, found = math.prod(shape) * dtype.itemsize, len(content) - end
     if needed != found:
-        raise InputError(f"{what} is {dtype.name} {list(shape)}, which needs {needed:,} bytes, but has {found:,}.")
+        raise gm.InputError(f"{what} is {dtype.name} {list(shape)}, which needs {needed:,} bytes, but has {found:,}.")
     array = np.frombuffer(content[end:], dtype).reshape(shape, order="F" if fortran else "C")
     return usable(array)
 

@@ -8,7 +8,6 @@ from pydantic import Field
 
 import graphmill_engine as gm
 from graphmill.wire import schemas, tensors
-from graphmill_engine.errors import InputError
 
 if TYPE_CHECKING:
     from graphmill_engine.data import Summary
@@ -39,7 +38,7 @@ class DataSummary(schemas.Told):
 
 def decode_reduction(text: str) -> gm.Reduction:
     if not (found := re.fullmatch(r"(?:([^=:@]+)=)?([A-Za-z]+)(?::(.+?))?(?:@([-\w, ]+))?", text, re.ASCII)):
-        raise InputError(f"Expected a reduction such as Mean, Max:z@batch or best=Argmax@-1, but got {text[:80]!r}.")
+        raise gm.InputError(f"Expected a reduction such as Mean, Max:z@batch or best=Argmax@-1, but got {text[:80]!r}.")
     name, op, node, axes = found.groups()
     words = [axis.strip() for axis in (axes or "all").split(",")]
     axis = tuple(int(word) if re.fullmatch(r"-?\d{1,9}", word) else word for word in words)
@@ -52,7 +51,7 @@ def decode_pairs(texts: Iterable[str] | None, form: str) -> dict[str, str]:
     for text in texts or ():
         name, equals, value = text.partition("=")
         if not equals or not name or name in pairs:
-            raise InputError(f"Expected {form}, once for each name, but got {text[:80]!r}.")
+            raise gm.InputError(f"Expected {form}, once for each name, but got {text[:80]!r}.")
         pairs[name] = value
     return pairs
 

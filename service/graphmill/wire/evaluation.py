@@ -9,7 +9,7 @@ import numpy as np
 
 import graphmill_engine as gm
 from graphmill.wire import binary, json_text, schemas, tensors
-from graphmill_engine.errors import InputError, suggestion
+from graphmill_engine.errors import suggestion
 
 _PARTS = "request, graph, weights, state/KIND/NODE, and inputs/, lengths/, indices/, values/ or starts/ with a name"
 _STATE_PARTS = ("state/rngOffset/", "state/recurrent/", "state/assigned/")
@@ -35,23 +35,23 @@ def parse(body: bytes, content_type: bytes, limits: gm.Limits, inline: bool) -> 
         for name, content in parts.items():
             if name != "weights" and not name.startswith((*(f"{kind}/" for kind in _BY_INPUT), *_STATE_PARTS)):
                 hint = suggestion(name, ["request", "graph", f"inputs/{name.rpartition('/')[2]}"])
-                raise InputError(f"The request has the unknown part {name[:80]!r}. Parts are {_PARTS}.{hint}")
+                raise gm.InputError(f"The request has the unknown part {name[:80]!r}. Parts are {_PARTS}.{hint}")
             arrays[name] = binary.read_npy(content, f"The part {name[:80]!r}")
     value = json_text.loads(body, limits.nesting, limits.memory) if body else {}
     if not inline:
         if graph is not None:
-            raise InputError("A stored model takes no 'graph'. Send a graph to /v1/evaluate.")
+            raise gm.InputError("A stored model takes no 'graph'. Send a graph to /v1/evaluate.")
         return Parsed(schemas.checked(schemas.EvaluationRequest, value), None, arrays)
     if isinstance(value, dict) and "nodes" in value and "graph" not in value:
-        raise InputError('The body is a graph. Send it inside a request: {"graph": {...}, "inputs": {...}}.')
+        raise gm.InputError('The body is a graph. Send it inside a request: {"graph": {...}, "inputs": {...}}.')
     document = schemas.checked(schemas.GraphEvaluationRequest, value)
     if (graph is None) == (document.graph is None):
-        raise InputError(
+        raise gm.InputError(
             "The request needs one graph: graph JSON under the key 'graph', or a file in the part 'graph'."
         )
     if graph is None:
         if not isinstance(document.graph, dict):
-            raise InputError(
+            raise gm.InputError(
                 "The request's graph should be an object in graph JSON. Nothing is fetched by name or URL."
             )
         graph = json.dumps(document.graph).encode()
@@ -75,9 +75,9 @@ def decode(parsed: Parsed, graph: gm.Graph, defaults: gm.Options) -> gm.Request:
             weights = tensors.decode_value(gradients.weights, graph.find(gradients.of), "The gradient's 'weights'")
         elif weights is not None and "lengths/weights" in parsed.arrays:
             weights = tensors.with_lengths(weights, parsed.arrays["lengths/weights"], "The part 'weights'")
-        request.gradients = gm.Gradients(gradients.of, gradients.wrt, weights)
+        request.gradients = gm.Gradients(gradients.of, gradients.wrt, weights=weights)
     elif "weights" in parsed.arrays:
-        raise InputError("The part 'weights' needs a request for 'gradients'.")
+        raise gm.InputError("The part 'weights' needs a request for 'gradients'.")
     if document.state or parsed.arrays:
         request.state = _state(document.state, parsed.arrays) or None
     return request
@@ -129,8 +129,7 @@ def _kinds(result: gm.Result) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _reduction(reduction: schemas.Reduction) -> gm.Reduction:
     axis = "all" if reduction.axis is None else reduction.axis
-    axes = tuple(axis) if isinstance(axis, list) else axis
-    return gm.Reduction(reduction.name, reduction.of, reduction.op, axes, reduction.keep_dimensions)
+    return gm.Reduction(reduction.name, reduction.of, reduction.op, axis, keep_dimensions=reduction.keep_dimensions)
 
 
 def _add_binary_inputs(inputs: dict[str, Any], arrays: dict[str, tensors.Array], graph: gm.Graph) -> None:
@@ -142,17 +141,17 @@ def _add_binary_inputs(inputs: dict[str, Any], arrays: dict[str, tensors.Array],
     for name, parts in by_input.items():
         what = f"Input {name[:80]!r}"
         if (name in inputs) + ("inputs" in parts) + ("indices" in parts) > 1:
-            raise InputError(f"{what} is given twice.")
+            raise gm.InputError(f"{what} is given twice.")
         if "indices" in parts:
             inputs[name] = tensors.sparse_rows(
                 parts["indices"], parts.get("values"), parts.get("starts"), graph.find(name), what
             )
         elif "values" in parts or "starts" in parts:
-            raise InputError(f"{what} has sparse values or row starts, but no part {f'indices/{name[:80]}'!r}.")
+            raise gm.InputError(f"{what} has sparse values or row starts, but no part {f'indices/{name[:80]}'!r}.")
         elif "inputs" in parts:
             inputs[name] = parts["inputs"]
         elif name not in inputs:
-            raise InputError(
+            raise gm.InputError(
                 f"{what} has lengths, but no value.{suggestion(name, [*inputs, *by_input.keys() - {name}])}"
             )
         if "lengths" in parts:

@@ -12,7 +12,7 @@ from graphmill.wire import binary, json_text, schemas, tensors
 from graphmill.wire.evaluation import with_options
 from graphmill.wire.inference_schemas import InferenceInput, InferenceRequest
 from graphmill.wire.tensors import Array
-from graphmill_engine.errors import InputError, UnsupportedError, listing
+from graphmill_engine.errors import listing
 
 _SPECIAL = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 DTYPES = {_SPECIAL.get(name, name.upper()): dtype for name, dtype in tensors.DTYPES.items()}
@@ -52,7 +52,7 @@ def datatype_of(dtype: Any) -> str:
     if datatype := _DATATYPES.get(np.dtype(dtype)):
         return datatype
     if np.dtype(dtype).kind == "c":
-        raise UnsupportedError("The Open Inference Protocol has no complex numbers.")
+        raise gm.UnsupportedError("The Open Inference Protocol has no complex numbers.")
     return _DATATYPES[tensors.widened(np.zeros(0, dtype)).dtype]
 
 
@@ -65,7 +65,7 @@ def full_shape(variable: gm.Variable) -> list[int]:
 
 def json_length(header: bytes | None) -> int | None:
     if header is not None and not (header.isdigit() and len(header) < 19):
-        raise InputError(f"{_LENGTH_HEADER} should be a number of bytes, but is {header[:40].decode('latin-1')!r}.")
+        raise gm.InputError(f"{_LENGTH_HEADER} should be a number of bytes, but is {header[:40].decode('latin-1')!r}.")
     return None if header is None else int(header)
 
 
@@ -76,16 +76,18 @@ def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Op
     if split is None:
         split = len(body)
     elif split > len(body):
-        raise InputError(f"{_LENGTH_HEADER} is {split:,}, but the body has only {len(body):,} bytes.")
+        raise gm.InputError(f"{_LENGTH_HEADER} is {split:,}, but the body has only {len(body):,} bytes.")
     document = schemas.checked(InferenceRequest, json_text.loads(bytes(body[:split]), limits.nesting, limits.memory))
     inputs: dict[str, Any] = {}
     rest = body[split:]
     for item in document.inputs:
         if item.name in inputs:
-            raise InputError(f"Input {item.name[:80]!r} is given twice.")
+            raise gm.InputError(f"Input {item.name[:80]!r} is given twice.")
         inputs[item.name], rest = _input(item, rest)
     if rest:
-        raise InputError(f"The body has {len(rest):,} bytes more than the inputs' binary_data_size values add up to.")
+        raise gm.InputError(
+            f"The body has {len(rest):,} bytes more than the inputs' binary_data_size values add up to."
+        )
     if any(name.endswith((LENGTHS, _INDICES)) for name in inputs):
         _join_companions(inputs, graph)
 
@@ -144,18 +146,18 @@ def _input(item: InferenceInput, rest: memoryview) -> tuple[Array, memoryview]:
     what = f"Input {item.name[:80]!r}"
     dtype = DTYPES.get(item.datatype)
     if dtype is None:
-        raise InputError(f"{what} has the datatype {item.datatype[:40]!r}, but needs one of {listing(DTYPES, 20)}.")
+        raise gm.InputError(f"{what} has the datatype {item.datatype[:40]!r}, but needs one of {listing(DTYPES, 20)}.")
     size = _parameter(item.parameters, "binary_data_size", int, None) if item.parameters else None
     if size is None:
         if item.data is None:
-            raise InputError(f"{what} has neither 'data' nor a binary_data_size. Shared memory is not supported.")
+            raise gm.InputError(f"{what} has neither 'data' nor a binary_data_size. Shared memory is not supported.")
         data = _nulls_as_nan(item.data) if type(item.data) is list and dtype.kind in "fV" else item.data
         return tensors.shaped(tensors.typed_array(data, dtype, what), item.shape, what), rest
     if size > len(rest):
-        raise InputError(f"{what} has a binary_data_size of {size:,}, but only {len(rest):,} bytes are left for it.")
+        raise gm.InputError(f"{what} has a binary_data_size of {size:,}, but only {len(rest):,} bytes are left for it.")
     shape = tensors.checked_shape(item.shape, what)
     if size != (needed := math.prod(shape) * dtype.itemsize):
-        raise InputError(f"{what} is {item.datatype} {shape}, which needs {needed:,} bytes, but has {size:,}.")
+        raise gm.InputError(f"{what} is {item.datatype} {shape}, which needs {needed:,} bytes, but has {size:,}.")
     return binary.usable(np.frombuffer(rest[:size], dtype).reshape(shape)), rest[size:]
 
 
@@ -166,7 +168,7 @@ def _nulls_as_nan(data: list[Any]) -> list[Any]:
 
 def _raw_input(body: memoryview, graph: gm.Graph) -> dict[str, Array]:
     if len(graph.inputs) != 1:
-        raise InputError(f"A body without JSON is one tensor, but the model has {len(graph.inputs)} inputs.")
+        raise gm.InputError(f"A body without JSON is one tensor, but the model has {len(graph.inputs)} inputs.")
     variable = graph.inputs[0]
     name, shape = graph.key(variable), full_shape(variable)
     if variable.dynamic_axes or (shape[:1] == [-1] and shape.count(-1) > 1):
@@ -175,7 +177,7 @@ def _raw_input(body: memoryview, graph: gm.Graph) -> dict[str, Array]:
         return {name: binary.usable(np.frombuffer(body, variable.dtype).reshape(shape))}
     except ValueError:
         expected = f"{datatype_of(variable.dtype)} {shape}"
-        raise InputError(
+        raise gm.InputError(
             f"Input {name!r} is {expected}, which a raw body of {len(body):,} bytes does not fit."
         ) from None
 
@@ -186,7 +188,7 @@ def _is_companion(name: str, suffix: str, graph: gm.Graph) -> bool:
         return False
     try:
         graph.find(name)
-    except InputError:
+    except gm.InputError:
         return True
     return False
 
@@ -195,13 +197,13 @@ def _join_companions(inputs: dict[str, Any], graph: gm.Graph) -> None:
     for name in [name for name in inputs if _is_companion(name, _INDICES, graph)]:
         base = name.removesuffix(_INDICES)
         if base in inputs:
-            raise InputError(f"Input {base[:80]!r} is given twice.")
+            raise gm.InputError(f"Input {base[:80]!r} is given twice.")
         values, starts = inputs.pop(f"{base}.values", None), inputs.pop(f"{base}.starts", None)
         inputs[base] = tensors.sparse_rows(inputs.pop(name), values, starts, graph.find(base), f"Input {base!r}")
     for name in [name for name in inputs if _is_companion(name, LENGTHS, graph)]:
         base = name.removesuffix(LENGTHS)
         if base not in inputs:
-            raise InputError(f"The request has {name[:80]!r}, but no input {base[:80]!r}.")
+            raise gm.InputError(f"The request has {name[:80]!r}, but no input {base[:80]!r}.")
         inputs[base] = tensors.with_lengths(inputs[base], inputs.pop(name).ravel(), f"Input {base[:80]!r}")
 
 
@@ -211,7 +213,7 @@ def _parameter(parameters: dict[str, Any], name: str, kind: type, default: Any) 
         return default
     if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 1 << 64):
         expected = {bool: "true or false", int: "an integer from 0 up", str: "a string"}[kind]
-        raise InputError(f"The parameter {name[:80]!r} should be {expected}, but is {repr(value)[:80]}.")
+        raise gm.InputError(f"The parameter {name[:80]!r} should be {expected}, but is {repr(value)[:80]}.")
     return value
 
 
@@ -235,9 +237,9 @@ def _apply_parameters(inference: Inference, parameters: dict[str, Any], graph: g
     inference.sequence_end = _parameter(parameters, "sequence_end", bool, False)
     if inference.sequence_id is None:
         if inference.sequence_start or inference.sequence_end:
-            raise InputError("sequence_start and sequence_end need a sequence_id.")
+            raise gm.InputError("sequence_start and sequence_end need a sequence_id.")
     elif len(str(inference.sequence_id)) > 256:
-        raise InputError("A sequence_id has at most 256 characters.")
+        raise gm.InputError("A sequence_id has at most 256 characters.")
     else:
         request.inputs = {name: _as_chunk(value, graph.find(name)) for name, value in request.inputs.items()}
 
@@ -253,14 +255,14 @@ def _lengths(name: str, array: Array, lengths: list[int] | None, graph: gm.Graph
     if lengths is not None:
         return np.array(lengths, np.int64)
     if not tensors.is_sequence(graph.find(name)):
-        raise InputError(f"{name!r} is not a sequence, so it has no lengths.")
+        raise gm.InputError(f"{name!r} is not a sequence, so it has no lengths.")
     return np.ones(len(array), np.int64)
 
 
 def _classes(wanted: Wanted, array: Array, graph: gm.Graph) -> Array:
     """The largest entries of each sample, as "value:index"."""
     if array.dtype.kind == "c":
-        raise InputError(f"Classification needs real numbers, but {wanted.name!r} has none.")
+        raise gm.InputError(f"Classification needs real numbers, but {wanted.name!r} has none.")
     variable = graph.find(wanted.source)
     batched = bool(variable.dynamic_axes) or (array.ndim > 1 and full_shape(variable)[0] == -1)
     rows = tensors.widened(array).reshape((len(array), math.prod(array.shape[1:])) if batched else (1, array.size))

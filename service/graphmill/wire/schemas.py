@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
-from graphmill_engine.errors import InputError, listing, suggestion
+import graphmill_engine as gm
+from graphmill_engine.errors import listing, suggestion
 
 REDUCTIONS = ["Sum", "LogSum", "Mean", "Max", "Min", "Prod", "All", "Any", "Argmax", "Argmin"]
 
@@ -260,7 +261,7 @@ def checked(schema: type[Document], value: Any) -> Document:
     try:
         return schema.model_validate(value)
     except ValidationError as error:
-        raise InputError(explained(error.errors(include_url=False), schema)) from None
+        raise gm.InputError(explained(error.errors(include_url=False), schema)) from None
 
 
 def explained(errors: Iterable[Mapping[str, Any]], schema: type[BaseModel] | None = None) -> str:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 import graphmill_engine as gm
 from graphmill.wire.schemas import whole
-from graphmill_engine.errors import InputError, UnsupportedError, listing, suggestion
+from graphmill_engine.errors import listing, suggestion
+from graphmill_engine.values import RaggedError, as_array, shown, with_names_for_non_finite
 
 Array = NDArray[Any]
 
@@ -23,12 +24,7 @@ DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in (*_NATIVE, 
 DTYPES |= {"bfloat16": np.dtype(ml_dtypes.bfloat16)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _WRITTEN_AS_IS = {DTYPES[name] for name in _NATIVE}
-_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _INT64 = DTYPES["int64"]
-
-
-class _RaggedError(InputError):
-    pass
 
 
 def dtype_name(dtype: Any) -> str:
@@ -54,81 +50,75 @@ def decode_value(value: Any, variable: gm.Variable | None, what: str) -> Any:
             return gm.Sequences(array.reshape(batch * steps, *sample), np.full(batch, steps))
         if array.size or array.ndim != 2:
             return array
-    except _RaggedError:
+    except RaggedError:
         pass
     empty = np.zeros((0, *(size or 0 for size in variable.shape or ())), dtype)
-    sequences = [typed_array(item, dtype, f"{what}, sequence {index},") for index, item in enumerate(value)]
+    sequences = [typed_array(item, dtype, f"{what}, sequence {index}") for index, item in enumerate(value)]
     return [empty if sequence.shape == (0,) else sequence for sequence in sequences]
 
 
 def typed_array(data: Any, dtype: np.dtype[Any], what: str) -> Array:
     """Nested lists or an array as `dtype`. Nothing changes on the way, except that floats are rounded."""
-    numbers = data if isinstance(data, np.ndarray) else _numbers(data, dtype, what)
-    if numbers.dtype == dtype:
-        return numbers
-    if dtype.kind in "biu" or (dtype.kind == "V" and "int" in dtype.name):
-        return _whole(numbers, dtype, what)
     try:
-        array = _cast(numbers, dtype)
-        if dtype.kind == "f" or (np.isfinite(array) == np.isfinite(numbers.astype(np.float64))).all():
-            return array
-    except (FloatingPointError, OverflowError):
-        pass
-    finite: list[float] = [number for number in numbers.ravel() if abs(number) < math.inf]
-    wrong = max(finite, key=abs, default=math.inf)
-    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-    raise InputError(f"{what} has {_shown(wrong)}, which overflows {dtype.name}: its largest value is {largest:.7g}.")
+        array: Array = as_array(data, dtype, from_json=True)
+    except gm.InputError as error:
+        raise type(error)(f"{what}: {error}") from None
+    return array
 
 
 def shaped(array: Array, shape: Any, what: str) -> Array:
     """Give flat data its declared shape. Nested data must have that shape already."""
     shape = checked_shape(shape, what)
     if array.size != math.prod(shape):
-        raise InputError(f"{what} has the shape {shape}, which needs {math.prod(shape)} values, but has {array.size}.")
+        raise gm.InputError(
+            f"{what} has the shape {shape}, which needs {math.prod(shape)} values, but has {array.size}."
+        )
     if array.ndim > 1 and array.size and list(array.shape) != shape:
-        raise InputError(f"{what} has the shape {shape}, but its data is nested as {list(array.shape)}.")
+        raise gm.InputError(f"{what} has the shape {shape}, but its data is nested as {list(array.shape)}.")
     return array.reshape(shape)
 
 
 def checked_shape(shape: Any, what: str) -> list[int]:
     sizes: list[Any] = [whole(size) for size in shape] if type(shape) is list else [None]
     if not all(type(size) is int and size >= 0 for size in sizes):
-        raise InputError(f"{what} needs a list of sizes, none negative, as its shape, but has {_shown(shape)}.")
+        raise gm.InputError(
+            f"{what} needs a list of sizes, none negative, as its shape, but has {shown(shape, from_json=True)}."
+        )
     # A zero would hide the other sizes from a comparison with the data.
     if len(sizes) > 64 or (0 in sizes and math.prod(size or 1 for size in sizes) >= 1 << 56):
-        raise InputError(f"{what} has the shape {_shown(shape)}, which is too large for any array.")
+        raise gm.InputError(f"{what} has the shape {shown(shape, from_json=True)}, which is too large for any array.")
     return sizes
 
 
 def with_lengths(value: Any, lengths: Any, what: str) -> gm.Sequences:
     """Sequences from their concatenated steps."""
     if isinstance(value, list | gm.Sequences):
-        raise InputError(f"{what} is already split into sequences, so it takes no further lengths.")
-    counts = _integers(lengths, f"{what}, in its lengths,")
+        raise gm.InputError(f"{what} is already split into sequences, so it takes no further lengths.")
+    counts = _integers(lengths, f"{what}, in its lengths")
     steps = len(value) if value.shape else 0
     if counts.size and counts.min() < 0:
-        raise InputError(f"{what} has the negative length {counts.min()}.")
+        raise gm.InputError(f"{what} has the negative length {counts.min()}.")
     if (total := sum(counts.tolist())) != steps or not value.shape:
-        raise InputError(f"{what} has {steps} steps on axis 0, but its lengths add up to {total}.")
+        raise gm.InputError(f"{what} has {steps} steps on axis 0, but its lengths add up to {total}.")
     return gm.Sequences(value, counts)
 
 
 def sparse_rows(indices: Any, values: Any, starts: Any, variable: gm.Variable | None, what: str) -> gm.Sparse:
     """Rows from flat indices. Without `values` they are ones, and without `starts` there is one in each row."""
     if variable is None or not variable.shape or None in variable.shape:
-        raise InputError(f"{what} has no fixed size, so it cannot be given in sparse form.")
+        raise gm.InputError(f"{what} has no fixed size, so it cannot be given in sparse form.")
     dtype = np.dtype(variable.dtype)
-    indices = _integers(indices, f"{what}, in its indices,")
+    indices = _integers(indices, f"{what}, in its indices")
     sparse = gm.Sparse(
         indices,
-        np.ones(indices.size, dtype) if values is None else typed_array(values, dtype, f"{what}, in its values,"),
-        np.arange(indices.size + 1) if starts is None else _integers(starts, f"{what}, in its row starts,"),
+        np.ones(indices.size, dtype) if values is None else typed_array(values, dtype, f"{what}, in its values"),
+        np.arange(indices.size + 1) if starts is None else _integers(starts, f"{what}, in its row starts"),
         math.prod(size or 0 for size in variable.shape),
     )
     try:
         sparse.rows()
-    except InputError as error:
-        raise InputError(f"{what}: {error}") from None
+    except gm.InputError as error:
+        raise gm.InputError(f"{what}: {error}") from None
     return sparse
 
 
@@ -166,15 +156,12 @@ def json_data(array: Array) -> Any:
     flat = array.ravel()
     if flat.dtype not in _WRITTEN_AS_IS:
         if flat.dtype.kind == "c":
-            raise UnsupportedError("JSON has no complex numbers. Ask for a binary reply.")
+            raise gm.UnsupportedError("JSON has no complex numbers. Ask for a binary reply.")
         flat = widened(flat)
         flat = flat.astype(np.float32) if flat.dtype == np.float16 else flat
     if flat.dtype.kind != "f" or np.count_nonzero(np.isfinite(flat)) == flat.size:
         return flat
-    data = flat.astype(object)
-    for word, test in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
-        data[test(flat)] = word
-    return data.tolist()
+    return with_names_for_non_finite(flat)
 
 
 def widened(array: Array) -> Array:
@@ -184,27 +171,22 @@ def widened(array: Array) -> Array:
     return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
 
 
-@np.errstate(over="raise")
-def _cast(numbers: Array, dtype: np.dtype[Any]) -> Array:
-    return numbers.astype(dtype)
-
-
 def _decode_object(value: dict[str, Any], variable: gm.Variable | None, dtype: np.dtype[Any], what: str) -> Any:
     keys = ("indices", "values", "lengths") if "indices" in value else ("dtype", "shape", "data", "lengths")
     for key in value:
         if key not in keys:
             hint = suggestion(key, {*keys, "indices"})
-            raise InputError(f"{what} has the unknown key {key[:80]!r}. Its keys may be {listing(keys)}.{hint}")
+            raise gm.InputError(f"{what} has the unknown key {key[:80]!r}. Its keys may be {listing(keys)}.{hint}")
     decoded: Any
     if "indices" in value:
         decoded = _decode_sparse(value["indices"], value.get("values"), variable, what)
     elif "data" not in value:
-        raise InputError(f"{what} needs 'data', or else 'indices' if it is sparse.")
+        raise gm.InputError(f"{what} needs 'data', or else 'indices' if it is sparse.")
     else:
         if (name := value.get("dtype")) is not None and name != dtype_name(dtype):
             if type(name) is not str or name not in DTYPES:
                 hint = suggestion(str(name), DTYPES)
-                raise InputError(f"{what} has the unknown dtype {_shown(name)}. Known: {listing(DTYPES, 20)}.{hint}")
+                raise gm.InputError(f"{what} has the unknown dtype {shown(name)}. Known: {listing(DTYPES, 20)}.{hint}")
             dtype = DTYPES[name]
         decoded = typed_array(value["data"], dtype, what)
         if value.get("shape") is not None:
@@ -214,93 +196,21 @@ def _decode_object(value: dict[str, Any], variable: gm.Variable | None, dtype: n
 
 def _decode_sparse(indices: Any, values: Any, variable: gm.Variable | None, what: str) -> gm.Sparse:
     if type(indices) is not list or not (values is None or type(values) is list):
-        raise InputError(f"{what} needs lists, with an entry for each row, as its indices and values.")
+        raise gm.InputError(f"{what} needs lists, with an entry for each row, as its indices and values.")
     rows = [row if type(row) is list else [row] for row in indices]
     counts = [len(row) for row in rows]
     if values is not None:
         value_rows = [row if type(row) is list else [row] for row in values]
         if list in map(type, values) and [len(row) for row in value_rows] != counts:
-            raise InputError(f"{what} needs one value for each index, row by row, but the rows differ in length.")
+            raise gm.InputError(f"{what} needs one value for each index, row by row, but the rows differ in length.")
         values = list(chain.from_iterable(value_rows))
     return sparse_rows(list(chain.from_iterable(rows)), values, np.cumsum([0, *counts]), variable, what)
 
 
 def _integers(data: Any, what: str) -> Array:
     if isinstance(data, np.ndarray) and data.dtype.kind not in "iuf":
-        raise InputError(f"{what} takes integers, but has {dtype_name(data.dtype)} values.")
+        raise gm.InputError(f"{what}: Expected integers, but got {dtype_name(data.dtype)} values.")
     array = typed_array(data, _INT64, what)
     if array.ndim != 1:
-        raise InputError(f"{what} takes a flat list of integers, but has the shape {list(array.shape)}.")
+        raise gm.InputError(f"{what}: Expected a flat list of integers, but got the shape {list(array.shape)}.")
     return array
-
-
-def _cells(data: Any, what: str) -> Array:
-    try:
-        cells = np.array(data, dtype=object)
-        if {list, np.ndarray}.isdisjoint(map(type, cells.ravel())):
-            return cells
-    except ValueError:
-        pass
-    raise _RaggedError(f"{what} {_raggedness(data)}")
-
-
-def _raggedness(data: Any) -> str:
-    def length(item: Any) -> int | None:
-        return len(item) if isinstance(item, list | np.ndarray) else None
-
-    def described(item: Any) -> str:
-        return "is a single value" if length(item) is None else f"has {length(item)} items"
-
-    level: list[Any] = [data]
-    shape: list[int] = []
-    while level:
-        for index, item in enumerate(level):
-            if length(item) != length(level[0]):
-                position = "".join(f"[{step}]" for step in np.unravel_index(index, shape))
-                return f"is ragged: {'[0]' * len(shape)} {described(level[0])}, but {position} {described(item)}."
-        if length(level[0]) is None:
-            break
-        shape.append(len(level[0]))
-        level = [item for row in level for item in row]
-    return f"is nested {len(shape)} deep, which is more than any array's rank."
-
-
-def _numbers(data: Any, dtype: np.dtype[Any], what: str) -> Array:
-    """An array of Python numbers, which keep every digit until they are checked."""
-    cells = _cells(data, what)
-    flat = cells.reshape(-1)
-    allowed = {int, float, bool} if dtype.kind == "b" else {int, float}
-    if not allowed.issuperset(map(type, flat)):
-        for index, cell in enumerate(flat):
-            if type(cell) is str and cell in _NON_FINITE:
-                flat[index] = _NON_FINITE[cell]
-            elif type(cell) not in allowed:
-                raise InputError(f"{what} takes {dtype.name} values, but has {_shown(cell)}.")
-    return flat.reshape(cells.shape)
-
-
-def _whole(numbers: Array, dtype: np.dtype[Any], what: str) -> Array:
-    bounds = None if dtype.kind == "b" else ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
-    least, most = (int(bounds.min), int(bounds.max)) if bounds else (0, 1)
-    flat = numbers.ravel()
-    if flat.dtype.kind == "O":
-        suspects = flat.tolist()
-    else:
-        suspects = flat[flat != np.floor(flat)][:1].tolist() if flat.dtype.kind == "f" else []
-        suspects += [flat.min().item(), flat.max().item()] if flat.size else []
-    for number in suspects:
-        if not least <= number <= most or number != int(number):
-            raise InputError(
-                f"{what} takes {dtype.name} values, whole numbers from {least} to {most}, but has {_shown(number)}."
-            )
-    return numbers.astype(dtype) if dtype.kind in "biu" else numbers.astype(np.int64).astype(dtype)
-
-
-def _shown(value: Any) -> str:
-    value = value.item() if isinstance(value, np.generic) else value
-    if type(value) is int and abs(value) > 10**308:
-        return "a number beyond 1e308"
-    if value is None or type(value) is bool:
-        return {None: "null", True: "true", False: "false"}[value]
-    text = repr(value)
-    return text if len(text) <= 80 else f"{text[:80]}..."

@@ -98,7 +98,8 @@ class Job:
             ]
         for part in parts:
             inputs = {feed.key: feed.value(part[feed.stream], self.fixed_batch) for feed in self.feeds}
-            yield Request(inputs, list(dict.fromkeys(nodes)), self.reductions, None, self.options, None, cancellation)
+            outputs = list(dict.fromkeys(nodes))
+            yield Request(inputs, outputs, reductions=self.reductions, options=self.options, cancellation=cancellation)
 
     def collect(self, block: Block, results: list[Result]) -> tuple[Block, Progress]:
         """The outputs and the totals of a batch."""

@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import graphmill_engine as gm
 from graphmill.problems import overloaded
 from graphmill.settings import Settings
-from graphmill_engine.pool import Model, Pool
 
 _MOST_GRAPHS = 64
 _MOST_BYTES = 512 << 20
@@ -18,13 +17,13 @@ _NODE_BYTES = 2048
 class InlineGraphs:
     """Belongs to the event loop."""
 
-    def __init__(self, settings: Settings, pool: Pool) -> None:
+    def __init__(self, settings: Settings, pool: gm.Pool) -> None:
         self._settings = settings
         self._pool = pool
-        self._entries: OrderedDict[bytes, Future[tuple[Model, int]]] = OrderedDict()
+        self._entries: OrderedDict[bytes, Future[tuple[gm.PooledModel, int]]] = OrderedDict()
         self._loader = ThreadPoolExecutor(2, "graphmill-inline")
 
-    async def get(self, content: bytes) -> Model:
+    async def get(self, content: bytes) -> gm.PooledModel:
         """The graph in a model file of any format. Call `trim` after using it."""
         key = _digest(content) if len(content) < 1 << 20 else await asyncio.to_thread(_digest, content)
         loading = self._entries.get(key)
@@ -52,7 +51,7 @@ class InlineGraphs:
     def close(self) -> None:
         self._loader.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self, content: bytes) -> tuple[Model, int]:
+    def _load(self, content: bytes) -> tuple[gm.PooledModel, int]:
         """The model, and about how much memory it keeps."""
         graph = gm.load(content, limits=self._settings.limits)
         model = self._pool.add(graph, transient=True)
