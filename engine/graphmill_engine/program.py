@@ -9,6 +9,7 @@ import numpy as np
 from graphmill_engine.backends import open_backend
 from graphmill_engine.backends.plan import Launch, Plan, Run, StepInfo
 from graphmill_engine.backends.reference import Compilation
+from graphmill_engine.caching import Recent
 from graphmill_engine.core.node import DType, Node
 from graphmill_engine.errors import InputError, listing
 from graphmill_engine.feeding import Bound, Form
@@ -50,9 +51,9 @@ class Program:
         self.graph, self.device, self.options, self.limits = graph, device, options, limits
         self._backend = open_backend(device, threads)
         self._uninterrupted = Run(limits)
-        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._shortcuts: dict[Hashable, _Shortcut] = {}
+        self._prepared: Recent[tuple[Any, ...], _Prepared] = Recent(_REMEMBERED)
+        self._plans: Recent[tuple[Any, ...], Plan] = Recent(_REMEMBERED)
+        self._shortcuts: Recent[Hashable, _Shortcut] = Recent(_REMEMBERED)
         self._compiling = threading.RLock()
         self._state: dict[str, dict[str, Any]] = {}
         self._stateful = threading.Lock()
@@ -73,7 +74,7 @@ class Program:
             else:
                 results = shortcut.launch(self._uninterrupted, [inputs[name] for name in shortcut.operands])
                 return dict(zip(shortcut.keys, results))  # noqa: B905 (a keyword would cost a tenth of this call)
-        return self._continue(Request(inputs, outputs, (), None, options), asked).outputs
+        return self._continue(Request(inputs, outputs, options=options), asked).outputs
 
     def gradients(
         self,
@@ -85,7 +86,8 @@ class Program:
         options: Options | None = None,
     ) -> dict[str, Any]:
         """The gradient of `sum(of * weights)` for each variable in `wrt`. The weights default to ones."""
-        return self._continue(Request(inputs, (), (), Gradients(of, wrt, weights), options)).gradients
+        request = Request(inputs, (), gradients=Gradients(of, wrt, weights=weights), options=options)
+        return self._continue(request).gradients
 
     def evaluate(self, request: Request, *, threads: int | None = None) -> Result:
         """Outputs, reductions and gradients in one run. It uses and changes no state but the request's own.
@@ -150,7 +152,7 @@ class Program:
         if (prepared := self._prepared.get(key)) is None:
             question = Question._make(key)._replace(options=request.options or self.options)
             prepared = _Prepared(Query(self.graph, question))
-            _remember(self._prepared, key, prepared)
+            self._prepared.remember(key, prepared)
         return prepared
 
     def _evaluate(self, prepared: _Prepared, request: Request, run: Run, asked: Hashable = None) -> Result:
@@ -193,7 +195,7 @@ class Program:
             checks.append((key, inputs[key].shape, node.dtype))
         if all(node in names for node in operands):
             keys = [answer.key for answer in target.answers]
-            _remember(self._shortcuts, asked, _Shortcut(checks, launch, [names[node] for node in operands], keys))
+            self._shortcuts.remember(asked, _Shortcut(checks, launch, [names[node] for node in operands], keys))
 
     def _bind_state(self, query: Query, given: Mapping[str, Mapping[str, Any]], bound: Bound) -> None:
         # An op that is a recurrence by itself keeps its state in variables that are not the graph's.
@@ -221,18 +223,12 @@ class Program:
             if (plan := self._plans.get(key)) is None:
                 compilation = Compilation(options, self.limits, cancellation)
                 plan = self._backend.plan(target.parameters, target.outputs, compilation)
-                _remember(self._plans, key, plan)
+                self._plans.remember(key, plan)
         return plan
 
 
 def _strings(texts: Sequence[str] | None) -> tuple[str, ...] | None:
     return None if texts is None else (texts,) if isinstance(texts, str) else tuple(texts)
-
-
-def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
-    cache[key] = value
-    if len(cache) > _REMEMBERED:
-        cache.pop(next(iter(cache.copy())), None)  # Another thread may be changing it.
 
 
 def compile(

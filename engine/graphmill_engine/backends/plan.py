@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphmill_engine.caching import Recent
 from graphmill_engine.core.node import Array, Node, Type, nodes_in
 from graphmill_engine.limits import Cancellation, Limits
 
 SizeOf = Callable[[Node], int]
-_REMEMBERED_SIZES = 256
+REMEMBERED_SIZES = 256
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class _Instruction(NamedTuple):
     releases: tuple[int, ...]
 
 
-def _is_scalar(node: Node) -> bool:
+def holds_a_size(node: Node) -> bool:
+    """Whether it is an integer or boolean scalar: a size, or a check on some."""
     return not node.shape and node.dtype.kind in "ib"
 
 
@@ -101,7 +103,9 @@ class _Phase:
     """The slots of the scalars that the arithmetic so far starts from."""
     sized: slice
     """The slots that `sizing` writes."""
-    remembered: dict[tuple[int, ...], tuple[list[Array], int]] = field(default_factory=dict)
+    remembered: Recent[tuple[int, ...], tuple[list[Array], int]] = field(
+        default_factory=lambda: Recent(REMEMBERED_SIZES)
+    )
     """By the given scalars: what `sizing` finds, and the peak memory up to the phase's end."""
 
 
@@ -114,9 +118,9 @@ def _split_into_phases(steps: Sequence[Step]) -> list[tuple[list[Step], list[Ste
         earliest = max((known_from.get(node, 0) for node in (*step.reads, *nodes_in(shapes))), default=0)
         if earliest == len(phases):
             phases.append(([], []))
-        is_sizing = not step.fresh and all(map(_is_scalar, (*step.reads, *step.writes)))
+        is_sizing = not step.fresh and len(step.writes) == 1 and all(map(holds_a_size, (*step.reads, *step.writes)))
         (phases[earliest][0] if is_sizing else phases[-1][1]).append(step)
-        known_from.update((node, earliest if is_sizing else len(phases)) for node in step.writes if _is_scalar(node))
+        known_from.update((node, earliest if is_sizing else len(phases)) for node in step.writes if holds_a_size(node))
     return phases
 
 
@@ -145,12 +149,12 @@ class Plan:
         self._blank = [*constants.values(), *[None] * len(written)]
         instructions = self._instructions(keep_values)
         self._phases = []
-        given = [slot for slot, node in enumerate(parameters) if _is_scalar(node)]
+        given = [slot for slot, node in enumerate(parameters) if holds_a_size(node)]
         for sizing, working in phases:
             first = self._slots[sizing[0].writes[0]] if sizing else 0
             parts = ([instructions[step] for step in part] for part in (sizing, working))
             self._phases.append(_Phase(next(parts), next(parts), given, slice(first, first + len(sizing))))
-            given = given + [self._slots[node] for step in working for node in step.writes if _is_scalar(node)]
+            given = given + [self._slots[node] for step in working for node in step.writes if holds_a_size(node)]
         self._is_one_step = len(phases) == 1 and [step.writes for step in phases[0][1]] == [self.outputs]
         unclaimed = {node for step in steps if step.fresh for node in step.writes}
         self._results = []
@@ -210,10 +214,8 @@ class Plan:
     ) -> tuple[list[Array], int]:
         for step, reads, writes, _ in phase.sizing:
             (values[writes[0]],) = step(run, *[values[slot] for slot in reads])
-        if len(phase.remembered) >= _REMEMBERED_SIZES:
-            phase.remembered.clear()
-        known = phase.remembered[key] = values[phase.sized], self._peak_bytes(phase, self._size_reader(values))
-        return known
+        peak = self._peak_bytes(phase, self._size_reader(values))
+        return phase.remembered.remember(key, (values[phase.sized], peak))
 
     def _size_reader(self, values: Sequence[Array]) -> SizeOf:
         return lambda node: int(values[self._slots[node]])

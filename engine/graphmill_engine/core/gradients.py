@@ -7,6 +7,7 @@ from graphmill_engine.core.calls import RESULT
 from graphmill_engine.core.elementwise import is_float, select
 from graphmill_engine.core.movement import broadcast, full
 from graphmill_engine.core.node import Node, constant, made_for
+from graphmill_engine.core.products import matmul
 from graphmill_engine.core.reductions import sum_to
 from graphmill_engine.core.sequences import SCAN, Recurrence, at_edge, per_row, shift, state
 from graphmill_engine.core.walk import in_order, substitute
@@ -63,10 +64,16 @@ def _walk_back(
     return cotangents
 
 
+def _kept_values(recurrence: Recurrence, body: Iterable[Node]) -> dict[Node, Node]:
+    """The body's nodes that are better kept at each step than computed again afterwards, with those kept values."""
+    worked = (node for node in body if node.op.elementwise or node.op is matmul)
+    return {node: recurrence.value(node) for node in worked if node.shape[:1] == (recurrence.packing.rows,)}
+
+
 def _through_scan(scan: Node, cotangent: Node, reached: set[Node], start_from_zeros: bool) -> list[Contribution]:
     """Contributions to the nodes that feed a recurrence from outside.
 
-    Once the forward loop has run, the body can be computed for all steps at once. Only the cotangents of the
+    Once the forward loop has run, the body's values are known for all steps. Only the cotangents of the
     updates still depend on each other, by a recurrence in the other direction; so a weight's gradient is one
     large product, outside any loop.
     """
@@ -84,6 +91,7 @@ def _through_scan(scan: Node, cotangent: Node, reached: set[Node], start_from_ze
             forward.states, forward.initials, forward.updates, forward.delays, strict=True
         )
     }
+    known |= _kept_values(forward, body)
     outside = [node for node in found if not forward.holds(node)]
     for_states = [found[like] if like in found else full(like.shape, 0, like.dtype) for like in forward.states]
     parts = substitute([*for_states, *(found[node] for node in outside)], known, forward.holds)
@@ -91,7 +99,7 @@ def _through_scan(scan: Node, cotangent: Node, reached: set[Node], start_from_ze
 
     zeros = tuple(constant(0, like.dtype) for like in carried)
     backward = Recurrence(packing, carried, zeros, tuple(for_states), forward.delays, not reverse)
-    solved, contributions = {}, []
+    solved, contributions = _kept_values(backward, in_order(for_states, backward.holds)), []
     for like, zero, part, initial, delay in zip(
         carried, zeros, for_states, forward.initials, forward.delays, strict=True
     ):

@@ -44,7 +44,13 @@ def _gather_gradient(node: Node, g: Node) -> tuple[Node, None]:
     return scatter(full(x.shape, 0, x.dtype), indices, g, node["axis"]), None
 
 
-GATHER = Op("gather", _infer_gather, _gather, _gather_gradient)
+def _simplify_gather(x: Node, indices: Node, axis: int) -> Node | None:
+    """What was just put in these places."""
+    placed = x.op is SCATTER and x["distinct"] and x["combine"] == "replace"
+    return x.inputs[2] if placed and x.inputs[1] is indices and x["axis"] == axis else None
+
+
+GATHER = Op("gather", _infer_gather, _gather, _gather_gradient, _simplify_gather)
 
 
 def gather(x: Node, indices: Node, axis: int = 0) -> Node:
@@ -52,7 +58,7 @@ def gather(x: Node, indices: Node, axis: int = 0) -> Node:
     return GATHER(x, indices, axis=axis)
 
 
-def _infer_scatter(base: Node, indices: Node, updates: Node, axis: int, combine: str) -> Type:
+def _infer_scatter(base: Node, indices: Node, updates: Node, axis: int, combine: str, distinct: bool) -> Type:
     _, expected, indexable = _infer_gather(base, indices, axis)
     message = "Expected updates of shape {}, but got {}."
     checks = [*indexable, *sizes.require(len(expected) == updates.rank, message, expected, updates.shape)]
@@ -63,7 +69,7 @@ def _infer_scatter(base: Node, indices: Node, updates: Node, axis: int, combine:
     return Type(base.dtype, base.shape, tuple(checks))
 
 
-def _scatter(xp: Any, base: Array, indices: Array, updates: Array, axis: int, combine: str) -> Array:
+def _scatter(xp: Any, base: Array, indices: Array, updates: Array, axis: int, combine: str, distinct: bool) -> Array:
     _check_indices(indices, base.shape[axis])
     result, where = base.copy(), (*[slice(None)] * axis, indices)
     if combine == "replace":
@@ -91,13 +97,15 @@ def _scatter_gradient(node: Node, g: Node) -> tuple[Node, None, Node]:
 SCATTER = Op("scatter", _infer_scatter, _scatter, _scatter_gradient)
 
 
-def scatter(base: Node, indices: Node, updates: Node, axis: int = 0, combine: str = "add") -> Node:
+def scatter(
+    base: Node, indices: Node, updates: Node, axis: int = 0, combine: str = "add", *, distinct: bool = False
+) -> Node:
     """`base`, with `updates` combined into the places that `gather` would read.
 
-    `combine` is add, multiply, maximum, minimum or replace.
+    `combine` is add, multiply, maximum, minimum or replace. `distinct` promises that no index comes twice.
     """
     assert combine in ("add", "multiply", "maximum", "minimum", "replace")
-    return SCATTER(base, indices, updates, axis=axis, combine=combine)
+    return SCATTER(base, indices, updates, axis=axis, combine=combine, distinct=distinct)
 
 
 def _densify(xp: Any, rows: Array, columns: Array, values: Array, shape: tuple[int, int]) -> Array:

@@ -142,7 +142,7 @@ def _slice_gradient(node: Node, g: Node) -> list[Node]:
             g = pad_axis(g, axis, start, size - start - count)
         else:
             zeros = full(replace(g.shape, axis, size), 0, g.dtype)
-            g = OPS["scatter"](zeros, iota(size=count) * step + start, g, axis=axis, combine="add")
+            g = OPS["scatter"](zeros, iota(size=count) * step + start, g, axis=axis, combine="add", distinct=True)
     return [g]
 
 

@@ -6,9 +6,8 @@ delays. The body is simply every node that depends on a state, so what does not 
 passes rewrite bodies like any other graph. Only planning turns a scan into a loop (`passes/loops.py`).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, wraps
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,6 @@ from graphmill_engine.core.movement import broadcast, iota, reshape
 from graphmill_engine.core.node import INT64, STATE, Array, Node, Op, Size, Type
 from graphmill_engine.errors import InputError
 
-_MOST_REMEMBERED_ROWS = 256
-
 
 def check_lengths(lengths: Array, rows: int) -> None:
     # Read as unsigned, one bound refuses both negative lengths and those whose sum would overflow.
@@ -30,23 +27,6 @@ def check_lengths(lengths: Array, rows: int) -> None:
         raise InputError(f"The sequence lengths {lengths[:8].tolist()} do not add up to the {rows} steps given.")
 
 
-def remembered(function: Callable[..., tuple[Array, ...]]) -> Callable[..., tuple[Array, ...]]:
-    """For a host function of `lengths` and `rows`. Short batches come again and again, and numpy is slow on them."""
-
-    @lru_cache(256)
-    def look_up(lengths: bytes, **parameters: Any) -> tuple[Array, ...]:
-        return function(np.frombuffer(lengths, INT64), **parameters)
-
-    @wraps(function)
-    def call(lengths: Array, rows: int, **parameters: Any) -> tuple[Array, ...]:
-        if max(rows, len(lengths)) > _MOST_REMEMBERED_ROWS:
-            return function(lengths, rows=rows, **parameters)
-        return look_up(lengths.tobytes(), rows=rows, **parameters)
-
-    return call
-
-
-@remembered
 def locate_rows(lengths: Array, rows: int) -> tuple[Array, ...]:
     check_lengths(lengths, rows)
     starts = lengths.cumsum() - lengths

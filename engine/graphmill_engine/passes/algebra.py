@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from graphmill_engine.core.elementwise import add, divide, is_float, multiply, power, subtract
-from graphmill_engine.core.movement import concatenate, split
+from graphmill_engine.core.movement import PAD, TRANSPOSE, concatenate, split, swap_last_axes
 from graphmill_engine.core.node import Node, constant, is_scalar
 from graphmill_engine.core.products import convolution, matmul
-from graphmill_engine.core.sizes import product
+from graphmill_engine.core.sizes import product, total
 from graphmill_engine.core.walk import evaluate, in_order, rewrite, users_of
+
+_MOST_PARTS = 32
 
 
 def expand_powers(outputs: Sequence[Node]) -> list[Node]:
@@ -20,6 +22,42 @@ def expand_powers(outputs: Sequence[Node]) -> list[Node]:
             return None
         x, exponent = node.inputs
         return x * x if is_scalar(exponent, 2) else x * x * x if is_scalar(exponent, 3) else None
+
+    return rewrite(outputs, rule)
+
+
+def join_padded_parts(outputs: Sequence[Node]) -> list[Node]:
+    """A sum of parts that are each padded with zeros to fill the whole, as the gradient of a split is, is a join."""
+    found: dict[Node, list[Node]] = {}
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.op is PAD and node["fill"] == 0 and all(isinstance(n, int) for n in node["before"] + node["after"]):
+            found[node] = [node]
+        if node.op is not add or not all(x in found and x.shape == node.shape for x in node.inputs):
+            return None
+        pads = sorted(found[node.inputs[0]] + found[node.inputs[1]], key=lambda pad: pad["before"])
+        axes = {axis for pad in pads for axis in range(node.rank) if pad["before"][axis] or pad["after"][axis]}
+        if len(axes) > 1 or len(pads) > _MOST_PARTS:
+            return None
+        found[node], axis = pads, axes.pop()
+        starts = [pad["before"][axis] for pad in pads]
+        ends = [total([start, pad.inputs[0].shape[axis]]) for start, pad in zip(starts, pads, strict=True)]
+        return concatenate([pad.inputs[0] for pad in pads], axis) if [*starts, node.shape[axis]] == [0, *ends] else None
+
+    return rewrite(outputs, rule)
+
+
+def turn_weight_gradients(outputs: Sequence[Node]) -> list[Node]:
+    """`(x.T @ g).T`, the gradient of transposed weights, is `g.T @ x`, which needs no transposing afterwards."""
+    users = users_of(in_order(outputs))
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.op is not TRANSPOSE or node.rank != 2 or (inner := node.inputs[0]).op is not matmul:
+            return None
+        left, right = inner.inputs
+        if left.op is not TRANSPOSE or len(users[original.inputs[0]]) > 1:
+            return None
+        return swap_last_axes(right) @ swap_last_axes(left)
 
     return rewrite(outputs, rule)
 

@@ -14,7 +14,7 @@ import numpy as np
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import enclose, host_call, result
 from graphmill_engine.core.indexing import GATHER, gather
-from graphmill_engine.core.movement import BROADCAST, broadcast, move_axis, reshape
+from graphmill_engine.core.movement import BROADCAST, RESHAPE, SLICE, broadcast, move_axis, reshape
 from graphmill_engine.core.node import (
     INT64,
     SEVERAL,
@@ -29,14 +29,11 @@ from graphmill_engine.core.node import (
     nodes_in,
     placeholder,
 )
-from graphmill_engine.core.sequences import SCAN, Recurrence, check_lengths, remembered
+from graphmill_engine.core.sequences import SCAN, Recurrence, check_lengths
 from graphmill_engine.core.walk import in_order, rebuild, substitute, users_of
 from graphmill_engine.errors import UnsupportedError
 
-_FARTHEST_MOVE = 6
 
-
-@remembered
 def _schedule(lengths: Array, rows: int, reverse: bool) -> tuple[Array, ...]:
     """Each step's first row (then `rows`, repeated), the rows in order of time, and that order's inverse."""
     check_lengths(lengths, rows)
@@ -99,6 +96,8 @@ class _Closer:
         self.stepped: dict[Node, Node] = {}
         """For each of the body's placeholders that is cut into steps, the whole value."""
         self.outer: list[Node] = []
+        self.moved_in: set[Node] = set()
+        """Nodes that do not depend on a state, but are computed in the body all the same."""
         self.inside = {like: placeholder(like.dtype, self.per_step(like.shape)) for like in recurrence.states}
 
     def counts_rows(self, size: Size) -> bool:
@@ -114,18 +113,42 @@ class _Closer:
 
         return map_nodes(attribute, convert)
 
-    def by_time(self, node: Node, depth: int = 0) -> Node:
-        """The node's rows in order of time. An input projection is wider than its input, so that is what moves."""
-        if self.repeats_over_rows(node):
-            return node
+    def row_operands(self, node: Node) -> list[Node]:
+        """The operands that have rows, if each of the node's rows comes from the same row of those. Else none."""
         moving = [x for x in node.inputs if any(map(self.counts_rows, x.shape))]
-        private = all(map(self.recurrence.holds, self.users[node])) if depth == 0 else len(self.users[node]) == 1
-        by_rows = node.op.elementwise or node.op.name in ("matmul", "contract", "reshape")
-        aligned = all(x.shape[0] is self.rows and not any(map(self.counts_rows, x.shape[1:])) for x in moving)
-        if depth == _FARTHEST_MOVE or not (private and by_rows and aligned and moving):
-            return gather(node, self.order)
-        with made_for(node.origin):
-            return rebuild(node, {x: self.by_time(x, depth + 1) for x in moving})
+        if not all(x.shape[0] is self.rows and not any(map(self.counts_rows, x.shape[1:])) for x in moving):
+            return []
+        if node.op is RESHAPE:
+            by_rows = True
+        elif node.op is SLICE:
+            by_rows = node["steps"][0] == 1 and node.needs[1:] == (self.rows,)
+        elif node.op.elementwise:
+            others = [x for x in node.inputs if x not in moving]
+            by_rows = all(x.rank == node.rank for x in moving) and all(
+                x.rank < node.rank or x.shape[0] == 1 for x in others
+            )
+        else:
+            by_rows = node.op.name in ("matmul", "contract") and moving == [node.inputs[0]] and node.inputs[1].fixed
+        return moving if by_rows else []
+
+    def by_time(self, nodes: Sequence[Node]) -> list[Node]:
+        """The nodes with their rows in order of time.
+
+        What only this loop uses is computed in that order from the start. So an input is moved, and not its wider
+        projection.
+        """
+        order = in_order(nodes, needs=self.row_operands)
+        private = set(self.moved_in)
+        for node in reversed(order):
+            if self.row_operands(node) and all(self.recurrence.holds(x) or x in private for x in self.users[node]):
+                private.add(node)
+        moved: dict[Node, Node] = {}
+        for node in order:
+            if node in private:
+                moved[node] = rebuild(node, {x: moved[x] for x in self.row_operands(node)})
+            else:
+                moved[node] = node if self.repeats_over_rows(node) else gather(node, self.order)
+        return [moved[node] for node in nodes]
 
     def repeats_over_rows(self, node: Node) -> bool:
         """Whether it is a broadcast with the same value in every row. Its source may have rows under another size."""
@@ -140,13 +163,17 @@ class _Closer:
             return node
         if self.repeats_over_rows(node):
             return broadcast(self.enter(node.inputs[0]), self.per_step(node.shape))
+        if node.op is SLICE and node.inputs[0].op is not SLICE and axes == [0] and self.row_operands(node):
+            # Inside, it is only a view. Outside, it would be a copy.
+            self.moved_in.add(node)
+            return SLICE(self.operand(node.inputs[0]), **{**node.attributes, "shape": self.per_step(node.shape)})
         front = move_axis(node, axes[0], 0)
         each = sizes.exact_quotient(front.shape[0], self.rows)
         if len(axes) > 1 or each is None:
             raise _mixes_steps(node)
         whole = front if each == 1 else reshape(front, (self.rows, each, *front.shape[1:]))
         block = placeholder(node.dtype, self.per_step(whole.shape))
-        self.stepped[block] = self.by_time(whole)
+        self.stepped[block] = whole
         return move_axis(reshape(block, self.per_step(front.shape)), 0, axes[0])
 
     def operand(self, node: Node) -> Node:
@@ -178,11 +205,9 @@ class _Closer:
         inner = [self.operand(node) for node in outputs]
         own = [self.live, *(self.inside[like] for like in recurrence.states), *self.stepped]
         body, captured = enclose(own, self.outer, inner)
-        initials = map(self.by_time, recurrence.initials)
         loop = LOOP(
             self.starts,
-            *initials,
-            *self.stepped.values(),
+            *self.by_time([*recurrence.initials, *self.stepped.values()]),
             *captured,
             body=body,
             delays=recurrence.delays,
@@ -195,6 +220,16 @@ class _Closer:
 
 def _mixes_steps(node: Node) -> UnsupportedError:
     return UnsupportedError(f"Node {node.origin!r} is inside a recurrence, but needs more than the current step.")
+
+
+def _reordered(x: Node, order: Node, inverse: Node | None) -> Node:
+    """`gather(x, order)`, without moving the rows twice. Between stacked layers they stay in order of time."""
+    while x.op is GATHER and x["axis"] == 0 and x.inputs[1].rank == 1:
+        x, indices = x.inputs
+        if indices is inverse:
+            return x
+        order, inverse = gather(indices, order), None
+    return gather(x, order)
 
 
 def close_loops(outputs: Sequence[Node]) -> list[Node]:
@@ -219,7 +254,7 @@ def close_loops(outputs: Sequence[Node]) -> list[Node]:
     replaced: dict[Node, Node] = {}
     for node in in_order(outputs, needs=lambda node: (closed[node],) if node in closed else node.needs):
         replaced[node] = replaced[closed[node]] if node in closed else rebuild(node, replaced)
-        source = closed.get(node.inputs[0]) if node.op is GATHER else None
-        if source is not None and inverses.get(node.inputs[1]) is source.inputs[1]:
-            replaced[node] = replaced[source.inputs[0]]  # Between stacked layers the rows stay in order of time.
+        if node.op is GATHER and node.inputs[1] in inverses:
+            with made_for(node.origin):
+                replaced[node] = _reordered(*replaced[node].inputs, replaced.get(inverses[node.inputs[1]]))
     return [replaced[output] for output in outputs]

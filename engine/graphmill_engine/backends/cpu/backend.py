@@ -1,11 +1,13 @@
 """Planning for the CPU: what is compiled, in which order, and where native runs begin and end."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from graphmill_engine.backends.cpu import jit, operations
+from graphmill_engine.backends.cpu.cells import join_cells
 from graphmill_engine.backends.cpu.frame import Argument
+from graphmill_engine.backends.cpu.lengths import RememberedSteps, work_on_lengths
 from graphmill_engine.backends.cpu.memory import Allocator
 from graphmill_engine.backends.cpu.nests import write_nest
 from graphmill_engine.backends.cpu.packing import pack_products
@@ -95,16 +97,17 @@ class CpuBackend(Backend):
         found = {}
         for node, kernels in fusion.kernels.items():
             compilation.check()
-            needs = [need for kernel in kernels for need in _needs(kernel)]
-            found[node] = _Native([self._row(kernel) for kernel in kernels], needs)
+            found[node] = _Native([self._row(kernel) for kernel in kernels], _needs(kernels))
         for node in fusion.others:
             if node.op is LOOP and (native := self._native_loop(node, compilation)):
                 found[node] = native
         return found
 
-    def _row(self, kernel: Kernel) -> Row:
+    def _row(self, kernel: Kernel, followers: Sequence[Kernel] = ()) -> Row:
+        if followers:
+            return kernel_row([kernel, *followers], write_product(kernel, self.target, followers))
         write = write_nest if kernel.anchor is None else _WRITERS[kernel.anchor.op]
-        return kernel_row(kernel, write(kernel, self.target))
+        return kernel_row([kernel], write(kernel, self.target))
 
     def _native_loop(self, loop: Node, compilation: Compilation) -> _Native | None:
         """None if some part of the body needs the host; the loop then runs there, around a compiled body."""
@@ -112,13 +115,16 @@ class CpuBackend(Backend):
         if not all(map(is_compiled, body.outputs)):
             return None
         outputs = with_own_buffers(self.constants.fold(body.outputs, compilation.check), _is_written)
-        natives = self.natives(outputs, compilation)
-        order = in_order(outputs, needs=lambda node: natives[node].needs if node in natives else node.needs)
+        kernels = Fusion(outputs, is_compiled, WINOGRAD_WRITERS).kernels
+        order = in_order(outputs, needs=lambda node: _needs(kernels[node]) if node in kernels else node.needs)
         for node in order:
             is_free = not node.needs or node.op in (PLACEHOLDER, sizes.POLYNOMIAL) or buffer_of(node) is not node
-            if node not in natives and not is_free:
+            if node not in kernels and not is_free:
                 return None
-        rows = [row for node in order if node in natives for row in natives[node].rows]
+        rows = []
+        for cell in join_cells([kernel for node in order for kernel in kernels.get(node, ())]):
+            compilation.check()
+            rows.append(self._row(*cell))
         # The frame has a slot for each of the body's parameters, but no room for a size that is used as a number.
         numbers = [body.parameters[0], *(node for node in order if node.op is sizes.POLYNOMIAL)]
         for kind, subject in (argument for row in rows for argument in row.arguments):
@@ -130,48 +136,67 @@ class CpuBackend(Backend):
 
     def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
         natives = self.natives(outputs, compilation)
+        texts = [text for native in natives.values() for row in native.rows for text in row.texts()]
+        code = jit.load(texts, self.target, compilation.check)
 
         def needs(node: Node) -> Sequence[Node]:
             return natives[node].needs if node in natives else node.needs
 
-        # Host work has an even stage and native work an odd one. Everything runs as early as it can, which makes
-        # as few native calls as possible.
-        stages: dict[Node, int] = {}
-        by_stage: defaultdict[int, list[Node]] = defaultdict(list)
-        for node in in_order(outputs, needs=needs):
-            stage = max((stages[need] for need in needs(node)), default=0)
-            only_names = (node.op is RESULT or buffer_of(node) is not node) and stages[node.inputs[0]] == stage
-            stages[node] = stage if only_names else stage + (stage % 2 != (node in natives))
-            by_stage[stages[node]].append(node)
+        def steps_for(order: Sequence[Node], wanted: dict[Node, None]) -> list[Step]:
+            """From the last step back, so that a segment knows which of its values are needed afterwards."""
+            steps: list[Step] = []
+            for is_native, nodes in reversed(_stages(order, natives, needs)):
+                made: list[Step]
+                if is_native:
+                    work, members = [natives[node] for node in nodes if node in natives], set(nodes)
+                    made = [self._segment(work, [node for node in wanted if node in members], code, compilation)]
+                else:
+                    made = [self.array_step(node, compilation) for node in reversed(nodes)]
+                wanted.update((node, None) for step in made for node in step.reads)
+                steps += made
+            return steps[::-1]
 
-        rows = [row for native in natives.values() for row in native.rows]
-        code = jit.load([text for row in rows for text in row.texts()], self.target, compilation.check)
-        steps: list[Step] = []
-        wanted = dict.fromkeys(outputs)
-        for stage, nodes in sorted(by_stage.items(), reverse=True):
-            if stage % 2:
-                work = [natives[node] for node in nodes if node in natives]
-                made: list[Step] = [
-                    Segment(
-                        [row for native in work for row in native.rows],
-                        [node for node in wanted if stages.get(node) == stage],
-                        {argument for native in work for argument in native.own},
-                        code,
-                        threads=self.threads,
-                        share=compilation.options.share_node_value_matrices,
-                        allocator=self.allocator,
-                    )
-                ]
-            else:
-                computed = (node for node in reversed(nodes) if not node.is_constant and node.op is not PLACEHOLDER)
-                made = [self.array_step(node, compilation) for node in computed]
-            wanted.update((node, None) for step in made for node in step.reads)
-            steps += made
-        return steps[::-1]
+        order = in_order(outputs, needs=needs)
+        computed = [node for node in order if not node.is_constant and node.op is not PLACEHOLDER]
+        early, wanted = work_on_lengths(order, needs).intersection(computed), dict.fromkeys(outputs)
+        steps = steps_for([node for node in computed if node not in early], wanted)
+        if not early:
+            return steps
+        results = [node for node in wanted if node in early]
+        first = steps_for([node for node in computed if node in early], dict.fromkeys(results))
+        return [RememberedSteps(first, results), *steps]
+
+    def _segment(
+        self, work: Sequence[_Native], writes: Sequence[Node], code: dict[str, jit.Code], compilation: Compilation
+    ) -> Segment:
+        rows = [row for native in work for row in native.rows]
+        own = {argument for native in work for argument in native.own}
+        share = compilation.options.share_node_value_matrices
+        return Segment(rows, writes, own, code, threads=self.threads, share=share, allocator=self.allocator)
 
 
-def _needs(kernel: Kernel) -> list[Node]:
-    """The buffers that a kernel reads, and every size and check of the nodes in it."""
-    buffers = [access.buffer for access in kernel.reads()]
-    checks = [need for node in kernel.nodes for need in node.needs[len(node.inputs) :]]
-    return [*buffers, *checks, *kernel.atoms(), *nodes_in(kernel.shape)]
+def _stages(
+    order: Sequence[Node], natives: Collection[Node], needs: Callable[[Node], Sequence[Node]]
+) -> list[tuple[bool, list[Node]]]:
+    """The nodes as stretches of host work and of native work (True) in turn.
+
+    Everything runs as early as it can, which makes as few native calls as possible.
+    """
+    stages: defaultdict[Node, int] = defaultdict(int)  # Even on the host.
+    by_stage: defaultdict[int, list[Node]] = defaultdict(list)
+    for node in order:
+        stage = max((stages[need] for need in needs(node)), default=0)
+        only_names = (node.op is RESULT or buffer_of(node) is not node) and stages[node.inputs[0]] == stage
+        stages[node] = stage if only_names else stage + (stage % 2 != (node in natives))
+        by_stage[stages[node]].append(node)
+    return [(stage % 2 == 1, nodes) for stage, nodes in sorted(by_stage.items())]
+
+
+def _needs(kernels: Sequence[Kernel]) -> list[Node]:
+    """The buffers that the kernels read, and every size and check of the nodes in them."""
+    found: list[Node] = []
+    for kernel in kernels:
+        found += [access.buffer for access in kernel.reads()]
+        found += [need for node in kernel.nodes for need in node.needs[len(node.inputs) :]]
+        found += [*kernel.atoms(), *nodes_in(kernel.shape)]
+    return found

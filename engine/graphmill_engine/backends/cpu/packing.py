@@ -5,6 +5,7 @@ Packing is ordinary graph. For weights it is folded at compile time, once for al
 
 from collections.abc import Sequence
 
+from graphmill_engine.backends.cpu.cells import count_gates
 from graphmill_engine.backends.cpu.products import panel_width
 from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.fusion.forms import CONTRACT, COPY
@@ -13,7 +14,7 @@ from graphmill_engine.backends.fusion.views import VIEWS, source_indices
 from graphmill_engine.core import sizes
 from graphmill_engine.core.movement import move_axis, pad_axis, reshape
 from graphmill_engine.core.node import Node, Size
-from graphmill_engine.core.walk import rewrite
+from graphmill_engine.core.walk import in_order, rewrite, users_of
 
 
 def _column_step(right: Node, column: int) -> Size:
@@ -35,18 +36,27 @@ def _is_worth_packing(product: Node, column: int) -> bool:
 
 
 def pack_products(outputs: Sequence[Node], target: Target) -> list[Node]:
+    users = users_of(in_order(outputs))
+
     def rule(node: Node, original: Node) -> Node | None:
         if node.op is not CONTRACT or node["panel"]:
             return None
         left, right = node.inputs
-        column, columns = right.rank - node["depth"] - 1, node.shape[-1]
+        column = right.rank - node["depth"] - 1
         if not _is_worth_packing(node, column):
             return None
-        width = panel_width(columns, node.dtype, target)
-        panels = sizes.ceiling_divide(columns, width)
-        padded = pad_axis(right, column, 0, panels * width - columns)
-        split = reshape(padded, (*right.shape[:column], panels, width, *right.shape[column + 1 :]))
+        gates = count_gates(original, users)
+        width = panel_width(node.shape[-1], node.dtype, target, gates)
+        before, units, after = right.shape[:column], node.shape[-1] // gates, right.shape[column + 1 :]
+        panels, share = sizes.ceiling_divide(units, width // gates), width // gates
+        if gates == 1:
+            split = reshape(pad_axis(right, column, 0, panels * width - units), (*before, panels, width, *after))
+        else:
+            padded = pad_axis(reshape(right, (*before, gates, units, *after)), column + 1, 0, panels * share - units)
+            by_panel = move_axis(reshape(padded, (*before, gates, panels, share, *after)), column, column + 1)
+            split = reshape(by_panel, (*before, panels, width, *after))
         packed = move_axis(split, column + 1, -1)
-        return CONTRACT(left, packed if packed.fixed else COPY(packed, key=0), **{**node.attributes, "panel": width})
+        layout = {"panel": width, "gates": gates}
+        return CONTRACT(left, packed if packed.fixed else COPY(packed, key=0), **{**node.attributes, **layout})
 
     return rewrite(outputs, rule)

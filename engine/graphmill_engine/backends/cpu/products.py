@@ -4,7 +4,7 @@ The kernel finds a tile's rows, wherever a view puts them, has the micro-kernel 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from graphmill_engine.backends.cpu.frame import Argument, Header, KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.backends.cpu.ir import CACHE_LINE, POINTER, WORD, Integer, Value
@@ -24,9 +24,11 @@ _MOST_FETCHING_TILES = 8
 _COST_OF_NARROW = {4: 1.0, 3: 1.02, 2: 1.08, 1: 1.3}
 
 
-def panel_width(columns: Size, dtype: DType, target: Target) -> int:
+def panel_width(columns: Size, dtype: DType, target: Target, gates: int = 1) -> int:
     """The width that wastes least on padding, and on narrow tiles that load more for each multiplication."""
     lanes = target.vector_bytes // dtype.itemsize
+    if gates > 1:
+        return lanes * gates * (4 // gates)
     if not isinstance(columns, int):
         return 4 * lanes if lanes < 16 else 2 * lanes
     choices = (4, 3, 2, 1) if target.vector_registers > 16 else (4, 2, 1)
@@ -34,7 +36,7 @@ def panel_width(columns: Size, dtype: DType, target: Target) -> int:
 
 
 class _Product:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, target: Target, followers: Sequence[Kernel]) -> None:
         assert kernel.anchor is not None
         self.kernel, self.function = kernel, KernelFunction()
         self.left, self.right = kernel.operands
@@ -42,7 +44,12 @@ class _Product:
         self.column, self.lanes = len(kernel.outer) - 1, target.vector_bytes // self.dtype.itemsize
         self.width: int = kernel.anchor["panel"] or panel_width(kernel.outer[-1], self.dtype, target)
         self.start = Point.outside(self.function, kernel, target, self.lanes, self.column)
+        self.followers = [Point.outside(self.function, other, target, self.lanes, self.column) for other in followers]
         self.shape = [self.function.size(size) for size in kernel.shape]
+        self.gates: int = kernel.anchor["gates"]
+        self.gate_columns, self.gate_width = self.shape[self.column] // self.gates, self.width // self.gates
+        """A gate's columns, in all and in one panel. A plain product is one gate."""
+        self.panels = ceiling_divide(self.gate_columns, self.gate_width)
         self.rows = [axis for axis in range(self.column) if self.right.position.step(axis) == 0]
         self.batch = [axis for axis in range(self.column) if axis not in self.rows]
         self.depth = list(range(len(kernel.outer), len(kernel.shape)))
@@ -93,15 +100,19 @@ class _Product:
         function, shape = self.function, self.shape
         rows, depth = (math.prod(shape[axis] for axis in axes) for axes in (self.rows, self.depth))
         batches = math.prod(shape[axis] for axis in self.batch)
-        tiles, panels = ceiling_divide(rows, self.height), ceiling_divide(shape[self.column], self.width)
+        tiles, panels = ceiling_divide(rows, self.height), self.panels
         tile_bytes = function.greatest(depth, 1) * (self.height * self.dtype.itemsize)
         blocks = ceiling_divide(tiles, function.least(function.greatest(_BLOCK_BYTES // tile_bytes, 10), 24))
         outer_panels, inner_panels = (1, panels) if self.is_small else (panels, 1)
+        if isinstance(depth, Value):  # A weight's gradient: with a small batch, writing it is all the work.
+            fits = depth * panels * (self.width * self.dtype.itemsize) < _SMALL_WEIGHTS_BYTES
+            outer_panels, inner_panels = function.select(fits, 1, panels), function.select(fits, panels, 1)
         # Enough units for the threads to share evenly, even when there is one panel.
         others = function.greatest(batches * outer_panels, 1)
         blocks = function.greatest(blocks, function.least(8 // others, tiles // 2))
         units = [*(shape[axis] for axis in self.batch), blocks, outer_panels]
-        each_row = panels * (depth + sum(map(cycles_of, self.kernel.terms))) * self.variant.vectors
+        terms = [term for point in (self.start, *self.followers) for term in point.kernel.terms]
+        each_row = panels * (depth + sum(map(cycles_of, terms))) * self.variant.vectors
         begin, end = function.share(math.prod(units), batches * function.greatest(rows, 3) * each_row)
         function.return_if(begin.compare("eq", end))
         self._describe_walk()
@@ -131,10 +142,11 @@ class _Product:
 
                 def panel(offset: Integer) -> None:
                     chosen = first_panel + offset
-                    self._for_rows(outer, count, lambda point, _: self._prefetch_epilogue(point, chosen * self.width))
+                    first = chosen * self.gate_width
+                    self._for_rows(outer, count, lambda point, _: self._prefetch_epilogue(point, first))
                     ahead = self._ahead(index - first_tile, end_tile - first_tile)
                     self._sum(outer, chosen, function.field(function.frame, slot, POINTER), count, ahead)
-                    self._for_rows(outer, count, lambda point, row: self._finish_row(point, row, chosen * self.width))
+                    self._for_rows(outer, count, lambda point, row: self._finish_row(point, row, first))
 
                 function.loop(0, inner_panels, 1, panel)
 
@@ -160,7 +172,7 @@ class _Product:
         function = self.function
         if not self.variant.prefetches:
             return 0
-        panels = ceiling_divide(self.shape[self.column], self.width) if self.is_small else 1
+        panels = self.panels if self.is_small else 1
         each_step = panels * self.width * self.dtype.itemsize
         share = function.least(2 * CACHE_LINE, each_step // function.least(tiles, _MOST_FETCHING_TILES))
         function.set_field(self.walk, Walk._fields.index("ahead_step"), share)
@@ -172,12 +184,14 @@ class _Product:
         right = self._address(self.right, outer | {self.column: panel if self.packed else panel * self.width})
         depth = math.prod(shape[axis] for axis in self.depth)
         columns = function.word(shape[self.column] - panel * self.width)
+
+        def clear(at: Integer) -> None:
+            function.store(self.tile + at, function.constant(0, self.start.vector(self.dtype)))
+
         if self.variant.accumulates or isinstance(depth, Value):
-            zero = function.constant(0, self.start.vector(self.dtype))
-            size = self.lanes * self.dtype.itemsize
-            function.loop(
-                0, self.height * self.variant.vectors * size, size, lambda at: function.store(self.tile + at, zero)
-            )
+            size = self.height * self.width * self.dtype.itemsize
+            needed = size if self.variant.accumulates else function.select(function.word(depth) > 0, 0, size)
+            function.loop(0, needed, self.lanes * self.dtype.itemsize, clear)
         beyond = self.depth[:-2]
         moved = function.stack(self.height * 8) if beyond else self.addresses
 
@@ -208,31 +222,40 @@ class _Product:
 
     def _prefetch_epilogue(self, point: Point, first: Integer) -> None:
         """Ask for the result's lines, and a residual's, so that they arrive while the tile is summed."""
-        loads = (term.detail for term in self.kernel.terms if term.op == "load")
-        for access in self.kernel.store, *loads:
-            if any(access.position.step(axis) != 0 for axis in self.rows):
-                point.at({self.column: first}).prefetch(access, 0, self.width)
+        starts = [point.at({self.column: first + gate * self.gate_columns}) for gate in range(self.gates)]
+        for start in *starts, *(follower.at(starts[0].counters) for follower in self.followers):
+            loads = [term.detail for term in start.kernel.terms if term.op == "load"]
+            for access in start.kernel.store, *loads:
+                is_gate = self.followers and access.buffer is self.kernel.store.buffer
+                if not is_gate and any(access.position.step(axis) != 0 for axis in self.rows):
+                    start.prefetch(access, 0, self.gate_width)
 
     def _finish_row(self, point: Point, row: Integer, first: Integer) -> None:
-        function, columns, lanes, terms = self.function, self.shape[self.column], self.lanes, self.kernel.terms
+        function, columns, lanes, terms = self.function, self.gate_columns, self.lanes, self.kernel.terms
         anchor = next(number for number, term in enumerate(terms) if term.op == "anchor")
-        even = isinstance(columns, int) and columns % self.width == 0
+        even = isinstance(columns, int) and columns % self.gate_width == 0
         whole = isinstance(columns, int) and columns % lanes == 0
         point.hoist(len(terms) - 1)
 
         def vector(offset: Integer) -> None:
             mask = None if whole else function.first_lanes(columns - (first + offset), lanes)
-            here = point.at({self.column: first + offset}, mask)
-            place = self.tile + (row * self.width + offset) * self.dtype.itemsize
-            here.values[anchor] = function.load(here.vector(self.dtype), place)
-            here.store()
+            for gate in range(self.gates):
+                here = point.at({self.column: first + offset + gate * columns}, mask)
+                place = self.tile + (row * self.width + gate * self.gate_width + offset) * self.dtype.itemsize
+                here.values[anchor] = function.load(here.vector(self.dtype), place)
+                here.store()
+            for follower in self.followers:
+                follower.at({**point.counters, self.column: first + offset}, mask).store()
 
-        if even and sum(map(cycles_of, terms)) < 12:
-            for offset in range(0, self.width, lanes):
+        if even and sum(map(cycles_of, terms)) < 12 and not self.followers:
+            for offset in range(0, self.gate_width, lanes):
                 vector(offset)
         else:
-            function.loop(0, self.width if even else function.least(self.width, columns - first), lanes, vector)
+            function.loop(
+                0, self.gate_width if even else function.least(self.gate_width, columns - first), lanes, vector
+            )
 
 
-def write_product(kernel: Kernel, target: Target) -> Source:
-    return _Product(kernel, target).write()
+def write_product(kernel: Kernel, target: Target, followers: Sequence[Kernel] = ()) -> Source:
+    """`followers` are the rest of a recurrent cell (`cells.py`)."""
+    return _Product(kernel, target, followers).write()

@@ -35,17 +35,19 @@ class Row:
         return [self.text, *(subject for kind, subject in self.arguments if kind == "code")]
 
 
-def describe(kernel: Kernel) -> StepInfo:
-    working = [node for node in reversed(kernel.nodes) if node.op not in VIEWS] or [kernel.nodes[0]]
+def _describe(kernels: Sequence[Kernel]) -> StepInfo:
+    nodes = [node for kernel in kernels for node in reversed(kernel.nodes)]
+    working = [node for node in nodes if node.op not in VIEWS] or nodes[-1:]
     names = [node["label"] if "label" in node.attributes else node.op.name for node in working]
-    main = next((node for node in working if node is kernel.anchor or node.op.name == "reduce"), None)
+    main = next((node for node in working if node is kernels[0].anchor or node.op.name == "reduce"), None)
     origins = tuple(dict.fromkeys(node.origin for node in working if node.origin))
     return StepInfo(names[-1 if main is None else working.index(main)], "cpu", origins, tuple(names))
 
 
-def kernel_row(kernel: Kernel, source: Source) -> Row:
-    buffer = kernel.store.buffer
-    return Row(source.text, source.arguments, describe(kernel), {buffer: buffer.shape}, kernel.shape)
+def kernel_row(kernels: Sequence[Kernel], source: Source) -> Row:
+    """The row for one piece of code, which does these kernels."""
+    writes = {kernel.store.buffer: kernel.store.buffer.shape for kernel in kernels}
+    return Row(source.text, source.arguments, _describe(kernels), writes, kernels[0].shape)
 
 
 def loop_results(loop: Node) -> list[Node]:

@@ -13,20 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphmill_engine.backends.cpu import deadlines, jit
+from graphmill_engine import watcher
+from graphmill_engine.backends.cpu import jit
 from graphmill_engine.backends.cpu.frame import HEADER_WORDS, Argument, Header
 from graphmill_engine.backends.cpu.ir import WORD_BYTES
 from graphmill_engine.backends.cpu.memory import Allocator, address_of, share_buffers
 from graphmill_engine.backends.cpu.rows import Row
 from graphmill_engine.backends.cpu.runner import ROW_WORDS, runner, teams
 from graphmill_engine.backends.fusion.forms import buffer_of
-from graphmill_engine.backends.plan import Launch, Run, SizeOf, Step, StepInfo, bytes_of
+from graphmill_engine.backends.plan import REMEMBERED_SIZES, Launch, Run, SizeOf, Step, StepInfo, bytes_of
 from graphmill_engine.backends.reference import blamed
+from graphmill_engine.caching import Recent
 from graphmill_engine.core.indexing import index_error
 from graphmill_engine.core.node import Array, DType, Node, Shape, Type, nodes_in
 from graphmill_engine.errors import LimitError
 
-_REMEMBERED_SIZES = 256
 _MOST_POINTS = 1 << 42
 """Keeps every count inside a kernel far from overflowing. Broadcasting could pass it with no memory at all."""
 _POINTS_FOR_THREADS = 150_000
@@ -98,7 +99,7 @@ class Segment(Step):
         self.reads = (*self._sizes, *self._operands)
         self._constants = constants
         self._lay_out_frame(arguments)
-        self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._bindings: Recent[tuple[int, ...], _Binding] = Recent(REMEMBERED_SIZES)
         self._idle: list[_Workspace] = []
 
     def _lay_out_frame(self, arguments: Collection[Argument]) -> None:
@@ -148,10 +149,7 @@ class Segment(Step):
             None if direct else views,
             sum(points),
         )
-        if len(self._bindings) >= _REMEMBERED_SIZES:
-            self._bindings.clear()
-        self._bindings[sizes] = binding
-        return binding
+        return self._bindings.remember(sizes, binding)
 
     def __call__(self, run: Run, *values: Array) -> Sequence[Array]:
         count = len(self._sizes)
@@ -202,9 +200,9 @@ class Segment(Step):
                 return self._run_timed(workspace, run.timings)
             if cancellation is None:
                 return self._runner.run(workspace.address)
-            frame[_CANCELLED] = ctypes.addressof(cancellation.flag)
+            frame[_CANCELLED] = ctypes.addressof(cancellation._flag)
             timed = cancellation.deadline is not None and points >= _POINTS_WITH_DEADLINE
-            with deadlines.enforcing(cancellation) if timed else nullcontext():
+            with watcher.enforcing(cancellation) if timed else nullcontext():
                 return self._runner.run(workspace.address)
         finally:
             frame[_THREADS], frame[_CANCELLED] = 1, _NEVER_CANCELLED_ADDRESS

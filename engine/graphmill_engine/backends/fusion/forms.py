@@ -39,7 +39,8 @@ CONTRACT = compiled_op("contract")
 
 The last axis of `shape` is the column, along which `left` has size 1. `label` names the op that it came from. If
 `panel` is not 0, `right` is packed: its column axis counts panels of that many columns, which lie along an extra last
-axis. An Access to it then gives, as the column's step, the distance between panels.
+axis. An Access to it then gives, as the column's step, the distance between panels. With several `gates`, the columns
+are that many equal ranges, and a panel holds an equal share of each.
 """
 
 COPY = Op("copy", lambda x, key: Type(x.dtype, x.shape), lambda xp, x, key: x.copy())
@@ -51,7 +52,7 @@ def checks_of(node: Node) -> list[Node]:
 
 
 def contract(left: Node, right: Node, depth: int, shape: Shape, label: str) -> Node:
-    return CONTRACT(left, right, depth=depth, shape=shape, label=label, panel=0)
+    return CONTRACT(left, right, depth=depth, shape=shape, label=label, panel=0, gates=1)
 
 
 def contract_matrices(left: Node, right: Node, shape: Shape, label: str) -> Node:

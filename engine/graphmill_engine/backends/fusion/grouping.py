@@ -254,10 +254,8 @@ class Fusion:
                 row = self._look_up(_Use(group, chosen, indices[axis:after]), node.shape[axis])
                 return (*indices[:axis], row, *indices[after:])
 
-            return [
-                self._writer(node, first, _Group.variables),
-                self._writer(node, updates, scattered, node["combine"]),
-            ]
+            combine = None if node["distinct"] and node["combine"] == "replace" else node["combine"]
+            return [self._writer(node, first, _Group.variables), self._writer(node, updates, scattered, combine)]
 
         def place(group: _Group) -> Indices:
             if node.op is fold:

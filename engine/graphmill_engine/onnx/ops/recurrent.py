@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from graphmill_engine.core import sizes
 from graphmill_engine.core.compositions import relu
-from graphmill_engine.core.elementwise import cast, checked, equal, maximum, minimum, select, sigmoid, tanh
+from graphmill_engine.core.elementwise import cast, checked, maximum, minimum, select, sigmoid, tanh
 from graphmill_engine.core.indexing import gather, scatter
 from graphmill_engine.core.movement import (
     concatenate,
@@ -61,41 +59,40 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
 
 
 class _Batch:
-    """A padded batch of shape (batch, steps, features), and the packed rows of its real steps."""
+    """A padded batch, and the packed rows of its real steps. Its axes are (steps, batch, features), or the batch first."""
 
-    def __init__(self, x: Node, lengths: Node | None) -> None:
-        self.size, self.steps, features = x.shape
+    def __init__(self, x: Node, lengths: Node | None, batch_first: bool) -> None:
+        self.batch_first, self.grid, features = batch_first, x.shape[:2], x.shape[2]
+        self.size, self.steps = self.grid if batch_first else self.grid[::-1]
         self.places: Node | None = None
         """For a ragged batch, where each row lies in the padded one."""
         if lengths is None:
             self.packing = Packing.of(full((self.size,), 0, INT64) + as_node(self.steps), self.size * self.steps)
-            self.rows = reshape(x, (self.packing.rows, features))
+            self.rows = reshape(self._swapped(x), (self.packing.rows, features))
             return
         lengths = reshape(cast(lengths, INT64), (self.size,))
         valid = everywhere((lengths >= 0) & (lengths <= as_node(self.steps)))
         lengths = checked(lengths, checks=sizes.require(valid, "Expected sequence_lens from 0 to {}.", self.steps))
         self.packing = Packing.of(lengths, reshape(reduce(lengths, "sum", [0]), ()))
-        self.places = self.packing.owners * as_node(self.steps) + self.packing.steps
+        slow, fast = (self.packing.owners, self.packing.steps)[:: 1 if batch_first else -1]
+        self.places = slow * as_node(self.grid[1]) + fast
         self.rows = gather(reshape(x, (self.size * self.steps, features)), self.places)
 
-    def padded(self, rows: Node) -> Node:
-        if self.places is not None:
-            zeros = full((self.size * self.steps, rows.shape[1]), 0, rows.dtype)
-            rows = scatter(zeros, self.places, rows, 0, "replace")
-        return reshape(rows, (self.size, self.steps, rows.shape[1]))
+    def _swapped(self, x: Node) -> Node:
+        return x if self.batch_first else transpose(x, (1, 0, 2))
 
-    def continued(self, carried: Node, first: Node) -> Node:
-        """Each row's initial state in a stream: what the chunk before left, or `first` if that has no rows."""
-        given = as_node(carried.shape[0])
-        message = "Expected the recurrent state of {} sequences, but got that of {}."
-        checks = sizes.require(equal(given, 0) | equal(given, self.size), message, self.size, given)
-        whole = pad_axis(checked(carried, checks=checks), 0, 0, sizes.larger(self.size - given, 0))
-        return select(given > 0, gather(whole, self.packing.owners), first)
+    def padded(self, rows: Node) -> Node:
+        width = rows.shape[1]
+        if self.places is None:
+            return self._swapped(reshape(rows, (self.size, self.steps, width)))
+        zeros = full((self.size * self.steps, width), 0, rows.dtype)
+        return reshape(scatter(zeros, self.places, rows, 0, "replace", distinct=True), (*self.grid, width))
 
     def final(self, rows: Node, reverse: bool) -> Node:
         """Each sequence's last computed row; zeros for an empty sequence."""
         if self.places is None:
-            return drop_axes(slice_axis(self.padded(rows), 1, 0 if reverse else self.steps - 1, 1), [1])
+            whole = reshape(rows, (self.size, self.steps, rows.shape[1]))
+            return drop_axes(slice_axis(whole, 1, 0 if reverse else self.steps - 1, 1), [1])
         starts, lengths = self.packing.starts, self.packing.lengths
         last = select(lengths > 0, starts if reverse else starts + lengths - 1, self.packing.rows)
         return gather(pad_axis(rows, 0, 0, 1), last)
@@ -155,7 +152,7 @@ def _run(
     functions = _activations(activations or [*default_activations] * count, activation_alpha, activation_beta)
     if len(functions) < count * each:
         raise ModelError(f"Expected {count * each} activations, but got {len(functions)}.")
-    batch = _Batch(x if layout else transpose(x, (1, 0, 2)), lengths)
+    batch = _Batch(x, lengths, batch_first=layout != 0)
     width = hidden_size or weights.shape[-1]
     input_weights = _shaped(input_weights, "W", count, gate_count * width, x.shape[2])
     weights = _shaped(weights, "R", count, gate_count * width, width)
@@ -175,29 +172,33 @@ def _run(
             constant(0, x.dtype) if start is None else gather(_part(start, index), batch.packing.owners)
             for start in starts
         )
-        carried = []
+        carried: Sequence[State] = ()
         if context.scope.lowering.mode.streaming and not reverse:
-            carried = [_add_state(context, number, like) for number, like in enumerate(states)]
-            firsts = tuple(batch.continued(kept.current, first) for kept, first in zip(carried, firsts, strict=True))
+            carried, firsts = _streamed(context, batch, firsts, width)
         updates = tuple(advance(cell, *states))
         recurrence = Recurrence(batch.packing, states, firsts, updates, (1,) * len(states), reverse)
         outputs.append(batch.padded(recurrence.value(updates[0])))
         finals.append([batch.final(recurrence.value(update), reverse) for update in updates])
         for kept, final in zip(carried, finals[-1], strict=False):
             kept.update = final
-    y = _stack(outputs, 2)
-    return [
-        y if layout else transpose(y, (1, 2, 0, 3)),
-        *(_stack(parts, int(layout != 0)) for parts in zip(*finals, strict=True)),
-    ]
+    axis = int(batch.batch_first)  # The direction comes after the batch in one layout, and before it in the other.
+    return [_stack(outputs, axis + 1), *(_stack(parts, axis) for parts in zip(*finals, strict=True))]
 
 
-def _add_state(context: Context, number: int, like: Node) -> State:
-    scope, width = context.scope, like.shape[1]
-    if scope.depth or not isinstance(width, int):
-        raise UnavailableError("A recurrence inside a subgraph or function, or of a free width, cannot be streamed.")
-    key = Variable("output", f"{scope.function.uid}_State_{number}", owner=scope.function)
-    return scope.lowering.add_state("recurrent", key, np.zeros((0, width), like.dtype), (sizes.symbol(), width))
+def _streamed(
+    context: Context, batch: _Batch, firsts: Sequence[Node], width: Size
+) -> tuple[list[State], tuple[Node, ...]]:
+    """The states that a stream carries, and each row's initial ones: what the chunk before left, or else `firsts`."""
+    scope = context.scope
+    if scope.depth:
+        raise UnavailableError("A recurrence inside a subgraph or function cannot be streamed.")
+    states, initials = [], []
+    for number, first in enumerate(firsts):
+        key = Variable("output", f"{scope.function.uid}_State_{number}", owner=scope.function)
+        kept, carried, continues = scope.lowering.add_recurrent_state(key, batch.rows.dtype, [width], batch.size)
+        states.append(kept)
+        initials.append(select(continues, gather(carried, batch.packing.owners), first))
+    return states, tuple(initials)
 
 
 def _shaped(x: Node, name: str, *shape: Size) -> Node:
