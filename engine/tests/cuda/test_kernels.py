@@ -11,14 +11,16 @@ from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import graphmill_engine as gm
+from core_helpers import Feeds
 from cuda_cases import CASES, assert_matches_numpy, build, execute
 from cupy_double import compile_for_a_card
 from graphmill_engine.backends import open_backend
 from graphmill_engine.backends.cuda import cards, fused
 from graphmill_engine.backends.cuda.backend import CudaBackend
 from graphmill_engine.backends.cuda.compiler import compile_source
+from graphmill_engine.core.elementwise import cast, power
 from graphmill_engine.core.gradients import gradients
-from graphmill_engine.core.node import OPS
+from graphmill_engine.core.node import INT64, OPS
 from graphmill_engine.core.walk import in_order
 from random_graphs import RandomGraph
 
@@ -56,6 +58,26 @@ def test_a_kernel_compiles_for_a_card_newer_than_nvrtc_and_a_bad_one_says_why(ma
     assert b".entry kernel_" in compile_source(cupy.cuda.nvrtc, machine.sources[0], 990)
     with pytest.raises(RuntimeError, match="undefined"):
         compile_source(cupy.cuda.nvrtc, "__global__ void wrong() { missing(); }", 90)
+
+
+def test_nvrtc_fuses_a_product_with_a_sum_only_where_a_kernel_asks(machine):
+    def assembly(outputs, feeds):
+        machine.sources.clear()
+        execute(open_backend("cuda:0", None), outputs, feeds)
+        return b"".join(compile_source(cupy.cuda.nvrtc, source, 990) for source in machine.sources)
+
+    feeds = Feeds(dtype=np.float32)
+    x, y, z = (feeds.given(np.ones(5, np.float32)) for _ in range(3))
+    # The driver may still fuse a plain `mul.f32`, but not one that states its rounding.
+    plain = assembly([x * y - z], feeds)
+    assert b"mul.rn.f32" in plain and b"fma" not in plain
+    assert b"fma.rn.f32" in assembly(*build("convolutions"))
+
+
+def test_whole_powers_are_exact(machine):
+    feeds = Feeds()
+    whole = cast(power(feeds.given(np.array([3.0, 5.0, 2.0])), feeds.given(np.array([6.0, 3.0, -1.0]))), INT64)
+    assert execute(open_backend("cuda:0", None), [whole], feeds)[0].tolist() == [729, 125, 0]
 
 
 @pytest.mark.slow

@@ -58,6 +58,15 @@ def test_a_repeated_shape_is_replayed_on_new_values(machine):
     assert program.memory > reference.memory
 
 
+def test_a_profile_times_every_step_and_is_never_replayed(machine):
+    program = gm.compile(dense(), "cuda:0")
+    for _ in range(3):
+        program.run({"x": random(0, 4, 3)})
+        steps = program.profile({"x": random(0, 4, 3)})
+        assert [step.op for step in steps if step.seconds > 0] == ["matmul", "reduce"]
+    assert machine.replays == 1
+
+
 def test_a_recording_is_for_its_own_sequence_lengths(machine):
     program, reference = programs(load([sequence("x", 3)], *recurrence()))
     for seed, lengths in enumerate([[3, 1]] * 4 + [[1, 3], [2, 2], [3, 1]]):
@@ -162,6 +171,10 @@ def _without_cupy():
     raise ModuleNotFoundError(name="cupy")
 
 
+def _without_a_home():
+    raise PermissionError(13, "Permission denied", "/.cupy")
+
+
 def _with_driver(status, version):
     def count():
         raise real.cuda.runtime.CUDARuntimeError(status)
@@ -175,6 +188,7 @@ def _with_driver(status, version):
     ("importer", "message"),
     [
         (_without_cupy, "CuPy is not installed"),
+        (_without_a_home, "cannot be imported: .*Permission denied"),
         (_with_driver(35, 0), "driver is not installed"),
         (_with_driver(35, 12040), "driver supports CUDA 12.4"),
         (_with_driver(100, 13000), "no such card: none is visible"),

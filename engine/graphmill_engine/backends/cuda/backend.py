@@ -7,12 +7,13 @@ from contextlib import suppress
 
 import numpy as np
 
+from graphmill_engine.backends.cuda.c_scalars import C_TYPES
 from graphmill_engine.backends.cuda.cards import Card
 from graphmill_engine.backends.cuda.context import Context, Mirrored, current_context
 from graphmill_engine.backends.cuda.fused import fuse
 from graphmill_engine.backends.cuda.indexing import RequireStep, RunningSumStep, ScatterStep
 from graphmill_engine.backends.cuda.placement import fits_a_card, host_nodes, to_card_forms
-from graphmill_engine.backends.cuda.printer import C_TYPES, UnfusableError, can_print
+from graphmill_engine.backends.cuda.printer import UnfusableError, can_print
 from graphmill_engine.backends.cuda.products import BLAS_PRODUCT, TILED_CONVOLUTION, ConvolutionStep, ProductStep
 from graphmill_engine.backends.cuda.recurrence import RecurrenceStep
 from graphmill_engine.backends.cuda.replay import Replayer

@@ -88,8 +88,8 @@ def _survey() -> tuple[Any, int]:
     """CuPy and the number of cards, or a DeviceError that says what is missing."""
     try:
         cupy = import_cupy()
-    except ImportError as error:
-        if error.name != "cupy":
+    except (ImportError, OSError) as error:  # Importing it makes a folder for its cache.
+        if not isinstance(error, ImportError) or error.name != "cupy":
             reason = " ".join(str(error).split())[:300]
             raise DeviceError(f"CuPy is installed, but cannot be imported: {reason}") from None
         raise DeviceError(

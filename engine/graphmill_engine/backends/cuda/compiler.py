@@ -15,6 +15,9 @@ THREADS = 256
 
 PRELUDE = files(__package__).joinpath("prelude.cuh").read_text(encoding="ascii")
 _KERNELS_PER_MODULE = 24
+# NVRTC would fuse a product with the next sum, and so round one value differently in two places: a softmax of large
+# products would miss its own maximum, and overflow. The sums of products ask for `fma` by name.
+_OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 class Kernel:
@@ -39,7 +42,7 @@ def compile_source(nvrtc: Any, source: str, capability: int) -> bytes:
     target = f"sm_{capability}" if exact else f"compute_{max(supported)}"
     program = nvrtc.createProgram(source, "graphmill.cu", (), ())
     try:
-        nvrtc.compileProgram(program, (f"--gpu-architecture={target}", "--std=c++17"))
+        nvrtc.compileProgram(program, (f"--gpu-architecture={target}", *_OPTIONS))
         return nvrtc.getCUBIN(program) if exact else nvrtc.getPTX(program)  # type: ignore[no-any-return]
     except nvrtc.NVRTCError:
         raise RuntimeError(f"A generated kernel does not compile: {nvrtc.getProgramLog(program)[:2000]}") from None

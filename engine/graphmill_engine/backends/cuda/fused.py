@@ -8,19 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphmill_engine.backends.cuda.c_scalars import C_TYPES, HALF, literal, storage_type, stored
 from graphmill_engine.backends.cuda.cards import Card
 from graphmill_engine.backends.cuda.compiler import THREADS, Kernel
 from graphmill_engine.backends.cuda.context import current_context
-from graphmill_engine.backends.cuda.printer import (
-    C_TYPES,
-    HALF,
-    Index,
-    Printer,
-    UnfusableError,
-    literal,
-    storage_type,
-    stored,
-)
+from graphmill_engine.backends.cuda.printer import Index, Printer, UnfusableError
 from graphmill_engine.backends.cuda.steps import DeviceStep, Sizes, bad_index, shape_of
 from graphmill_engine.backends.plan import Run
 from graphmill_engine.core import sizes

@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
+from graphmill_engine.backends.cuda.c_scalars import C_TYPES, apply_elementwise, loaded, storage_type, stored
 from graphmill_engine.backends.cuda.cards import Card
 from graphmill_engine.backends.cuda.compiler import THREADS
 from graphmill_engine.backends.cuda.context import current_context
-from graphmill_engine.backends.cuda.printer import C_TYPES, apply_elementwise, loaded, storage_type, stored
 from graphmill_engine.backends.cuda.steps import DeviceStep, Sizes, bad_index, shape_of
 from graphmill_engine.backends.plan import Run
 from graphmill_engine.backends.reference import blamed

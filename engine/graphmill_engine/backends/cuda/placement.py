@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from graphmill_engine.backends.cuda.printer import C_TYPES
+from graphmill_engine.backends.cuda.c_scalars import C_TYPES
 from graphmill_engine.backends.cuda.products import as_blas_product, as_pointwise_product, as_tiled_convolution
 from graphmill_engine.backends.cuda.steps import is_host_scalar
 from graphmill_engine.backends.fusion.grouping import is_bookkeeping

@@ -45,6 +45,12 @@ template <class T> INLINE T float_floor_divide(T a, T b) {
   return quotient == T(0) ? copysign(T(0), a / b) : rint(quotient);
 }
 
+// CUDA's pow may miss by a few last places, and a whole power that falls just short would be cast to the integer below.
+template <class T> INLINE T float_power(T a, T b) {
+  const T power = pow(a, b);
+  return b >= T(0) && a == rint(a) && b == rint(b) ? rint(power) : power;
+}
+
 // Dividing the most negative integer by -1 overflows, so that divisor is taken apart.
 template <class T> INLINE bool is_minus_one(T b) { return T(-1) < T(0) && b == T(-1); }
 

@@ -3,77 +3,18 @@
 Only numbers and names of our own reach the source.
 """
 
-import math
 from collections import ChainMap
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
-from graphmill_engine.core.node import BOOL, FLOAT64, DType, Node, Shape, Size
+from graphmill_engine.backends.cuda.c_scalars import C_TYPES, HALF, apply_elementwise, has_elementwise, literal, loaded
+from graphmill_engine.core.node import Node, Shape, Size
 from graphmill_engine.core.sizes import is_size
 
 Index = tuple[str, ...]
 """A C expression for each axis."""
 
-_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
-C_TYPES = {
-    BOOL: "bool",
-    **{np.dtype(f"i{size}"): f"signed {name}" for size, name in _INTEGERS.items()},
-    **{np.dtype(f"u{size}"): f"unsigned {name}" for size, name in _INTEGERS.items()},
-    np.dtype("float16"): "float",
-    np.dtype("float32"): "float",
-    FLOAT64: "double",
-}
-"""The type that each dtype is computed in. Other dtypes stay on the host."""
-HALF = np.dtype("float16")
-
-_LIBRARY = "floor ceil rint sqrt exp expm1 log log1p tanh erf sin cos tan sinh cosh sigmoid".split()  # noqa: SIM905
-_FOR_ALL = {
-    "maximum": "larger({0}, {1})",
-    "minimum": "smaller({0}, {1})",
-    "equal": "{0} == {1}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "select": "{0} ? {1} : {2}",
-    "sign": "sign_of({0})",
-    "cast": "{0}",
-}
-_FOR_FLOATS = {
-    **_FOR_ALL,
-    **{name: name + "({0})" for name in _LIBRARY},
-    **{f"arc{name}": f"a{name}({{0}})" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    "negate": "-{0}",
-    "absolute": "fabs({0})",
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
-    "floor_divide": "float_floor_divide({0}, {1})",
-    "remainder": "float_remainder({0}, {1})",
-    "power": "pow({0}, {1})",
-}
-# Signed overflow is undefined in C, so integers wrap by way of an unsigned type.
-_FOR_INTEGERS = {
-    **_FOR_ALL,
-    **dict.fromkeys(("floor", "ceil", "rint"), "{0}"),
-    "negate": "bits64(0) - bits64({0})",
-    "absolute": "{0} < 0 ? bits64(0) - bits64({0}) : bits64({0})",
-    "add": "bits64({0}) + bits64({1})",
-    "subtract": "bits64({0}) - bits64({1})",
-    "multiply": "bits64({0}) * bits64({1})",
-    "floor_divide": "integer_floor_divide({0}, {1})",
-    "remainder": "integer_remainder({0}, {1})",
-    "power": "integer_power({0}, {1})",
-    "invert": "~{0}",
-    "bitwise_and": "{0} & {1}",
-    "bitwise_or": "{0} | {1}",
-    "bitwise_xor": "{0} ^ {1}",
-    "left_shift": "shift_left({0}, {1})",
-    "right_shift": "shift_right({0}, {1})",
-}
-_TEMPLATES = {"f": _FOR_FLOATS, "i": _FOR_INTEGERS, "u": _FOR_INTEGERS, "b": {**_FOR_INTEGERS, "invert": "!{0}"}}
 _MOST_LINES = 6000
 _MOST_DEPTH = 100
 
@@ -82,38 +23,9 @@ class UnfusableError(Exception):
     """These nodes do not make one kernel."""
 
 
-def storage_type(dtype: DType) -> str:
-    return "unsigned short" if dtype == HALF else C_TYPES[dtype]
-
-
-def loaded(element: str, dtype: DType) -> str:
-    return f"from_half({element})" if dtype == HALF else element
-
-
-def stored(value: str, dtype: DType) -> str:
-    return f"to_half({value})" if dtype == HALF else value
-
-
-def literal(number: Any, dtype: DType) -> str:
-    with np.errstate(all="ignore"):
-        value = np.asarray(number).astype(dtype).item()
-    if dtype.kind != "f":
-        text = f"{int(value) % 2**64:#x}ULL"
-    elif math.isfinite(value):
-        text = repr(value)
-    else:
-        text = "__int_as_float(0x7fc00000)" if math.isnan(value) else "-" * (value < 0) + "__int_as_float(0x7f800000)"
-    return f"(({C_TYPES[dtype]}){text})"
-
-
-def apply_elementwise(name: str, operands: Sequence[str], dtype: DType) -> str:
-    """An op on operands of this dtype."""
-    return _TEMPLATES[dtype.kind][name].format(*operands)
-
-
 def can_print(node: Node) -> bool:
     if node.op.elementwise:
-        return node.op.name in _TEMPLATES[node.inputs[-1].dtype.kind]
+        return has_elementwise(node.op.name, node.inputs[-1].dtype)
     return node.op.name in _RULES
 
 
@@ -348,7 +260,10 @@ def _sum_of(
 
 
 def _add_product(printer: Printer, node: Node, total: str, left: str, right: str) -> None:
-    printer.line(f"{total} += {apply_elementwise('multiply', (left, right), node.dtype)};")
+    if node.dtype.kind == "f":
+        printer.line(f"{total} = fma({left}, {right}, {total});")
+    else:
+        printer.line(f"{total} += {apply_elementwise('multiply', (left, right), node.dtype)};")
 
 
 def _fold(printer: Printer, node: Node, index: Index) -> str:

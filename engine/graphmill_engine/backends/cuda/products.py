@@ -25,6 +25,8 @@ _DEPTH_STEP = 16
 _SIDE = 16
 """A block's threads form a square of this side."""
 _MOST_SPLITS = 16
+_MOST_FEATURES = 65535 * 4 * _SIDE
+"""A grid's second side has at most 65535 blocks."""
 
 
 def _only_on_a_card(xp: Any, *operands: Array, **attributes: Any) -> Array:
@@ -72,6 +74,8 @@ def as_tiled_convolution(node: Node) -> Node | None:
     x, weights = node.inputs
     # Few features in a group would leave most of a tile empty.
     if weights.shape[-1] // node["groups"] < 8 or node["groups"] > 1024 or 0 in weights.shape:
+        return None
+    if weights.shape[-1] > _MOST_FEATURES:
         return None
     before = after = (0,) * x.rank
     if x.op is PAD and x["fill"] == 0:
@@ -240,7 +244,7 @@ def _convolution_kernel(card: Card, node: Node, rows: int, columns: int) -> Kern
         #pragma unroll
         for (int i = 0; i < ROWS; ++i)
           #pragma unroll
-          for (int j = 0; j < COLUMNS; ++j) totals[i][j] += left[i] * right[j];
+          for (int j = 0; j < COLUMNS; ++j) totals[i][j] = fma(left[i], right[j], totals[i][j]);
       }}
     }}
     __syncthreads();

@@ -78,7 +78,7 @@ class Replayer:
             return sum(recording.memory for recording in self._recordings.values())
 
     def run(self, context: Context, plan: Plan, arguments: Sequence[Array], run: Run) -> list[Array]:
-        key = self._key(context, plan, arguments)
+        key = self._key(context, plan, arguments) if run.timings is None else None
         with self._lock:
             if recording := self._recordings.get(key):
                 self._recordings.move_to_end(key)
@@ -97,11 +97,12 @@ class Replayer:
 
     def _key(self, context: Context, plan: Plan, arguments: Sequence[Array]) -> Hashable:
         """None if the run is not to be recorded. A recording uses its context's workspace, so it belongs to that."""
-        read = [np.asarray(arguments[index]) for index in self._read_on_host.get(plan, ())]
+        places = self._read_on_host.get(plan)
+        read = [np.asarray(arguments[index]) for index in places or ()]
         if not self._enabled or sum(array.nbytes for array in read) > _MOST_KEY_BYTES:
             return None
         shapes = tuple([int(value) if _is_size(value) else np.shape(value) for value in arguments])
-        return context, plan, shapes, self._read_on_host.get(plan), *(array.tobytes() for array in read)
+        return context, plan, shapes, places, *(array.tobytes() for array in read)
 
     def _learn(
         self, context: Context, plan: Plan, arguments: Sequence[Array], values: Sequence[Any], outputs: Sequence[Any]

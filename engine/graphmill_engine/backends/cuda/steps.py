@@ -1,7 +1,9 @@
 """The kinds of step that need no generated kernel, and the base of those that do."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,6 +41,17 @@ def _settled(context: Context, node: Node, value: Any) -> Any:
     return context.host(value) if is_host_scalar(node) else value
 
 
+def _timed(step: Step, run: Run, values: Sequence[Array], timings: list[StepInfo]) -> Sequence[Array]:
+    """A launch returns at once, so a profile waits for the stream on both sides of a step."""
+    stream = current_context().stream
+    stream.synchronize()
+    started = time.perf_counter()
+    results = step(run._replace(timings=None), *values)
+    stream.synchronize()
+    timings.extend(replace(info, seconds=time.perf_counter() - started) for info in step.explain()[:1])
+    return results
+
+
 class DeviceStep(Step):
     """Computes `nodes` on the card, and hands on the `outputs` among them."""
 
@@ -59,6 +72,8 @@ class DeviceStep(Step):
     def run(self, run: Run, values: dict[Node, Array], known: Sizes) -> Sequence[Array]: ...
 
     def __call__(self, run: Run, *values: Array) -> Sequence[Array]:
+        if run.timings is not None:
+            return _timed(self, run, values, run.timings)
         by_node = dict(zip(self.reads, values, strict=True))
         results = self.run(run, by_node, {node: int(by_node[node]) for node in self._sizes})
         if self._scalar_results:
@@ -130,6 +145,8 @@ class CupyStep(ArrayStep):
         super().__init__(node, "cuda", cupy, callers)
 
     def __call__(self, run: Run, *values: Array) -> Sequence[Array]:
+        if run.timings is not None:
+            return _timed(self, run, values, run.timings)
         context, count = current_context(), len(self.node.inputs)
         context.spoil()
         operands = [context.device(value) for value in values[:count]]
