@@ -77,6 +77,7 @@ class Evaluation:
             raise _empty(probe)
         self._plan = Plan(roles, Binding(roles, Block.join(start), probe.guessed), task)
         self.source = dataclasses.replace(source, hints=dataclasses.replace(hints, dims=self._plan.dims))
+        self.main_files = probe.main_files
         self.job, self.progress = self._plan.job, Progress()
         self.batches = batches(map(self._screen, read_blocks(readers, self.source)), self._plan.batch_size)
 
@@ -208,7 +209,7 @@ def evaluate(
             for block in pending:
                 write(json_lines(block))  # type: ignore[misc]
         elif job.outputs or job.reductions:
-            write_blocks(write, pending, Path())
+            write_blocks(write, pending, Path(), evaluation.main_files)
         else:
             raise InputError("There is nothing to write: no output has a value for each sequence.")
     return summaries[0]

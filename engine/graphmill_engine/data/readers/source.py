@@ -53,6 +53,8 @@ class Source:
     """How many records were left out, for each cause."""
     guessed: set[str] = field(default_factory=set, init=False)
     """The streams whose dimension is only the least that holds the start of their file."""
+    main_files: set[Path] = field(default_factory=set, init=False)
+    """Each reader's data file or index, once it has been opened."""
     _main: tuple[IO[bytes], int] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -100,12 +102,13 @@ class Source:
     @contextmanager
     def open(self, name: str, beside: str = "", main: bool = False) -> Iterator[IO[bytes]]:
         try:
-            file = self.resolve(name, beside).open("rb")
+            file = (path := self.resolve(name, beside)).open("rb")
         except OSError as error:
             raise DataError(f"{name}: {error.strerror}.") from None
         with file:
-            if main and self._main is None:
-                self._main = file, os.fstat(file.fileno()).st_size
+            if main:
+                self.main_files.add(path.resolve())
+                self._main = self._main or (file, os.fstat(file.fileno()).st_size)
             yield file
 
     @contextmanager

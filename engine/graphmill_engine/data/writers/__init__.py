@@ -4,7 +4,7 @@ A writer is a function that puts Blocks into StagedFiles, and WRITERS says which
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path, PurePath
@@ -38,7 +38,7 @@ _EXTENSIONS = {".ctf": "ctf", ".csv": "csv", ".jsonl": "jsonl", ".npz": "npz", "
 CNTK_KALDI_OVERFLOW = 50.0
 
 
-def write_blocks(writer: Writer, blocks: Iterator[Block], root: Path) -> None:
+def write_blocks(writer: Writer, blocks: Iterator[Block], root: Path, being_read: Collection[Path] = ()) -> None:
     config = Config({"file": writer} if isinstance(writer, str | os.PathLike) else writer, "a writer")
     named = config.find("type", str) or _EXTENSIONS.get(PurePath(config.path("file")).suffix.lower())
     if named is None:
@@ -47,7 +47,7 @@ def write_blocks(writer: Writer, blocks: Iterator[Block], root: Path) -> None:
     # CNTK's Kaldi writer replaces large values, so that is kept for those who ask for it by CNTK's name.
     options = {"overflow_value": CNTK_KALDI_OVERFLOW} if kind == "kaldi" and named.lower() != kind else {}
     options |= {name: value for name, value in config.options.items() if name != "type"}
-    with StagedFiles(root) as output:
+    with StagedFiles(root, being_read) as output:
         WRITERS[kind](blocks, Config(options, f"the {kind} writer"), output)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -13,8 +13,8 @@ from graphmill_engine.errors import DataError
 class StagedFiles:
     """Files are written under temporary names, and renamed only when the `with` block ends without an error."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, being_read: Collection[Path] = ()) -> None:
+        self.root, self._being_read = root, being_read
         self._staged: dict[Path, Path] = {}
         self._folders: list[Path] = []
 
@@ -26,6 +26,8 @@ class StagedFiles:
         path = (self.root / name).resolve()
         if path in self._staged:
             raise DataError(f"{name}: the file would be written twice.")
+        if path in self._being_read:
+            raise DataError(f"{name}: the outputs would replace the data. Save them under another name.")
         if path.exists() and not path.is_file():
             raise DataError(f"{name}: output can replace a file, but this is a folder or a device.")
         temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
