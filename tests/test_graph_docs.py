@@ -1,13 +1,14 @@
 """The pages about graphs say what the engine does."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import graphmill_engine as gm
-from graphmill_engine.cntk.reference import op_reference
 from graphmill_engine.cntk.v1.translations import TRANSLATIONS
 
 
@@ -22,7 +23,8 @@ def examples(name, language):
 
 
 def test_the_op_reference_is_up_to_date():
-    assert page("ops.md") == op_reference(), "Run: python -m graphmill_engine.cntk.reference > docs/ops.md"
+    script = Path(__file__).parents[1] / "scripts" / "write_op_reference.py"
+    assert subprocess.run([sys.executable, script, "--check"]).returncode == 0, f"Run {script.name}."
 
 
 @pytest.mark.parametrize("text", examples("graph-json.md", "json"), ids=lambda text: text.split('"')[-2])

@@ -12,7 +12,7 @@ from graphmill_engine.errors import ModelError
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph_json import looks_like_json, read_graph
 from graphmill_engine.limits import Limits
-from graphmill_engine.onnx.wire import is_onnx
+from graphmill_engine.onnx.protobuf import is_onnx
 
 
 def load(source: str | os.PathLike[str] | bytes | Mapping[str, Any], *, limits: Limits | None = None) -> Graph:

@@ -14,6 +14,7 @@ EVERY_FEATURE = """
                 {"name": "b", "value": [0.5, -0.5]},
                 {"name": "table", "value": {"dtype": "float32", "shape": [4, 1], "base64": "AACAPwAAAEAAAEBAAACAQA=="}},
                 {"name": "U", "shape": [2, 2], "init": {"type": "uniform", "range": 0.5, "seed": 1}},
+                {"name": "unseeded", "shape": [2, 2], "init": {"type": "uniform", "range": 0.5}},
                 {"name": "N", "shape": [3], "dtype": "float64", "init": {"type": "normal", "stdDev": 2, "seed": 7}}],
  "constants": [{"name": "start", "shape": [1], "value": 10},
                {"uid": "Constant3", "value": [["-Infinity", "NaN", "Infinity"]]}],
@@ -27,6 +28,8 @@ EVERY_FEATURE = """
            {"name": "running", "op": "Plus", "inputs": ["PastValue2_Output_0", "Times1"]},
            {"name": "last", "op": "ReduceElements", "inputs": ["labels"],
             "attributes": {"reductionOpName": "Sum", "axis": "sequence", "reductionKeepDimensions": false}},
+           {"name": "next", "op": "FutureValue", "inputs": ["rest"], "shape": [1]},
+           {"name": "rest", "op": "Plus", "inputs": ["next", "Times1"]},
            {"name": "unused", "op": "Negate", "inputs": ["free"]}],
  "outputs": ["z", "total", "top", "top:1", "running", "last"]}
 """

@@ -9,10 +9,10 @@ import numpy as np
 
 from graphmill_engine.errors import ModelError, listing, suggestion
 from graphmill_engine.graph.reductions import NAMED_AXES
+from graphmill_engine.values import NON_FINITE
 
 REQUIRED: Any = object()
 """The default of an attribute that must be given."""
-NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _LARGEST = 2**31 - 1
 _DEEPEST = 32
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphmill_engine.cntk import convenience, ops  # noqa: F401  (they declare the ops)
+from graphmill_engine.cntk import ops  # noqa: F401  (it fills DECLARATIONS)
 from graphmill_engine.cntk.attributes import REQUIRED, Attribute, as_json
 from graphmill_engine.cntk.declarations import CUSTOM_ATTRIBUTES, DECLARATIONS, make_function
 from graphmill_engine.graph.variables import Function, Variable

@@ -30,7 +30,7 @@ def checked_name(name: str) -> str:
 
 def _distinct_variables(given: Variable | Function | Iterable[Variable | Function]) -> tuple[Variable, ...]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return tuple(dict.fromkeys(map(as_variable, listed)))  # type: ignore[arg-type]
+    return tuple(dict.fromkeys(map(as_variable, listed)))
 
 
 def feeding(variables: Iterable[Variable]) -> list[Variable]:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill_engine.cntk.attributes import NON_FINITE, as_json
+from graphmill_engine.cntk.attributes import as_json
 from graphmill_engine.cntk.random_streams import normal_parameter, uniform_parameter
 from graphmill_engine.core.node import show_shape
 from graphmill_engine.errors import ModelError, listing, suggestion
 from graphmill_engine.graph_json.fields import BINARY, DISTRIBUTIONS, shown
+from graphmill_engine.values import NON_FINITE
 
 _MOST_DECIMALS = 32
 """A value with more elements is written in binary."""

@@ -14,7 +14,7 @@ from onnx import AttributeProto
 
 from graphmill_engine.errors import ModelError, UnsupportedError
 from graphmill_engine.limits import Limits
-from graphmill_engine.onnx import wire
+from graphmill_engine.onnx import protobuf
 from graphmill_engine.onnx.tensors import TensorReader
 
 M = TypeVar("M", onnx.ModelProto, onnx.GraphProto, onnx.TensorProto)
@@ -108,7 +108,7 @@ class Model:
 def _merge(message: M, content: bytes, limits: Limits) -> M:
     """Two bytes of a file can cost the parser a hundred, so the fields of a large message are counted first."""
     if len(content) > (most := _FIELDS_PER_NODE * limits.nodes):
-        count = wire.count_fields(memoryview(content), message.DESCRIPTOR, most)
+        count = protobuf.count_fields(memoryview(content), message.DESCRIPTOR, most)
         limits.check("nodes", -(-count // _FIELDS_PER_NODE), "The number of nodes that the model's fields amount to")
     message.MergeFromString(content)
     return message
@@ -117,17 +117,19 @@ def _merge(message: M, content: bytes, limits: Limits) -> M:
 def read_model(content: memoryview, tensors: TensorReader) -> Model:
     """`content` is rearranged, and becomes the memory of the weights."""
     try:
-        rest, graphs = wire.extract(content, wire.MODEL_GRAPH, 1000)
+        rest, graphs = protobuf.extract(content, protobuf.MODEL_GRAPH, 1000)
         model = _merge(onnx.ModelProto(), rest, tensors.limits)
         weights = {}
         for part in graphs:
-            rest, initializers = wire.extract(part, wire.GRAPH_INITIALIZER, 4 * tensors.limits.nodes)
+            rest, initializers = protobuf.extract(part, protobuf.GRAPH_INITIALIZER, 4 * tensors.limits.nodes)
             _merge(model.graph, rest, tensors.limits)
             tensors.limits.check("nodes", len(initializers), "The number of initialisers")
             for initializer in initializers:
-                rest, raw = wire.extract(initializer, wire.TENSOR_RAW_DATA, 64)
+                rest, raw = protobuf.extract(initializer, protobuf.TENSOR_RAW_DATA, 64)
                 tensor = _merge(onnx.TensorProto(), rest, tensors.limits)
-                weights[_text(tensor.name)] = tensors.dense(tensor, wire.aligned(initializer, raw[-1]) if raw else None)
+                weights[_text(tensor.name)] = tensors.dense(
+                    tensor, protobuf.aligned(initializer, raw[-1]) if raw else None
+                )
     except DecodeError:
         raise ModelError("The ONNX model is damaged or cut short: it is not a valid protobuf message.") from None
     reader = Reader(tensors)

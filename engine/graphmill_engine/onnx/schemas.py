@@ -22,7 +22,7 @@ NEWEST_OPSET = min(29, defs.onnx_opset_version())
 """A later opset may give an op a meaning that its lowering does not know."""
 
 _ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", Sequence[int]: "INTS", Sequence[float]: "FLOATS"}
-_FLAGS = ("interleaved", "keepdims", "noop_with_empty_axes", "periodic", "sorted")
+_FLAGS = ("ceil_mode", "interleaved", "is_causal", "keepdims", "noop_with_empty_axes", "periodic", "sorted")
 """Runtimes disagree on what any value but 0 and 1 means for these."""
 _OPTION = defs.OpSchema.FormalParameterOption
 

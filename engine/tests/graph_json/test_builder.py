@@ -119,3 +119,38 @@ def test_parameters_are_drawn_from_their_seed(dtype):
 def test_drawing_another_type_is_an_error_that_names_it(dtype):
     with pytest.raises(gm.ModelError, match=dtype):
         gm.parameter(shape=2, init=gm.normal(1), dtype=dtype)
+
+
+def test_a_parameter_has_the_same_values_for_any_device_that_exists():
+    drawn = [gm.parameter(shape=5, init=gm.normal(1), device=device).value for device in (None, "cpu", "numpy")]
+    assert_array_equal(drawn[1:], drawn[:2])
+    for device in "gpu", "cuda:9999":
+        with pytest.raises(gm.DeviceError):
+            gm.parameter(1, device=device)
+
+
+def test_a_stored_value_cannot_change_under_a_program():
+    given = np.ones(100, np.float32)
+    for variable in gm.parameter(given), gm.constant(1, shape=2), gm.load(dense()).find("W"):
+        with pytest.raises(ValueError, match="read-only"):
+            variable.value[0] = 2
+    assert given.flags.writeable
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: gm.Graph("x"), "Expected a variable.*graph.find"),
+        (lambda x: gm.Graph([x, None]), "Expected a variable.*None"),
+        (lambda x: gm.Graph(x, declared=[1]), "Expected a variable.*1"),
+        (lambda x: gm.Graph(x, name=1), "Expected text for a name"),
+        (lambda x: gm.Graph(x).find(x), "Expected a variable's name or uid"),
+        (lambda x: gm.op(x, x), "Expected the name of an op"),
+        (lambda x: gm.op("Tanh", x, name=1), "Expected text for a name"),
+        (lambda x: gm.input(1, name="\ud800"), "Expected text for a name"),
+        (lambda x: gm.bind("later", x), "Expected a variable"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(mistake, message):
+    with pytest.raises(gm.GraphmillError, match=message):
+        mistake(gm.input(1, name="x"))

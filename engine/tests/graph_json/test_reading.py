@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphmill_engine as gm
+from graphmill_engine.graph_json import fields
 from json_documents import EVERY_FEATURE, dense, every_feature
 
 
@@ -19,8 +20,9 @@ def test_a_stored_version_1_document_keeps_its_meaning():
     result = run(
         graph,
         {"x": [[1, 0, 2]], "words": words, "labels": [np.array([1.0, 2.0]), np.array([5.0])]},
-        ["running", "last"],
+        ["running", "last", "rest"],
     )
+    assert [steps.tolist() for steps in result["rest"]] == [[[7], [6], [2]], [[3]]]
     assert [steps.tolist() for steps in result["running"]] == [[[11], [15], [17]], [[13]]]
     assert (result["last"].tolist(), result["last"].dtype) == ([3, 5], np.float64)
 
@@ -38,6 +40,8 @@ def test_a_stored_version_1_document_keeps_its_meaning():
     )
     assert_allclose(result["N"], [1.926564690178416, -3.312769056551709, -0.23071925091822593], rtol=1e-12)
 
+    assert_array_equal(graph.find("unseeded").value, result["U"])
+
     assert (graph.name, graph.format) == ("every feature", "json")
     assert graph.output_keys == ("z", "total", "top", "top:1", "running", "last")
     assert [(v.uid, v.shape, v.dtype.name, v.dynamic_axes, v.sparse) for v in graph.inputs] == [
@@ -48,6 +52,26 @@ def test_a_stored_version_1_document_keeps_its_meaning():
     ]
     assert graph.find("unused").shape == (None, 2)
     assert graph.find("total").owner.attributes["customAttributes"] == {"note": ["kept"]}
+
+
+def test_that_document_uses_every_field():
+    records = (fields.DOCUMENT, fields.INPUT, fields.PARAMETER, fields.NODE, fields.BINARY)
+    document = every_feature()
+    stored = [*document["parameters"], *document["constants"]]
+    entries = [document], document["inputs"], stored, document["nodes"], [document["parameters"][2]["value"]]
+    assert [set(record.fields) for record in records] == [set().union(*listed) for listed in entries]
+
+
+def test_null_is_the_same_as_leaving_a_field_out():
+    document = {**dense(), "name": None, "constants": None}
+    document["inputs"][0] |= {"dtype": None, "dynamicAxes": None}
+    document["nodes"][0] |= {"uid": None, "attributes": {"outputRank": None}}
+    assert run(gm.load(document), {"x": [[1, 0, 0]]})["z"].tolist() == [[1.5, 1.5]]
+
+
+def test_a_later_version_is_refused_as_such_whatever_it_holds():
+    with pytest.raises(gm.UnsupportedError, match="has version 2, but this release reads 1"):
+        gm.load(b'{"version": 2, "functions": [], "nodes": {}}')
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

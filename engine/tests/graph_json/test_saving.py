@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -71,6 +72,38 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space left on device.*graph\.json"):
         gm.load(dense()).save(path)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("graph.json", "the old file")]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="It needs POSIX modes and pipes.")
+def test_a_private_file_stays_private_and_a_pipe_stays_a_pipe(tmp_path):
+    graph = gm.load(dense())
+    (private := tmp_path / "private").touch(0o600)
+    graph.save(private)
+    assert private.stat().st_mode & 0o777 == 0o600
+
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        graph.save(pipe)
+        assert reader.read() == private.read_bytes()
+
+
+def test_an_attribute_that_json_cannot_hold_is_refused(tmp_path):
+    graph = gm.Graph(gm.op("Tanh", gm.input(1), customAttributes={"tags": {"a"}}))
+    with pytest.raises(gm.UnsupportedError, match="cannot hold the set"):
+        graph.save(tmp_path / "graph.json")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_onnx_value_is_saved_only_if_it_would_load_again(tmp_path):
+    stored = [
+        helper.make_tensor("f", TensorProto.FLOAT, [1], [3]),
+        helper.make_tensor("i", TensorProto.INT64, [1], [3]),
+    ]
+    outputs = [helper.make_tensor_value_info(tensor.name, tensor.data_type, [1]) for tensor in stored]
+    graph = gm.load(helper.make_model(helper.make_graph([], "g", [], outputs, stored)).SerializeToString())
+    assert saved(gm.Graph(graph.find("f") * 2), tmp_path).find("f").value.tolist() == [3]
+    with pytest.raises(gm.UnsupportedError, match=r"holds floats.*'i': int64"):
+        graph.save(tmp_path / "graph.json")
 
 
 def test_an_onnx_graph_is_refused(tmp_path):

@@ -27,7 +27,7 @@ def test_values_keep_their_names():
 
 def test_inner_values_reductions_and_gradients_of_parameters():
     x, w = normal(2, 300), normal(300)
-    mean = gm.Reduction("mean", "y", "Mean", "batch")
+    mean = gm.Reduction("mean", "y", "Mean", axis="batch")
     request = gm.Request({"x": x}, [], reductions=[mean], gradients=gm.Gradients("y", ["w"]))
     result = gm.compile(load(parse(SCALED, w=w)), "numpy").evaluate(request)
     np.testing.assert_allclose(result.reductions["mean"], (x * w).mean(0), atol=1e-6)
@@ -182,3 +182,18 @@ def test_a_flood_of_empty_messages_is_refused_before_it_is_parsed():
         model.graph.node[0].attribute.add()
     with pytest.raises(gm.LimitError, match="fields"):
         load(model, nodes=100)
+
+
+def test_a_part_of_a_model_is_still_onnx():
+    x = normal(3, 2)
+    part = gm.Graph(load(single("Abs", [x])[0]).outputs[0])
+    request = gm.Request(
+        {part.inputs[0].uid: x}, reductions=[gm.Reduction("top", part.output_keys[0], "Max", axis="batch")]
+    )
+    assert part.format == "onnx"
+    assert gm.compile(part, "numpy").evaluate(request).reductions["top"].tolist() == abs(x).max(0).tolist()
+
+
+def test_a_flag_that_runtimes_read_differently_is_refused():
+    with pytest.raises(gm.ModelError, match="'ceil_mode' to be 0 or 1, but it is 5"):
+        load(single("MaxPool", [normal(1, 1, 4)], kernel_shape=[3], ceil_mode=5)[0])

@@ -16,9 +16,10 @@ from graphmill_engine.cntk.attributes import (
     choice,
 )
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import (
+from graphmill_engine.cntk.ops.geometry import Sweep, per_axis, record_placement, sweeps, window_attributes
+from graphmill_engine.cntk.ops.gradients import differentiated_as
+from graphmill_engine.cntk.ops.operands import (
     as_rows,
-    differentiated_as,
     floating,
     from_rows,
     matching,
@@ -30,7 +31,6 @@ from graphmill_engine.cntk.ops.common import (
     widened,
     widest,
 )
-from graphmill_engine.cntk.ops.geometry import Sweep, per_axis, record_placement, sweeps, window_attributes
 from graphmill_engine.cntk.ops.reductions import first_maximum
 from graphmill_engine.cntk.ops.sequences import new_sequence, pack, unpack
 from graphmill_engine.core import sizes
@@ -246,11 +246,12 @@ def _pooling(call: Call, x: Tensor) -> Tensor:
     record_placement(call, axes, shape)
     if largest:
         return x.holding(drop_axes(_largest(call, _windows(node, axes, -math.inf), inner), inner))
-    totals = drop_axes(reduce(_windows(node, axes, 0), "sum", inner), inner)
+    totals = drop_axes(reduce(_windows(widened(x), axes, 0), "sum", inner), inner)
     if call["includePad"] or not any(size != 0 for side in _padding(axes, shape, 0) for size in side):
-        return x.holding(totals / float(math.prod(axis.window for axis in axes)))
+        return x.holding(cast(totals / float(math.prod(axis.window for axis in axes)), node.dtype))
     inner = range(len(axes), 2 * len(axes))
-    return x.holding(totals / drop_axes(reduce(_windows(full(shape, 1, node.dtype), axes, 0), "sum", inner), inner))
+    counts = drop_axes(reduce(_windows(full(shape, 1, totals.dtype), axes, 0), "sum", inner), inner)
+    return x.holding(cast(totals / counts, node.dtype))
 
 
 @declare(

@@ -12,7 +12,8 @@ from typing import Any
 
 from graphmill_engine.cntk.attributes import BOOLEAN, DATA_TYPE, NUMBER, REQUIRED, SHAPE, TEXT, Attribute, integer
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import along, floating, widest, with_rule
+from graphmill_engine.cntk.ops.gradients import with_rule
+from graphmill_engine.cntk.ops.operands import along, floating, widest
 from graphmill_engine.core.calls import host_call, result
 from graphmill_engine.core.node import FLOAT32, Array, Node, constant
 from graphmill_engine.errors import GraphmillError, InputError, ModelError, UnavailableError, suggestion

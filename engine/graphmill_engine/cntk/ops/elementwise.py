@@ -6,7 +6,8 @@ import numpy as np
 
 from graphmill_engine.cntk.attributes import DATA_TYPE, NUMBER, OBJECT, REQUIRED, TEXT, Attribute
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import align, floating, with_slopes
+from graphmill_engine.cntk.ops.gradients import with_slopes
+from graphmill_engine.cntk.ops.operands import align, floating
 from graphmill_engine.core import elementwise as core
 from graphmill_engine.core.compositions import nonzero, relu
 from graphmill_engine.core.elementwise import absolute, cast, equal, exp, select, sigmoid, stop_gradient

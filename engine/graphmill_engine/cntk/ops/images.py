@@ -8,9 +8,10 @@ import numpy as np
 
 from graphmill_engine.cntk.attributes import BOOLEAN, COUNTS, NUMBER, POSITIVES, REQUIRED, Attribute, choice
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import (
+from graphmill_engine.cntk.ops.geometry import Placement
+from graphmill_engine.cntk.ops.gradients import differentiated_as
+from graphmill_engine.cntk.ops.operands import (
     as_rows,
-    differentiated_as,
     floating,
     from_rows,
     outside_loops,
@@ -19,7 +20,6 @@ from graphmill_engine.cntk.ops.common import (
     widened,
     widest,
 )
-from graphmill_engine.cntk.ops.geometry import Placement
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import host
 from graphmill_engine.core.compositions import mean, number

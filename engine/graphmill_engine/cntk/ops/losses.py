@@ -3,20 +3,20 @@
 from graphmill_engine.cntk.attributes import BOOLEAN, COUNT, COUNTS, INTEGER, NUMBER, REQUIRED, Attribute
 from graphmill_engine.cntk.declarations import Call, declare
 from graphmill_engine.cntk.ops import scoring
-from graphmill_engine.cntk.ops.common import (
+from graphmill_engine.cntk.ops.elementwise import clamped_log
+from graphmill_engine.cntk.ops.gradients import differentiated_as, with_rule
+from graphmill_engine.cntk.ops.operands import (
     along,
     as_rows,
-    differentiated_as,
     flat_rows,
     from_rows,
     matching,
     outside_loops,
     packing_of,
     spread,
+    widened,
     widest,
-    with_rule,
 )
-from graphmill_engine.cntk.ops.elementwise import clamped_log
 from graphmill_engine.cntk.ops.sequences import minibatch_columns
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import host, host_call, result
@@ -107,7 +107,8 @@ def _logistic(call: Call, *operands: Tensor) -> Tensor:
 
 
 def _unit(x: Node) -> Node:
-    return x / sqrt(reduce(x * x, "sum", [1]))
+    wide = widened(Tensor(x))
+    return cast(wide / sqrt(reduce(wide * wide, "sum", [1])), x.dtype)
 
 
 @declare("CosDistance", "left right", "The cosine of the angle between two samples.")

@@ -2,7 +2,7 @@
 
 from graphmill_engine.cntk.attributes import COUNT, Attribute, integer
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import along, matching, reshape_samples, widest
+from graphmill_engine.cntk.ops.operands import along, matching, reshape_samples, widest
 from graphmill_engine.cntk.ops.reductions import reduce_as_cntk
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import checked, maximum, select

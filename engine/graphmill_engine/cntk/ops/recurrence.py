@@ -7,8 +7,8 @@ from graphlib import CycleError, TopologicalSorter
 
 from graphmill_engine.cntk.attributes import POSITIVE, Attribute
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import along, floating, outside_loops, packing_of, reshape_samples
 from graphmill_engine.cntk.ops.elementwise import BROADCASTING
+from graphmill_engine.cntk.ops.operands import along, floating, outside_loops, packing_of, reshape_samples
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import CAST, cast, checked, equal, maximum, minimum, select
 from graphmill_engine.core.indexing import gather

@@ -14,11 +14,11 @@ from graphmill_engine.cntk.attributes import (
     list_of,
 )
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import (
+from graphmill_engine.cntk.ops.gradients import differentiated_as
+from graphmill_engine.cntk.ops.operands import (
     align,
     along,
     axes_of,
-    differentiated_as,
     floating,
     outside_loops,
     packing_of,

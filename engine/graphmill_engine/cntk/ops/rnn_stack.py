@@ -5,7 +5,7 @@ from functools import partial
 
 from graphmill_engine.cntk.attributes import BOOLEAN, POSITIVE, REQUIRED, Attribute, choice, integer
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import flat_rows, matching, packing_of, require_static
+from graphmill_engine.cntk.ops.operands import flat_rows, matching, packing_of, require_static
 from graphmill_engine.cntk.ops.recurrence import recur
 from graphmill_engine.core import sizes
 from graphmill_engine.core.compositions import relu

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphmill_engine.cntk.attributes import BOOLEAN, INTEGER, NUMBER, TEXT, Attribute, Kind
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import (
+from graphmill_engine.cntk.ops.operands import (
     along,
     as_indices,
     floating,

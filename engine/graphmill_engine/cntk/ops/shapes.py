@@ -14,7 +14,7 @@ from graphmill_engine.cntk.attributes import (
     either,
 )
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import (
+from graphmill_engine.cntk.ops.operands import (
     as_indices,
     axes_of,
     floating,

@@ -22,7 +22,7 @@ from graphmill_engine.cntk.attributes import (
     list_of,
 )
 from graphmill_engine.cntk.declarations import Call, declare
-from graphmill_engine.cntk.ops.common import floating, require_static
+from graphmill_engine.cntk.ops.operands import floating, require_static
 from graphmill_engine.cntk.ops.sequences import minibatch_columns
 from graphmill_engine.cntk.random_streams import Stream
 from graphmill_engine.core import sizes

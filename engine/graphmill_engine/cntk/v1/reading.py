@@ -5,7 +5,7 @@ import inspect
 import re
 
 from graphmill_engine.cntk.v1.network import Network, StoredNode, read_network
-from graphmill_engine.cntk.v1.site import Site
+from graphmill_engine.cntk.v1.node_builder import NodeBuilder
 from graphmill_engine.cntk.v1.translations import TRANSLATIONS, delay
 from graphmill_engine.errors import ModelError
 from graphmill_engine.graph.graph import Graph
@@ -29,7 +29,7 @@ def read_v1_model(content: bytes, limits: Limits) -> Graph:
     variables: dict[str, Variable] = {}
     identities = _identities(nodes)
     for node in _in_order(nodes):
-        variables[node.name] = _translate(Site(node, *identities[node.name], network.version, limits), variables)
+        variables[node.name] = _translate(NodeBuilder(node, *identities[node.name], network.version, limits), variables)
     for node in nodes.values():
         variable = variables[node.name]
         if variable.owner and _is_delay(node):
@@ -67,19 +67,19 @@ def _in_order(nodes: dict[str, StoredNode]) -> list[StoredNode]:
         raise cycle_without_delay(error.args[1][1:]) from None
 
 
-def _translate(site: Site, variables: dict[str, Variable]) -> Variable:
-    node = site.node
-    subject = f"Node {(site.name or site.uid)[:80]!r} ({node.type})"
+def _translate(builder: NodeBuilder, variables: dict[str, Variable]) -> Variable:
+    node = builder.node
+    subject = f"Node {(builder.name or builder.uid)[:80]!r} ({node.type})"
     operands = [] if _is_delay(node) else [variables[name] for name in node.inputs]
     try:
-        _SIGNATURES[node.type].bind(site, *operands)
+        _SIGNATURES[node.type].bind(builder, *operands)
         fits = not _is_delay(node) or len(node.inputs) in (1, 2)
     except TypeError:
         fits = False
     if not fits:
         raise ModelError(f"{subject}: A node of this type cannot have {len(node.inputs)} operands.")
     try:
-        return TRANSLATIONS[node.type](site, *operands)
+        return TRANSLATIONS[node.type](builder, *operands)
     except ModelError as error:
         if str(error).startswith("Node "):
             raise

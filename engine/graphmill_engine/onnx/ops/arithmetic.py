@@ -11,8 +11,9 @@ from graphmill_engine.core.compositions import as_float, relu
 from graphmill_engine.core.elementwise import absolute, cast, equal, is_float, maximum, minimum, select
 from graphmill_engine.core.movement import full
 from graphmill_engine.core.node import BOOL, FLOAT64, Node, constant
+from graphmill_engine.onnx.broadcasting import aligned, fitted
 from graphmill_engine.onnx.registry import choose, one_of, op, unrounded, widened
-from graphmill_engine.onnx.shapes import aligned, all_never_negative, fitted, known, scalar, static_count
+from graphmill_engine.onnx.shapes import all_never_negative, known, scalar, static_count
 
 _REAL_FUNCTIONS = {
     "Acos": core.arccos,

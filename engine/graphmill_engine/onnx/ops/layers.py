@@ -10,11 +10,12 @@ from graphmill_engine.core.indexing import gather_along, scatter
 from graphmill_engine.core.movement import full, iota, pad, pad_axis, reshape, transpose, windows
 from graphmill_engine.core.node import INT64, Node, Size
 from graphmill_engine.core.reductions import identity_of, reduce
+from graphmill_engine.onnx.broadcasting import fitted
+from graphmill_engine.onnx.ops.convolution import Geometry
 from graphmill_engine.onnx.ops.indexing import flat
-from graphmill_engine.onnx.ops.products import Geometry
 from graphmill_engine.onnx.ops.reductions import euclidean_norm
 from graphmill_engine.onnx.registry import Context, one_of, op, widened
-from graphmill_engine.onnx.shapes import axis_in, fitted, larger, pick, sizes_of
+from graphmill_engine.onnx.shapes import axis_in, larger, pick, sizes_of
 from graphmill_engine.onnx.tensors import dtype_of
 
 

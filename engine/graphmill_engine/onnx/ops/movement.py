@@ -26,13 +26,12 @@ from graphmill_engine.core.node import (
     constant,
 )
 from graphmill_engine.errors import InputError, ModelError, UnsupportedError, listing
+from graphmill_engine.onnx.broadcasting import broadcast_shape, fitted
 from graphmill_engine.onnx.registry import Context, Value, one_of, op
 from graphmill_engine.onnx.shapes import (
     Integers,
     axes_in,
     axis_in,
-    broadcast_shape,
-    fitted,
     is_static,
     known,
     larger,

@@ -13,13 +13,15 @@ from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import iota, move_axis, replace, reshape, swap_last_axes
 from graphmill_engine.core.node import FLOAT32, FLOAT64, DType, Node, constant
 from graphmill_engine.core.reductions import reduce
+from graphmill_engine.onnx.broadcasting import aligned, fitted
 from graphmill_engine.onnx.ops.arithmetic import leaky_relu
 from graphmill_engine.onnx.ops.casts import clamp, convert, number_info
+from graphmill_engine.onnx.ops.convolution import convolve
 from graphmill_engine.onnx.ops.layers import average_pool
 from graphmill_engine.onnx.ops.movement import join
-from graphmill_engine.onnx.ops.products import convolve, matrix_product
+from graphmill_engine.onnx.ops.products import matrix_product
 from graphmill_engine.onnx.registry import MICROSOFT, op, widened
-from graphmill_engine.onnx.shapes import INT32, aligned, axis_in, fitted, static_count
+from graphmill_engine.onnx.shapes import INT32, axis_in, static_count
 from graphmill_engine.onnx.tensors import dtype_of
 
 

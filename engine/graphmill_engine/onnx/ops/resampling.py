@@ -24,20 +24,12 @@ from graphmill_engine.core.elementwise import (
     stop_gradient,
 )
 from graphmill_engine.core.indexing import gather
-from graphmill_engine.core.movement import (
-    drop_axes,
-    iota,
-    move_axis,
-    positions,
-    replace,
-    reshape,
-    slice_axis,
-)
+from graphmill_engine.core.movement import drop_axes, iota, move_axis, positions, replace, reshape, slice_axis
 from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, INT64, Array, Node, Size, as_node, constant
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.sizes import product
 from graphmill_engine.errors import InputError, ModelError
-from graphmill_engine.onnx.ops.products import Geometry
+from graphmill_engine.onnx.ops.convolution import Geometry
 from graphmill_engine.onnx.registry import Context, choose, one_of, op, widened
 from graphmill_engine.onnx.shapes import axes_in, known, size_of, sizes_of, static_count
 

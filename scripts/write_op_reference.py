@@ -1,14 +1,17 @@
-"""Writes the op reference: `python -m graphmill_engine.cntk.reference > docs/ops.md`."""
+"""Write docs/ops.md from the ops' declarations. With --check, only fail if it is stale."""
 
 import json
+import sys
+from pathlib import Path
 from typing import Any
 
-from graphmill_engine.cntk.catalogue import op_catalogue
+from graphmill_engine import op_catalogue
 
+PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 _INTRODUCTION = """\
 # Ops
 
-<!-- Generated from the ops' declarations: python -m graphmill_engine.cntk.reference > docs/ops.md -->
+<!-- This page is written by scripts/write_op_reference.py. -->
 
 These are the ops of [graph JSON](graph-json.md) and of the [Python builder](python.md); `GET /v1/ops` gives the same
 list as JSON. It has all of CNTK's primitive ops, and layers and activations for graphs that people write.
@@ -45,5 +48,12 @@ def _row(attribute: dict[str, Any]) -> str:
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
+def main() -> int:
+    if "--check" in sys.argv:
+        return int(PAGE.read_text(encoding="utf-8") != op_reference())
+    PAGE.write_text(op_reference(), encoding="utf-8")
+    return 0
+
+
 if __name__ == "__main__":
-    print(op_reference(), end="")
+    sys.exit(main())

@@ -1,14 +1,14 @@
-"""Ops for graphs that people write. In CNTK these are blocks of other ops, with the same attributes and values."""
+"""Layers and activations for graphs that people write. In CNTK these are blocks of other ops, with the same values."""
 
 from collections.abc import Callable, Sequence
 
 from graphmill_engine.cntk.attributes import BOOLEAN, COUNT, NUMBER, POSITIVE, REQUIRED, Attribute, choice
 from graphmill_engine.cntk.declarations import Call, apply_op, declare
-from graphmill_engine.cntk.ops.common import align, matching, require_static, sample_axes
+from graphmill_engine.cntk.ops.operands import align, floating, matching, require_static, sample_axes, widened
 from graphmill_engine.cntk.ops.recurrence import recur
 from graphmill_engine.core import sizes
 from graphmill_engine.core.compositions import mean
-from graphmill_engine.core.elementwise import absolute, maximum, minimum, power, select, sigmoid, sqrt, tanh
+from graphmill_engine.core.elementwise import absolute, cast, maximum, minimum, power, select, sigmoid, sqrt, tanh
 from graphmill_engine.core.movement import broadcast, pad_axis, reshape, slice_axis, split, transpose, windows
 from graphmill_engine.core.node import Node, Size, constant, show_shape
 from graphmill_engine.core.reductions import reduce
@@ -148,11 +148,14 @@ def _gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     return apply_op(call, "Plus", product, _scaled(c, call["beta"])) if c else product
 
 
-def _standardize(x: Node, axes: Sequence[int], epsilon: float) -> Node:
-    centred = x - mean(x, axes)
-    spread = sqrt(mean(centred * centred, axes)) + epsilon
-    # CNTK's division gives 0 for a constant sample, even with no epsilon.
-    return centred * (1 / spread if epsilon > 0 else select(spread > 0, 1 / spread, 0))
+def _standardize(x: Tensor, axes: Sequence[int], epsilon: float | None) -> Tensor:
+    """Unlike the core's, this adds epsilon to the deviation, not the variance. With None, it only centres."""
+    centred = widened(x) - mean(widened(x), axes)
+    if epsilon is not None:
+        spread = sqrt(mean(centred * centred, axes)) + epsilon
+        # CNTK's division gives 0 for a constant sample, even with no epsilon.
+        centred = centred * (1 / spread if epsilon > 0 else select(spread > 0, 1 / spread, 0))
+    return x.holding(cast(centred, floating(x).dtype))
 
 
 @declare(
@@ -162,7 +165,7 @@ def _standardize(x: Node, axes: Sequence[int], epsilon: float) -> Node:
     _EPSILON,
 )
 def _layer_normalization(call: Call, x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-    result = x.holding(_standardize(x.node, sample_axes(x), call["epsilon"]))
+    result = _standardize(x, sample_axes(x), call["epsilon"])
     if scale:
         result = apply_op(call, "ElementTimes", result, scale)
     return apply_op(call, "Plus", result, bias) if bias else result
@@ -180,9 +183,7 @@ def _mean_variance_normalization(call: Call, x: Tensor) -> Tensor:
     axes = sample_axes(x)
     if not call["useStatsAcrossChannels"] and len(axes) > 1:
         axes = axes[1:]
-    if call["doVarianceScaling"]:
-        return x.holding(_standardize(x.node, axes, call["epsilon"]))
-    return x.holding(x.node - mean(x.node, axes))
+    return _standardize(x, axes, call["epsilon"] if call["doVarianceScaling"] else None)
 
 
 @declare(
@@ -198,15 +199,14 @@ def _mean_variance_normalization(call: Call, x: Tensor) -> Tensor:
 def _local_response_normalization(call: Call, x: Tensor) -> Tensor:
     if not x.sample_shape:
         raise ModelError("Expected a sample with an axis of channels, but got a scalar.")
-    axis, channels = int(x.batched), x.sample_shape[0]
+    node, axis, channels = widened(x), int(x.batched), x.sample_shape[0]
     # Further out there are only zeros.
     reach = min(call["depthRadius"], channels) if isinstance(channels, int) else call["depthRadius"]
-    squares = pad_axis(x.node * x.node, axis, reach, reach)
+    squares = pad_axis(node * node, axis, reach, reach)
     spans = windows(squares, axes=[axis], window=[2 * reach + 1], strides=[1], dilations=[1])
-    sums = reshape(reduce(spans, "sum", [spans.rank - 1]), x.node.shape)
-    return x.holding(
-        x.node * power(sums * (call["alpha"] / (2 * call["depthRadius"] + 1)) + call["bias"], -call["beta"])
-    )
+    sums = reshape(reduce(spans, "sum", [spans.rank - 1]), node.shape)
+    base = sums * (call["alpha"] / (2 * call["depthRadius"] + 1)) + call["bias"]
+    return x.holding(cast(node * power(base, -call["beta"]), floating(x).dtype))
 
 
 def _image(x: Tensor, divisors: Sequence[int]) -> tuple[tuple[Size, ...], list[Size]]:

@@ -21,8 +21,8 @@ ANY_SEQUENCE = ("batch", "sequence")
 
 
 @dataclass(eq=False)
-class Site:
-    """A node that is being translated. Index it for a stored field.
+class NodeBuilder:
+    """Makes the ops and values that stand for one stored node. Index it for a stored field.
 
     `uid` is set only for a node that came from CNTK's v2 library; otherwise the name is the uid.
     """

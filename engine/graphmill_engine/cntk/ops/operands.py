@@ -1,16 +1,16 @@
 """CNTK's rules for combining operands: data types, dynamic axes and broadcasting."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from graphmill_engine.cntk.declarations import Call
 from graphmill_engine.core import sizes
-from graphmill_engine.core.elementwise import CAST, cast, checked, equal, is_float, stop_gradient, with_gradient
+from graphmill_engine.core.elementwise import CAST, cast, checked, equal, is_float
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import broadcast, reshape
-from graphmill_engine.core.node import FLOAT32, INT64, Node, Op, Shape, Type, show_shape
+from graphmill_engine.core.node import FLOAT32, INT64, Node, Shape, show_shape
 from graphmill_engine.core.sequences import Packing
 from graphmill_engine.errors import ModelError, UnsupportedError
 from graphmill_engine.graph.tensor import Tensor
@@ -18,6 +18,8 @@ from graphmill_engine.graph.tensor import Tensor
 
 def matching(*tensors: Tensor) -> list[Tensor]:
     """The tensors in one float type: the widest, except that constants follow float16 data."""
+    if len({tensor.node.dtype for tensor in tensors}) == 1 and is_float(tensors[0].node.dtype):
+        return list(tensors)
     floats = [tensor.node for tensor in tensors if is_float(tensor.node.dtype)]
     dtype = max((node.dtype for node in floats), key=lambda dtype: dtype.itemsize, default=FLOAT32)
     if {node.dtype for node in floats if not node.fixed} == {np.dtype(np.float16)}:
@@ -133,6 +135,8 @@ def spread(x: Tensor, like: Tensor) -> Tensor:
 
 def align(*tensors: Tensor) -> tuple[Tensor, list[Node]]:
     """Nodes of one type that broadcast as CNTK broadcasts these tensors, and a tensor with the result's axes."""
+    if len({(tensor.batched, tensor.sequence, tensor.node.shape) for tensor in tensors}) == 1:
+        return tensors[0], [tensor.node for tensor in matching(*tensors)]
     like, shapes = widest(tensors), [tensor.sample_shape for tensor in tensors]
     sizes.broadcast_shapes(shapes, [])  # So that an error shows the samples' shapes, without the rows.
     rank = max(map(len, shapes))
@@ -140,32 +144,3 @@ def align(*tensors: Tensor) -> tuple[Tensor, list[Node]]:
         reshape_samples(along(x, like), (1,) * (rank - len(shape)) + shape) if x.batched else x.node
         for x, shape in zip(matching(*tensors), shapes, strict=True)
     ]
-
-
-def differentiated_as(call: Call, value: Node, surrogate: Callable[[], Node]) -> Node:
-    """`value`, with the gradient of another expression. That is built only if a gradient is wanted."""
-    return with_gradient(value, surrogate()) if call.lowering.mode.probed else value
-
-
-_SURROGATE = Op(
-    "surrogate",
-    lambda value, *operands, rule: Type(value.dtype, value.shape),
-    lambda xp, value, *operands, rule: value,
-    lambda node, cotangent: [None, *node["rule"](cotangent, *node.inputs[1:])],
-)
-"""It is only ever differentiated, so no back end sees it."""
-
-
-def with_rule(call: Call, value: Node, operands: Sequence[Node], rule: Callable[..., Sequence[Node | None]]) -> Node:
-    """`value`, for which `rule(cotangent, *operands)` gives each operand's gradient."""
-    return differentiated_as(call, value, lambda: _SURROGATE(stop_gradient(value), *operands, rule=rule))
-
-
-def with_slopes(call: Call, value: Node, slopes: Callable[[], Sequence[tuple[Node, Node]]]) -> Node:
-    """An elementwise `value` whose derivative for each operand is given, in pairs of operand and slope."""
-
-    def linear() -> Node:
-        first, *rest = (operand * stop_gradient(slope) for operand, slope in slopes())
-        return broadcast(sum(rest, first), value.shape)
-
-    return differentiated_as(call, value, linear)

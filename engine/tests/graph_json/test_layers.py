@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import graphmill_engine as gm
 
-CASES = [json.loads(line) for line in Path(__file__).with_name("convenience_cases.jsonl").read_text().splitlines()]
+CASES = [json.loads(line) for line in Path(__file__).with_name("layer_cases.jsonl").read_text().splitlines()]
 SEQUENCE = ("batch", "sequence")
 
 
@@ -84,3 +84,27 @@ def test_operands_that_do_not_fit_are_explained(op, axes, shapes, attributes, me
             name="layer",
             **attributes,
         )
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("LayerNormalization", {}),
+        ("MeanVarianceNormalization", {}),
+        ("MeanVarianceNormalization", {"doVarianceScaling": False}),
+        ("LocalResponseNormalization", {"depthRadius": 1}),
+        ("Pooling", {"poolingType": "average", "poolingWindowShape": [2, 2]}),
+        ("Pooling", {"poolingType": "average", "poolingWindowShape": [3, 3], "autoPadding": True}),
+        ("CosDistance", {}),
+    ],
+)
+def test_float16_does_not_overflow_on_the_way_to_a_result_that_fits(op, attributes):
+    values = np.random.default_rng(0).uniform(20_000, 60_000, (1, 2, 3, 3)).astype(np.float16)
+
+    def result(dtype):
+        x = gm.input((2, 3, 3), name="x", dtype=dtype)
+        z = gm.op(op, *[x] * (1 + (op == "CosDistance")), name="z", **attributes)
+        return gm.compile(gm.Graph(z), "numpy").run({"x": values.astype(dtype)})["z"]
+
+    assert result("float16").dtype == np.float16
+    np.testing.assert_allclose(result("float16"), result("float64"), rtol=2e-3)
