@@ -22,7 +22,6 @@ from graphmill_engine.core.movement import (
 )
 from graphmill_engine.core.node import Node
 from graphmill_engine.core.reductions import REDUCE, argreduce, reduce
-from graphmill_engine.core.sizes import product
 from graphmill_engine.core.walk import rewrite
 
 _PER_AXIS = ("before", "after", "starts", "steps", "shape")
@@ -86,7 +85,7 @@ def _sink(node: Node, original: Node) -> Node | None:
 
 def _before_reshape(node: Node) -> Node | None:
     """Scale a value before it is reshaped, so that the scaling can join the kernel that makes it."""
-    large = [x for x in node.inputs if product(x.shape) != 1]
+    large = [x for x in node.inputs if _without_ones(x.shape)]
     if not node.op.elementwise or node.fixed or len(large) != 1 or large[0].op is not RESHAPE:
         return None
     operands = [x.inputs[0] if x is large[0] else reshape(x, ()) for x in node.inputs]

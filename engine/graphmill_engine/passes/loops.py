@@ -256,5 +256,6 @@ def close_loops(outputs: Sequence[Node]) -> list[Node]:
         replaced[node] = replaced[closed[node]] if node in closed else rebuild(node, replaced)
         if node.op is GATHER and node.inputs[1] in inverses:
             with made_for(node.origin):
-                replaced[node] = _reordered(*replaced[node].inputs, replaced.get(inverses[node.inputs[1]]))
+                x, order_now = (replaced[operand] for operand in node.inputs)
+                replaced[node] = _reordered(x, order_now, replaced.get(inverses[node.inputs[1]]))
     return [replaced[output] for output in outputs]

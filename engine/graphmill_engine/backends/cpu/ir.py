@@ -6,12 +6,11 @@ unrolling, and loops are written with their phi nodes.
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
 
 FUNCTION_NAME = "kernel"
 _FLOATS = {"half": "f16", "float": "f32", "double": "f64"}
@@ -170,8 +169,7 @@ class Function:
         if isinstance(number, Value):
             return number
         if type.is_float:
-            with np.errstate(over="ignore"):
-                rounded = float(np.float32(number)) if type.element == "float" else float(number)
+            rounded = ctypes.c_float(number).value if type.element == "float" else float(number)
             text = "0x" + struct.pack(">d", rounded).hex()
         else:
             half = 1 << int(type.element[1:]) - 1

@@ -59,7 +59,7 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
 
 
 class _Batch:
-    """A padded batch, and the packed rows of its real steps. Its axes are (steps, batch, features), or the batch first."""
+    """A padded batch, and the packed rows of its real steps. Its axes are steps and batch, then features."""
 
     def __init__(self, x: Node, lengths: Node | None, batch_first: bool) -> None:
         self.batch_first, self.grid, features = batch_first, x.shape[:2], x.shape[2]
