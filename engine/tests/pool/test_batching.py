@@ -197,6 +197,20 @@ def test_an_onnx_recurrence_with_the_batch_first():
     assert batch_sizes(graph, batches(4, 3)) == [3, 3, 3]
 
 
+def test_stacked_onnx_recurrences_with_lengths():
+    nodes = [
+        ("Transpose", "x", "steps", {"perm": [1, 0, 2]}),
+        ("RNN", "steps W R B lengths", "y", {"hidden_size": 3}),
+        ("Squeeze", "y one", "between", {}),
+        ("RNN", "between W R B lengths", "last", {"hidden_size": 3}),
+        ("Transpose", "last", "z", {"perm": [2, 0, 1, 3]}),
+    ]
+    inputs = {"x": (TensorProto.FLOAT, ["n", "t", 3]), "lengths": (TensorProto.INT32, ["n"])}
+    graph = onnx_graph(nodes, inputs, W=random(0, 1, 3, 3), R=random(1, 1, 3, 3), B=random(2, 1, 6), one=[1])
+    requests = [gm.Request({"x": random(n, 2, 4, 3), "lengths": np.int32([n, 4 - n])}) for n in range(3)]
+    assert batch_sizes(graph, requests) == [3, 3, 3]
+
+
 def test_onnx_positions_that_the_request_shifts_run_alone():
     nodes = [
         ("Size", "by", "n", {}),

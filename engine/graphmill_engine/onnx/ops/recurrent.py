@@ -59,40 +59,33 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
 
 
 class _Batch:
-    """A padded batch, and the packed rows of its real steps. Its axes are steps and batch, then features."""
+    """A padded batch of shape (batch, steps, features), and the packed rows of its real steps."""
 
-    def __init__(self, x: Node, lengths: Node | None, batch_first: bool) -> None:
-        self.batch_first, self.grid, features = batch_first, x.shape[:2], x.shape[2]
-        self.size, self.steps = self.grid if batch_first else self.grid[::-1]
+    def __init__(self, x: Node, lengths: Node | None) -> None:
+        self.size, self.steps, features = x.shape
         self.places: Node | None = None
         """For a ragged batch, where each row lies in the padded one."""
         if lengths is None:
             self.packing = Packing.of(full((self.size,), 0, INT64) + as_node(self.steps), self.size * self.steps)
-            self.rows = reshape(self._swapped(x), (self.packing.rows, features))
+            self.rows = reshape(x, (self.packing.rows, features))
             return
         lengths = reshape(cast(lengths, INT64), (self.size,))
         valid = everywhere((lengths >= 0) & (lengths <= as_node(self.steps)))
         lengths = checked(lengths, checks=sizes.require(valid, "Expected sequence_lens from 0 to {}.", self.steps))
         self.packing = Packing.of(lengths, reshape(reduce(lengths, "sum", [0]), ()))
-        slow, fast = (self.packing.owners, self.packing.steps)[:: 1 if batch_first else -1]
-        self.places = slow * as_node(self.grid[1]) + fast
+        self.places = self.packing.owners * as_node(self.steps) + self.packing.steps
         self.rows = gather(reshape(x, (self.size * self.steps, features)), self.places)
 
-    def _swapped(self, x: Node) -> Node:
-        return x if self.batch_first else transpose(x, (1, 0, 2))
-
     def padded(self, rows: Node) -> Node:
-        width = rows.shape[1]
-        if self.places is None:
-            return self._swapped(reshape(rows, (self.size, self.steps, width)))
-        zeros = full((self.size * self.steps, width), 0, rows.dtype)
-        return reshape(scatter(zeros, self.places, rows, 0, "replace", distinct=True), (*self.grid, width))
+        if self.places is not None:
+            zeros = full((self.size * self.steps, rows.shape[1]), 0, rows.dtype)
+            rows = scatter(zeros, self.places, rows, 0, "replace", distinct=True)
+        return reshape(rows, (self.size, self.steps, rows.shape[1]))
 
     def final(self, rows: Node, reverse: bool) -> Node:
         """Each sequence's last computed row; zeros for an empty sequence."""
         if self.places is None:
-            whole = reshape(rows, (self.size, self.steps, rows.shape[1]))
-            return drop_axes(slice_axis(whole, 1, 0 if reverse else self.steps - 1, 1), [1])
+            return drop_axes(slice_axis(self.padded(rows), 1, 0 if reverse else self.steps - 1, 1), [1])
         starts, lengths = self.packing.starts, self.packing.lengths
         last = select(lengths > 0, starts if reverse else starts + lengths - 1, self.packing.rows)
         return gather(pad_axis(rows, 0, 0, 1), last)
@@ -152,7 +145,7 @@ def _run(
     functions = _activations(activations or [*default_activations] * count, activation_alpha, activation_beta)
     if len(functions) < count * each:
         raise ModelError(f"Expected {count * each} activations, but got {len(functions)}.")
-    batch = _Batch(x, lengths, batch_first=layout != 0)
+    batch = _Batch(x if layout else transpose(x, (1, 0, 2)), lengths)
     width = hidden_size or weights.shape[-1]
     input_weights = _shaped(input_weights, "W", count, gate_count * width, x.shape[2])
     weights = _shaped(weights, "R", count, gate_count * width, width)
@@ -181,8 +174,11 @@ def _run(
         finals.append([batch.final(recurrence.value(update), reverse) for update in updates])
         for kept, final in zip(carried, finals[-1], strict=False):
             kept.update = final
-    axis = int(batch.batch_first)  # The direction comes after the batch in one layout, and before it in the other.
-    return [_stack(outputs, axis + 1), *(_stack(parts, axis) for parts in zip(*finals, strict=True))]
+    y = _stack(outputs, 2)
+    return [
+        y if layout else transpose(y, (1, 2, 0, 3)),
+        *(_stack(parts, int(layout != 0)) for parts in zip(*finals, strict=True)),
+    ]
 
 
 def _streamed(
