@@ -150,5 +150,5 @@ def test_the_command_saves_outputs_and_prints_the_summary(files, capsys):
     assert json.loads(capsys.readouterr().out)["sequences"] == 1
 
     (files / "tags").write_text("no\nyes\n")
-    evaluate(files / "model", ["data"], reader=["type=ctf"], save="out", writer=["type=lusequence", "tokens=tags"])
+    evaluate(files / "model", ["data"], reader=["type=ctf"], save="out", writer=["type=lusequence", "vocabulary=tags"])
     assert (files / "out").read_text().split() == [["no", "yes"][best] for best in SCORES.argmax(1)]

@@ -144,6 +144,8 @@ def test_binding(evaluate):
         ("", {}, "no sequences"),
         ("1,2,3\n", {"write": None, "outputs": ["z"]}, "must be saved or streamed"),
         ("1,2,3\n", {"outputs": "z"}, "a list of outputs"),
+        ("1,2,3\n", {"reductions": ["Mean"]}, "a list of gm.Reduction"),
+        ("1,2,3\n", {"loss": "SquaredError"}, "A loss needs a prediction and its labels"),
         ("1,2,3\n", {"batch_size": 2.5}, "batch size of at least 1"),
         ("1,2,3\n", {"max_errors": -1}, "whole number from 0"),
         ("1,2,3\n", {"write": None}, "nothing to compute"),

@@ -132,3 +132,15 @@ def test_what_cannot_be_written_is_an_error(sequences, message, tmp_path, monkey
     with pytest.raises(gm.DataError, match=message):
         gm.data.write("o.npz", sequences, root=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["o.ctf", "o.csv", "o.scp"])
+def test_a_sequence_without_steps_is_not_lost(name, tmp_path):
+    with pytest.raises(gm.DataError, match="has no steps"):
+        gm.data.write(name, [{"x": np.ones((1, 2))}, {"x": np.ones((0, 2))}], root=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["\0.csv", "o" * 300 + ".csv", "missing/o.csv"], ids=["zero", "long", "folder"])
+def test_a_name_that_cannot_be_made_is_an_error(name, tmp_path):
+    with pytest.raises(gm.DataError, match=r"zero byte|cannot be written"):
+        gm.data.write(name, SEQUENCES, root=tmp_path)

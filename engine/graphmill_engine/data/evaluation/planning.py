@@ -41,6 +41,8 @@ class Task:
     def __post_init__(self) -> None:
         if isinstance(self.outputs, str):
             raise InputError(f"Expected a list of outputs, but got the string {self.outputs[:80]!r}.")
+        if not isinstance(self.reductions, Sequence) or not all(isinstance(r, Reduction) for r in self.reductions):
+            raise InputError(f"Expected a list of gm.Reduction, but got {repr(self.reductions)[:80]}.")
         if self.batch_size is not None and not (isinstance(self.batch_size, Integral) and self.batch_size >= 1):
             raise InputError(f"Expected a batch size of at least 1, but got {self.batch_size!r}.")
 
@@ -66,6 +68,9 @@ class Plan:
         self.reduction_count = len(self._tallies)
         """The tallies after this many are the loss and the error."""
         self._add_scores()
+        if task.loss and not self.loss:
+            streams = listing(binding.streams)
+            raise InputError(f"A loss needs a prediction and its labels. Name them; the streams are {streams}.")
         self.job, self.batch_size = self._finish()
 
     def _main(self, what: str) -> Variable:
@@ -86,7 +91,8 @@ class Plan:
         variable = self.graph.find(reduction.of) if reduction.of else self._main(f"{subject} must name its node")
         if not self.roles.is_batched(variable):
             raise InputError(f"{subject}: {variable.label!r} has no batch axis; reduce a value of each sample instead.")
-        axes = list(reduction.axis) if isinstance(reduction.axis, tuple | list) else [reduction.axis]
+        given = reduction.axis
+        axes = [given] if isinstance(given, str) or not isinstance(given, Sequence) else list(given)
         rank, onnx = len(self.roles.shape(variable)), self.graph.format == "onnx"
         for axis in axes:
             if axis not in NAMED_AXES and not (isinstance(axis, int) and -rank - onnx <= axis < rank + onnx):

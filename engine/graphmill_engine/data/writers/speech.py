@@ -38,6 +38,8 @@ def _listed(name: str, output: StagedFiles) -> Callable[[], str]:
 
 
 def _htk_file(frames: Array) -> bytes:
+    if not len(frames):
+        raise DataError("An HTK file has at least one frame, but a sequence has no steps. Use .jsonl or .npz.")
     if frames.shape[1] * 4 > 0xFFFF:
         raise DataError(f"An HTK frame has at most 16383 values, but the output has {frames.shape[1]}.")
     header = struct.pack(">iiHH", len(frames), FRAME_PERIOD, frames.shape[1] * 4, HTK_USER_KIND)
@@ -61,7 +63,7 @@ def write_htk(blocks: Iterator[Block], config: Config, output: StagedFiles) -> N
                     if name not in indexes:
                         index = PurePath(config.path("file"))
                         suffix = "." + re.sub(r"\W", "_", name) if len(streams) > 1 else ""
-                        index = index.with_name(index.stem + suffix + ".scp")
+                        index = index.parent / f"{index.stem}{suffix}.scp"
                         indexes[name] = index, stack.enter_context(output.create(str(index)))
                     # Keys come from the data, so files are named by position. CNTK reads '...' as the SCP's folder.
                     index, file = indexes[name]

@@ -21,8 +21,9 @@ class StagedFiles:
     def __enter__(self) -> "StagedFiles":
         return self
 
-    @contextmanager
-    def create(self, name: str, make_folder: bool = False) -> Iterator[IO[bytes]]:
+    def _target(self, name: str) -> Path:
+        if "\0" in name:
+            raise DataError(f"The name {name[:300]!r} has a zero byte.")
         path = (self.root / name).resolve()
         if path in self._staged:
             raise DataError(f"{name}: the file would be written twice.")
@@ -30,8 +31,13 @@ class StagedFiles:
             raise DataError(f"{name}: the outputs would replace the data. Save them under another name.")
         if path.exists() and not path.is_file():
             raise DataError(f"{name}: output can replace a file, but this is a folder or a device.")
-        temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
+        return path
+
+    @contextmanager
+    def create(self, name: str, make_folder: bool = False) -> Iterator[IO[bytes]]:
         try:
+            path = self._target(name)
+            temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
             for folder in reversed(path.parents) if make_folder and not path.parent.exists() else ():
                 if not folder.exists():
                     folder.mkdir()

@@ -15,9 +15,10 @@ from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.words import vocabulary
 from graphmill_engine.data.text import encoded, is_natural
 from graphmill_engine.data.writers.staging import StagedFiles
-from graphmill_engine.data.writers.values import as_matrix, as_texts, only_output
+from graphmill_engine.data.writers.values import as_matrix, as_texts, only_output, require_steps
 from graphmill_engine.errors import DataError, listing
 from graphmill_engine.sparse import Sparse
+from graphmill_engine.values import with_names_for_non_finite
 
 
 def _word(name: str) -> str:
@@ -32,6 +33,7 @@ def write_ctf(blocks: Iterator[Block], config: Config, output: StagedFiles) -> N
         for block in blocks:
             if len({_word(name) for name in block.columns}) < len(block.columns):
                 raise DataError(f"The names {listing(block.columns)} are not distinct in CTF, which has no spaces.")
+            require_steps(block, config)
             lines = []
             for key, streams in block.records():
                 keeps_keys = keeps_keys and is_natural(key) and int(key) != previous
@@ -63,6 +65,7 @@ def write_csv(blocks: Iterator[Block], config: Config, output: StagedFiles) -> N
     config.allow("file")
     with output.create(config.path("file")) as file:
         for index, block in enumerate(blocks):
+            require_steps(block, config)
             widths = {name: width(column.rows) for name, column in block.columns.items()}
             text = io.StringIO()
             if not index:
@@ -87,11 +90,7 @@ def plain(values: Any) -> Any:
     if array.dtype.kind in "biu":
         return array.tolist()
     array = array.astype(str).astype(np.float64) if array.dtype in (np.float16, np.float32) else array.astype(float)
-    if np.isfinite(array).all():
-        return array.tolist()
-    named = array.astype(object)
-    named[np.isnan(array)], named[array == np.inf], named[array == -np.inf] = "NaN", "Infinity", "-Infinity"
-    return named.tolist()
+    return array.tolist() if np.isfinite(array).all() else with_names_for_non_finite(array)
 
 
 def json_lines(block: Block) -> bytes:

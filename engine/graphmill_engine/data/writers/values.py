@@ -1,10 +1,11 @@
 """The forms in which several writers need their values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from graphmill_engine.data.blocks import Array, Rows, width
+from graphmill_engine.data.blocks import Array, Block, Rows, width
 from graphmill_engine.data.config import Config
 from graphmill_engine.errors import DataError, listing
 
@@ -19,7 +20,14 @@ def as_texts(values: Array) -> list[Any]:
     return texts
 
 
-def only_output(streams: Any, config: Config) -> Any:
+def require_steps(block: Block, config: Config) -> None:
+    """For a format in which a sequence with no steps would vanish."""
+    if (empty := np.flatnonzero(sum(column.lengths for column in block.columns.values()) == 0)).size:
+        key = block.keys[empty[0]]
+        raise DataError(f"Sequence {key[:80]!r} has no steps, so {config.owner} cannot keep it. Use .jsonl or .npz.")
+
+
+def only_output(streams: Mapping[str, Rows], config: Config) -> Rows:
     if len(streams) != 1:
         raise DataError(f"One output can be written by {config.owner}, but there are {listing(streams)}. Choose one.")
     return next(iter(streams.values()))
