@@ -104,10 +104,13 @@ def transposed_convolution(
     """The gradient, given `y`, of `convolution(x, weights)` for an `x` of this shape."""
     *window, depth, features = weights.shape
     taps = sizes.product(window)
-    kernels = transpose(reshape(weights, (taps, depth, groups, features // groups)), (2, 3, 1, 0))
-    patches = _by_group(y, groups) @ reshape(kernels, (groups, features // groups, depth * taps))
-    patches = reshape(move_axis(patches, 0, 1), (*y.shape[:-1], groups * depth, *window))
-    return fold(patches, shape=shape, **_geometry(weights, strides, dilations))
+    kernels = transpose(reshape(weights, (taps, depth, groups, features // groups)), (2, 3, 0, 1))
+    patches = _by_group(y, groups) @ reshape(kernels, (groups, features // groups, taps * depth))
+    # The channels stay last in memory, so that folding adds whole vectors of them.
+    patches = reshape(patches, (groups, *y.shape[:-1], *window, depth))
+    patches = move_axis(move_axis(patches, 0, y.rank - 1), -1, y.rank)
+    folded = fold(patches, shape=(*shape[:-1], groups, depth), **_geometry(weights, strides, dilations))
+    return reshape(folded, shape)
 
 
 def _convolution_gradient(node: Node, g: Node) -> tuple[Node, Node]:

@@ -16,7 +16,7 @@ from graphmill_engine.backends.fusion.forms import CONTRACT, COPY, buffer_of
 from graphmill_engine.backends.fusion.kernels import Access, Index, Kernel, Term, row_major
 from graphmill_engine.backends.fusion.views import VIEWS, Indices, broadcast_indices, source_indices, window_indices
 from graphmill_engine.core.indexing import GATHER, SCATTER, densify
-from graphmill_engine.core.movement import CONCATENATE, PAD, fold, iota, windows
+from graphmill_engine.core.movement import CONCATENATE, PAD, fold, inverse_order, iota, windows
 from graphmill_engine.core.node import INT64, Node, Op, Size
 from graphmill_engine.core.reductions import REDUCE
 from graphmill_engine.core.walk import in_order, users_of
@@ -257,13 +257,24 @@ class Fusion:
             combine = None if node["distinct"] and node["combine"] == "replace" else node["combine"]
             return [self._writer(node, first, _Group.variables), self._writer(node, updates, scattered, combine)]
 
+        if node.op is fold:
+            return [_zeros(node), self._folding(node)]
+
         def place(group: _Group) -> Indices:
-            if node.op is fold:
-                return window_indices(group.variables(), **node.attributes)
             pairs = zip(node.inputs, node.shape, strict=False)
             return tuple(self._look_up(_Use(group, chosen, group.variables()), size) for chosen, size in pairs)
 
         return [_zeros(node), self._writer(node, node.inputs[-1], place, "add")]
+
+    def _folding(self, node: Node) -> _Group:
+        """Its loops go through each window before the axes that follow the windows' own, such as the channels."""
+        (source,), split = node.inputs, max(node["axes"], default=-1) + 1
+        order = [*range(split), *range(node.rank, source.rank), *range(split, node.rank)]
+        group = _Group(node, [source.shape[axis] for axis in order], "add", members={node: None})
+        indices = tuple(group.variables()[axis] for axis in inverse_order(order))
+        group.value = self._want(_Use(group, source, indices))
+        group.position = row_major(window_indices(indices, **node.attributes), node.shape)
+        return group
 
 
 def _zeros(node: Node) -> _Group:

@@ -28,7 +28,6 @@ from graphmill_engine.errors import ModelError, UnavailableError
 from graphmill_engine.graph.lowering import State
 from graphmill_engine.graph.variables import Variable
 from graphmill_engine.onnx.ops import arithmetic, withdrawn
-from graphmill_engine.onnx.ops.indexing import everywhere
 from graphmill_engine.onnx.registry import Context, choose, op
 
 Activation = Callable[[Node], Node]
@@ -70,7 +69,7 @@ class _Batch:
             self.rows = reshape(x, (self.packing.rows, features))
             return
         lengths = reshape(cast(lengths, INT64), (self.size,))
-        valid = everywhere((lengths >= 0) & (lengths <= as_node(self.steps)))
+        valid = (lengths >= 0) & (lengths <= as_node(self.steps))
         lengths = checked(lengths, checks=sizes.require(valid, "Expected sequence_lens from 0 to {}.", self.steps))
         self.packing = Packing.of(lengths, reshape(reduce(lengths, "sum", [0]), ()))
         self.places = self.packing.owners * as_node(self.steps) + self.packing.steps
