@@ -26,8 +26,8 @@ format: $(DEVELOPING)
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-sdk: $(DEVELOPING)
-	openapi/make-sdks
+sdk:
+	PYTHON=$(PYTHON) openapi/make-sdks
 
 # Keeps the versions that are pinned already; `make pins FLAGS=--upgrade` moves them on.
 pins: $(DEVELOPING)
@@ -35,7 +35,8 @@ pins: $(DEVELOPING)
 		--no-header --no-annotate --no-strip-markers --quiet --output-file requirements.txt $(FLAGS)
 
 $(INSTALLED): pyproject.toml requirements.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint requirements.txt --editable .
 	touch $@
 

@@ -85,3 +85,12 @@ def test_typescript(server, tmp_path):
 def test_a_method_was_generated_for_every_operation(language, files):
     source = "".join(path.read_text() for path in (SDK / language).rglob(files)).lower()
     assert [name for name in operations() if f" {name.replace('_', '')}(" not in source] == []
+
+
+def test_java_and_csharp_are_free_of_what_has_kept_them_from_compiling():
+    java, csharp = (
+        "".join(path.read_text() for path in (SDK / language).rglob(files))
+        for language, files in (("java", "*.java"), ("csharp", "*.cs"))
+    )
+    assert "class Reduction " in java and ">.class" not in java
+    assert "class Reduction " in csharp and f"(long){2**64 - 1}" not in csharp
