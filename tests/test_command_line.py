@@ -10,7 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from graphmill import cli, server
+import graphmill_engine as gm
+from graphmill import cli, server, service
+from graphmill.settings import Settings
+from graphmill_engine.backends.cuda import cards
 from graphs import SEQUENCE, X, Z, embedding, graph, node, scaled, upload, values
 from servers import EXAMPLES
 
@@ -168,3 +171,15 @@ def test_bench_chooses_its_device_as_the_other_commands_do(graphmill, monkeypatc
     monkeypatch.setenv("GRAPHMILL_DEVICE", "numpy")
     assert "compiled for numpy" in graphmill("bench", AFFINE_FILE, "--seconds", 0)
     assert "compiled for cpu" in graphmill("bench", AFFINE_FILE, "--seconds", 0, "--device", "cpu")
+
+
+def test_a_server_with_cupy_but_no_card_says_that_it_uses_the_cpu(tmp_path, monkeypatch, caplog):
+    def no_driver():
+        raise gm.DeviceError("The driver is missing.")
+
+    monkeypatch.setattr(cards, "_survey", no_driver)
+    for installed, device, warns in ((True, "auto", True), (True, "cpu", False), (False, "auto", False)):
+        caplog.clear()
+        monkeypatch.setattr(service, "find_spec", {"cupy": installed}.get)
+        service.Service(Settings(device=device, store=tmp_path / "store"), tmp_path).pool.close()
+        assert ("Serving from the CPU. Cannot use cuda:0. The driver is missing." in caplog.text) == warns

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import graphmill_engine as gm
@@ -16,6 +17,7 @@ from graphmill.settings import Settings
 from graphmill.streams import Streams
 from graphmill.telemetry.metrics import Metrics
 from graphmill_engine.host import host_cores
+from graphmill_engine.pool.devices import find_devices
 
 logger = logging.getLogger("graphmill")
 
@@ -34,6 +36,8 @@ class Service:
             limits=settings.limits,
             on_batch=self.metrics.batch,
         )
+        if settings.device == ["auto"] and find_spec("cupy"):
+            _warn_without_gpu()
         self.streams = Streams(idle_seconds=settings.sequence_idle_seconds, most=settings.max_sequences)
         self.inline = InlineGraphs(settings, self.pool)
         self.buffered = 0
@@ -84,3 +88,11 @@ class Service:
             except Exception:
                 logger.exception("Cannot follow the model store.")
             await asyncio.sleep(1)
+
+
+def _warn_without_gpu() -> None:
+    """Whoever installed CuPy expects a GPU, and may have forgotten to give the container one."""
+    try:
+        find_devices(["cuda:0"], cores=1)
+    except gm.DeviceError as error:
+        logger.warning("Serving from the CPU. %s", error)
