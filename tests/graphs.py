@@ -22,6 +22,9 @@ def graph(inputs, *nodes, **more):
     return {"version": 1, "inputs": inputs, "nodes": list(nodes), "outputs": [nodes[-1]["name"]], **more}
 
 
+DROPOUT = graph([{"name": "x", "shape": [64]}], node("y", "Dropout", "x", dropoutRate=0.5, rngSeed=7))
+
+
 def scaled(factor, shape=(1,), **input):
     """y = factor * x"""
     inputs = [{"name": "x", "shape": list(shape), **input}]

@@ -21,6 +21,7 @@ from numpy.testing import assert_array_equal
 import graphmill
 import graphmill_engine as gm
 from graphmill.client import retries, sessions
+from graphs import DROPOUT
 from servers import EXAMPLES, start_server
 
 X = np.array([[1, 2, 3], [4, 5, 6]], np.float32)
@@ -111,6 +112,13 @@ def test_errors(api):
             api.describe(name)
     with pytest.raises(TypeError, match="'output'"):
         api.evaluate("affine", {"x": X}, output=["z"])
+    with pytest.raises(gm.InputError, match="'inputs/x'"):
+        api.evaluate("affine", {"x": np.array([[None]])})
+
+
+@pytest.mark.parametrize("options", [{"training": True}, gm.Options(training=True)])
+def test_options(api, options):
+    assert set(api.evaluate_graph(DROPOUT, {"x": np.ones((1, 64))}, options=options).outputs["y"][0]) == {0, 2}
 
 
 def test_keys(tmp_path):
@@ -160,7 +168,7 @@ def scripted(*replies):
                 self.end_headers()
                 self.wfile.write(json.dumps({"models": []}).encode())
 
-        do_PUT = do_GET
+        do_PUT = do_POST = do_GET
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -169,6 +177,13 @@ def scripted(*replies):
                 yield client, bodies
         finally:
             server.shutdown()
+
+
+def test_a_reply_from_something_else():
+    with scripted((200, {}), (200, {})) as (client, _):
+        for call in client.devices, lambda: client.evaluate("affine", {"x": X}):
+            with pytest.raises(graphmill.ServiceError, match="not a graphmill server's"):
+                call()
 
 
 @pytest.fixture

@@ -8,13 +8,27 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from graphs import AFFINE, SEQUENCE, X, Z, embedding, evaluate, graph, node, npy, problem, scaled, upload, values
+from graphs import (
+    AFFINE,
+    DROPOUT,
+    SEQUENCE,
+    X,
+    Z,
+    embedding,
+    evaluate,
+    graph,
+    node,
+    npy,
+    problem,
+    scaled,
+    upload,
+    values,
+)
 from servers import start_server
 
 AFFINE_URL = "/v1/models/affine/evaluate"
 NPZ = {"accept": "application/x-npz"}
 RAGGED = [[[1, 1], [2, 2], [3, 3]], [[5, 0]]]
-DROPOUT = graph([{"name": "x", "shape": [64]}], node("y", "Dropout", "x", dropoutRate=0.5, rngSeed=7))
 
 
 def read_npz(reply):
@@ -79,6 +93,11 @@ def test_sequences_of_one_length_and_empty_ones(client):
     assert (empty["lengths"], empty["data"]) == ([0, 1], [1, 2])
 
 
+def test_an_empty_list_is_an_empty_batch(client):
+    assert evaluate(client, "affine", inputs={"x": []})["outputs"]["z"]["shape"] == [0, 2]
+    assert evaluate(client, "running_sum", inputs={"x": []})["outputs"]["sum"]["lengths"] == []
+
+
 def test_a_plain_batch_only_where_the_sequence_axis_is_unused(client):
     reply = evaluate(client, scaled(2, dynamicAxes=SEQUENCE), inputs={"x": [[1], [2]]})
     assert reply["outputs"]["y"] == {"dtype": "float32", "shape": [2, 1], "data": [2, 4]}
@@ -125,6 +144,13 @@ def test_binary_in_and_out(client):
         "gradients/x": [[2, 2], [1, 1], [1, 1]],
         "lengths/gradients/x": [2, 1],
     }
+
+
+@pytest.mark.parametrize("name", ["a\0b", "é" * 40_000], ids=["NUL", "long"])
+def test_a_name_that_a_zip_cannot_hold(client, name):
+    request = {"inputs": {"x": X}, "reductions": [{"name": name, "of": "z", "op": "Sum"}]}
+    assert "Ask for JSON" in problem(client.post(AFFINE_URL, json=request, headers=NPZ), 422)
+    assert list(evaluate(client, "affine", **request)["reductions"]) == [name]
 
 
 def test_large_values_in_both_forms(client):
@@ -204,6 +230,8 @@ def test_malformed_bodies(client):
     problem(client.post(AFFINE_URL, content=r'{"outputs": ["\ud800"]}'), 400)
     assert "Did you mean 'inputs/x'?" in problem(client.post(AFFINE_URL, files={"input/x": npy(X)}), 422)
     assert "twice" in problem(client.post(AFFINE_URL, files={"inputs/x": npy(X), "indices/x": npy([1])}), 422)
+    request = json.dumps({"inputs": {"x": X}, "gradients": {"of": "z", "wrt": ["b"], "weights": Z}})
+    assert "twice" in problem(client.post(AFFINE_URL, files={"request": request, "weights": npy(Z)}), 422)
     whole = client.build_request("POST", AFFINE_URL, files={"inputs/x": npy(X)})
     cut = client.post(AFFINE_URL, content=whole.read()[:-20], headers={"content-type": whole.headers["content-type"]})
     assert "closing boundary" in problem(cut, 400)

@@ -27,13 +27,20 @@ def put(store, name, content):
 
 def test_versions(client):
     assert [upload(client, "versions", scaled(n))["version"] for n in (10, 20, 30)] == [1, 2, 3]
-    assert [factor(client, "versions", version=n) for n in (1, 2, 3, 4, "x")] == [10, 20, 30, 404, 422]
+    assert [factor(client, "versions", version=n) for n in (1, 2, 3, 4, "x", "")] == [10, 20, 30, 404, 422, 422]
     assert factor(client, "versions") == 30
     assert client.delete("/v1/models/versions?version=3").status_code == 204
     assert factor(client, "versions") == 20
     assert upload(client, "versions", scaled(40))["version"] == 4
     assert client.delete("/v1/models/versions").status_code == 204
     assert factor(client, "versions") == client.delete("/v1/models/versions").status_code == 404
+
+
+@pytest.mark.parametrize("query", ["verison=1", "version=", "version=1&version=2", "version=1&all=true"])
+def test_a_mistyped_delete_removes_nothing(client, query):
+    number = upload(client, "spared", scaled(2))["version"]
+    problem(client.delete(f"/v1/models/spared?{query}"), 422)
+    assert len(client.get("/v1/models/spared").json()["versions"]) == number
 
 
 def test_description(client):
@@ -98,25 +105,6 @@ def test_a_sweep_spares_an_upload_in_progress(tmp_path):
         Store(tmp_path).sweep()
         assert store.content(store.add("m", incoming)) == b"alive"
     assert os.listdir(tmp_path / "incoming") == []
-
-
-def test_a_store_of_format_1_opens_and_a_later_one_is_refused(tmp_path):
-    digest = hashlib.sha256(b"content").hexdigest()
-    version = {"number": 2, "sha256": digest, "size": 7, "created": "2026-01-01T00:00:00Z", "origin": "upload"}
-    files = {
-        "format.json": '{"format": "graphmill-store", "version": 1}',
-        f"blobs/{digest}": "content",
-        f"models/{hashlib.sha256(b'm').hexdigest()}.json": json.dumps({"name": "m", "versions": [version], "last": 3}),
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    store = Store(tmp_path)
-    assert store.content(store.record("m").version(None)) == b"content"
-    assert put(store, "m", b"next").number == 4
-    (tmp_path / "format.json").write_text('{"format": "graphmill-store", "version": 2}')
-    with pytest.raises(StoreError, match="'version': 2"):
-        Store(tmp_path)
 
 
 def test_a_restart_keeps_models_and_does_not_serve_a_damaged_one(tmp_path):

@@ -58,6 +58,12 @@ def test_a_failed_chunk_changes_nothing_and_a_new_start_resets(served):
     np.testing.assert_allclose(asyncio.run(main()), whole(served)[2:], atol=1e-6)
 
 
+def test_a_chunk_runs_on_the_device_that_it_names(served):
+    chunk = Streams().evaluate(*served, gm.Request({"x": [STEPS]}), 1, start=True, end=True, device="cuda:7")
+    with pytest.raises(gm.InputError, match="no device 'cuda:7'"):
+        asyncio.run(chunk)
+
+
 def test_the_cap_the_idle_timeout_and_a_new_version(served, monkeypatch):
     class Clock:
         now = 0

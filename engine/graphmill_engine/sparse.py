@@ -74,7 +74,10 @@ class Sparse:
         if indices.dtype.kind not in "iu" or starts.dtype.kind not in "iu":
             raise InputError("The indices and row starts of a sparse value must be integers.")
         if indices.ndim != 1 or indices.shape != self.values.shape:
-            raise InputError(f"A sparse value has {indices.size} indices but {self.values.size} values.")
+            raise InputError(
+                f"A sparse value needs flat indices and a value for each, but their shapes are {list(indices.shape)} "
+                f"and {list(self.values.shape)}."
+            )
         counts = np.diff(starts.astype(np.int64).ravel())
         if starts.ndim != 1 or not starts.size or starts[0] != 0 or starts[-1] != indices.size or (counts < 0).any():
             raise InputError("The row starts of a sparse value must rise from 0 to the number of indices.")

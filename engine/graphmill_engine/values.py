@@ -45,7 +45,7 @@ def as_array(value: Any, dtype: DType, *, from_json: bool = False) -> Array:
             if value.dtype != dtype:
                 raise InputError(f"Expected {dtype}, but got a GPU array of {value.dtype}.")
             return value
-        value = _gathered(value)
+        value = _gathered(value, dtype, from_json)
     if value.dtype == dtype:
         return value
     if (kind := value.dtype.kind) in "OUS":
@@ -75,19 +75,24 @@ def shown(value: Any, *, from_json: bool = False) -> str:
     return text if len(text) <= 80 else f"{text[:80]}..."
 
 
-def _gathered(value: Any) -> Array:
-    """Lists become an array of Python objects.
+def _gathered(value: Any, dtype: DType, from_json: bool) -> Array:
+    """An array of the dtype that numpy chooses, which is quick, or else of Python objects.
 
-    Left to choose a dtype, numpy would round a large integer that lies beside a float, and would make every element as
-    wide as the longest string.
+    numpy rounds a large integer that lies beside a float, and makes every element as wide as the longest string. So it
+    chooses only for arrays, and for floats that did not come over the network.
     """
-    listed = isinstance(value, list | tuple) and not all(type(item) is np.ndarray for item in value)
+    listed = isinstance(value, list | tuple)
+    arrays = all(type(item) is np.ndarray for item in value) if listed else hasattr(value, "__array__")
     try:
-        array = np.asarray(value, object if listed or type(value) is bool else None)
-        if not listed or {list, tuple, np.ndarray}.isdisjoint(map(type, array.ravel())):
-            return array
-        if not any(map(depth_of, array.ravel())):  # They are arrays without axes.
-            return array
+        if arrays or (dtype.kind == "f" and not from_json):
+            array = np.asarray(value)
+            if array.dtype.kind not in "OUS":
+                return array
+        cells = np.asarray(value, object)
+        flat = cells.ravel().tolist()
+        # An array without axes is a number.
+        if {list, tuple, np.ndarray}.isdisjoint(map(type, flat)) or not any(map(depth_of, flat)):
+            return cells
     except ValueError:
         pass
     raise RaggedError(_describe_raggedness(value))
@@ -98,7 +103,7 @@ def _numbers(cells: Array, dtype: DType, from_json: bool) -> Array:
     allowed: set[type] = {int, float}
     if dtype.kind == "b" or not from_json:
         allowed |= {bool, complex} if dtype.kind == "c" else {bool}
-    if allowed.issuperset(map(type, cells.ravel())):
+    if allowed.issuperset(map(type, cells.ravel().tolist())):
         return cells
     numbers = cells.flatten()
     for index, cell in enumerate(numbers):
@@ -155,7 +160,7 @@ def _whole(numbers: Array, dtype: DType) -> Array:
 
 def _describe_raggedness(value: Any) -> str:
     def length(item: Any) -> int | None:
-        return len(item) if isinstance(item, list | tuple) or getattr(item, "shape", ()) else None
+        return len(item) if depth_of(item) else None
 
     def described(item: Any) -> str:
         return "is a single value" if length(item) is None else f"has {length(item)} items"

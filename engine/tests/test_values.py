@@ -44,20 +44,24 @@ def test_conversions(value, dtype, expected):
         (np.array([70000]), "float16", "whose largest is 65504, but got 70000"),
         ([1e6], ml_dtypes.float8_e5m2, "whose largest is 57344"),
         (["NaN"], ml_dtypes.float4_e2m1fn, "but got nan"),
-        ([1j], "float32", "but got 1j"),
+        ([1j], "int32", "but got 1j"),
         ({"data": [1]}, "float32", "but got {'data'"),
         (np.array([b"1"]), "float32", "but got b'1'"),
         (np.zeros(1, "datetime64[s]"), "int64", "but got datetime64"),
         ([np.zeros(2), np.zeros(3)], "float32", r"\[0\] has 2 items, but \[1\] has 3 items"),
         ([[1], 2], "float32", r"\[0\] has 1 items, but \[1\] is a single value"),
-        # As an array of strings, this would take 4 TB.
-        (["x" * 10**6] + [1] * 10**6, "float32", "but got 'xxx"),
     ],
     ids=lambda value: type(value).__name__,
 )
 def test_refusals(value, dtype, message):
     with pytest.raises(gm.InputError, match=message):
         as_array(value, np.dtype(dtype))
+
+
+def test_json_never_becomes_an_array_of_strings():
+    """This one would take 4 TB."""
+    with pytest.raises(gm.InputError, match="but got 'xxx"):
+        as_array(["x" * 10**6] + [1] * 10**6, np.dtype("float32"), from_json=True)
 
 
 def test_a_list_that_holds_itself():

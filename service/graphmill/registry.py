@@ -201,6 +201,8 @@ class Registry:
 
     def _drop_unwanted(self) -> None:
         now = time.monotonic()
+        # Dropping a version ends its streams, which may rest for longer.
+        old_version_seconds = max(_OLD_VERSION_SECONDS, self._settings.sequence_idle_seconds)
         for key, entry in list(self._entries.items()):
             name, number, digest = key
             try:
@@ -211,7 +213,7 @@ class Registry:
                 self._drop(key)
             elif (
                 record.unloaded
-                or (number != record.version(None).number and now - entry.used > _OLD_VERSION_SECONDS)
+                or (number != record.version(None).number and now - entry.used > old_version_seconds)
                 or (entry.error and now - entry.started > _RETRY_SECONDS)
             ):
                 self._drop(key, keep_metrics=True)

@@ -1,5 +1,6 @@
 """Running the application under uvicorn, in one process or several."""
 
+import errno
 import gc
 import logging
 import os
@@ -79,7 +80,8 @@ def listen(settings: Settings) -> socket.socket:
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "the address is unknown"
-        raise gm.InputError(f"Cannot listen on {settings.host}, port {settings.port}: {reason}.") from None
+        remedy = " Choose another with --port." if error.errno == errno.EADDRINUSE else ""
+        raise gm.InputError(f"Cannot listen on {settings.host}, port {settings.port}: {reason}.{remedy}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

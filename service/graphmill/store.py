@@ -29,7 +29,7 @@ from pydantic import BaseModel, Field, ValidationError
 import graphmill_engine as gm
 from graphmill_engine.errors import listing, suggestion
 
-FORMAT = {"format": "graphmill-store", "version": 1}
+_FORMAT, _FORMAT_VERSION = "graphmill-store", 1
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
 
 
@@ -277,14 +277,14 @@ class Store:
                 yield
 
     def _create(self) -> None:
+        self._check_format()  # Before every change, since a later release may have taken over a shared store.
         if self._ready and (self.folder / "incoming").is_dir():
             return
-        self._check_format()
         for part in ("blobs", "models", "incoming"):
             (self.folder / part).mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / "lock"):
             if not (self.folder / "format.json").exists():
-                self._put(self.folder / "format.json", orjson.dumps(FORMAT))
+                self._put(self.folder / "format.json", orjson.dumps({"format": _FORMAT, "version": _FORMAT_VERSION}))
                 _sync_folder(self.folder.parent)
         self._ready = True
 
@@ -295,10 +295,13 @@ class Store:
             return
         except orjson.JSONDecodeError:
             found = None
-        if found != FORMAT:
+        version = found.get("version") if isinstance(found, dict) and found.get("format") == _FORMAT else None
+        if type(version) is not int or version < 1:
+            raise StoreError(f"{self.folder} is not a model store: its format.json is damaged, or another program's.")
+        if version > _FORMAT_VERSION:
             raise StoreError(
-                f"{self.folder} is not a model store that this release can open: "
-                f"expected {FORMAT} in its format.json, but found {found or 'something else'}."
+                f"The model store {self.folder} has format version {version}, but this release reads only up to "
+                f"version {_FORMAT_VERSION}. Upgrade graphmill, or use another store."
             )
 
 

@@ -3,16 +3,19 @@
 import io
 import json
 import os
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypedDict, TypeVar
 from urllib.parse import quote
 
 import httpx
 import numpy as np
+from pydantic.alias_generators import to_camel
 
 import graphmill_engine as gm
+from graphmill.client.errors import ServiceError
 from graphmill.wire import tensors
 
 Value = TypeVar("Value")
@@ -27,7 +30,7 @@ class Asking(TypedDict, total=False):
     outputs: Sequence[str] | None
     reductions: Sequence[gm.Reduction]
     gradients: gm.Gradients | None
-    options: Mapping[str, bool] | None
+    options: gm.Options | Mapping[str, bool] | None
     state: Mapping[str, Mapping[str, Any]] | None
     device: str | None
     timeout: float | None
@@ -41,6 +44,14 @@ class Call(Generic[Value]):
     query: Mapping[str, Any] = field(default_factory=dict)
     content: bytes | Path | None = None
     parts: Mapping[str, bytes] | None = None
+
+    def result(self, reply: httpx.Response) -> Value:
+        """Read a successful reply, which need not be graphmill's: a proxy may have sent its page for signing in."""
+        try:
+            return self.read(reply)
+        except (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            detail = f"The reply from {reply.url} is not a graphmill server's. It starts with {reply.content[:80]!r}."
+            raise ServiceError(detail, status=reply.status_code) from error
 
 
 def models() -> Call[list[Document]]:
@@ -88,6 +99,8 @@ def _parts(inputs: Mapping[str, Any] | None, asking: Asking) -> dict[str, bytes]
     if unknown := asking.keys() - Asking.__optional_keys__:
         raise TypeError(f"{min(unknown)!r} is not one of the keywords {', '.join(Asking.__annotations__)}.")
     document: Document = {key: asking.get(key) for key in ("outputs", "options", "device", "timeout")}
+    if isinstance(options := document["options"], gm.Options):
+        document["options"] = {to_camel(name): value for name, value in asdict(options).items()}
     arrays: dict[str, Any] = {}
     for name, value in (inputs or {}).items():
         if pieces := _arrays(value, f"Input {name!r}"):
@@ -108,7 +121,7 @@ def _parts(inputs: Mapping[str, Any] | None, asking: Asking) -> dict[str, bytes]
         binary = {node for node, value in nodes.items() if isinstance(value, np.ndarray) and kind != "rngOffset"}
         arrays |= {f"state/{kind}/{node}": nodes[node] for node in binary}
         document.setdefault("state", {})[kind] = {node: nodes[node] for node in nodes if node not in binary}
-    return {"request": _json(document), **{name: _npy(array) for name, array in arrays.items()}}
+    return {"request": _json(document), **{name: _npy(array, name) for name, array in arrays.items()}}
 
 
 def _arrays(value: Any, what: str) -> dict[str, Any]:
@@ -131,9 +144,11 @@ def _arrays(value: Any, what: str) -> dict[str, Any]:
     return _arrays(gm.Sequences(joined, [len(item) for item in value]), what)
 
 
-def _npy(value: Any) -> bytes:
-    file = io.BytesIO()
-    np.save(file, tensors.widened(np.asarray(value)), allow_pickle=False)
+def _npy(value: Any, name: str) -> bytes:
+    array, file = np.asarray(value), io.BytesIO()
+    if array.dtype.hasobject:
+        raise gm.InputError(f"Expected an array of numbers for {name!r}, but got one of Python objects.")
+    np.save(file, tensors.widened(array), allow_pickle=False)
     return file.getvalue()
 
 

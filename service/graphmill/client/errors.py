@@ -17,7 +17,7 @@ class ServiceError(gm.GraphmillError):
     """A call failed. `status`, `code` and `request_id` are the problem document's, or None where there was none."""
 
     def __init__(
-        self, detail: str, status: int | None = None, code: str | None = None, request_id: str | None = None
+        self, detail: str, *, status: int | None = None, code: str | None = None, request_id: str | None = None
     ) -> None:
         super().__init__(detail)
         self.status = status

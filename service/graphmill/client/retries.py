@@ -55,7 +55,7 @@ def _error(reply: httpx.Response) -> errors.ServiceError:
     kind = _ERRORS.get(status, errors.RequestError if reply.is_client_error else errors.ServiceError)
     try:
         problem = reply.json()
-        return kind(problem["detail"], status, problem["code"], problem["requestId"])
+        return kind(problem["detail"], status=status, code=problem["code"], request_id=problem["requestId"])
     except (ValueError, LookupError, TypeError):
         # A proxy's own page.
-        return kind(f"The server answered {status} {reply.reason_phrase}: {reply.text[:200]!r}", status)
+        return kind(f"The server answered {status} {reply.reason_phrase}: {reply.text[:200]!r}", status=status)

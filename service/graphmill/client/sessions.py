@@ -92,7 +92,7 @@ class Client:
             try:
                 outcome = self._http.request(**_request(call), content=content)
                 if outcome.is_success:
-                    return call.read(outcome)
+                    return call.result(outcome)
             except httpx.RequestError as error:
                 outcome = error
             time.sleep(wait_or_raise(call.method, outcome, next(attempts), self._retries))
@@ -167,7 +167,7 @@ class AsyncClient:
             try:
                 outcome = await self._http.request(**_request(call), content=content)
                 if outcome.is_success:
-                    return call.read(outcome)
+                    return call.result(outcome)
             except httpx.RequestError as error:
                 outcome = error
             await asyncio.sleep(wait_or_raise(call.method, outcome, next(attempts), self._retries))

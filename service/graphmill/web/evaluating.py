@@ -37,7 +37,7 @@ async def evaluate_graph(exchange: Exchange) -> Reply:
 
 async def evaluate_model(exchange: Exchange, name: str) -> Reply:
     query = exchange.scope["query_string"]
-    version = parse_qs(query.decode("latin-1")).get("version", [None])[-1] if query else None
+    version = parse_qs(query.decode("latin-1"), keep_blank_values=True).get("version", [None])[-1] if query else None
     if version is not None and not (version.isascii() and version.isdigit()):
         raise gm.InputError(f"The version should be a number from 1 up, but is {version[:40]!r}.")
     model = await _find(exchange, name, version)

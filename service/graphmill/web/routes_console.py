@@ -44,12 +44,12 @@ _HEADERS = {
 _MOST_VALUES_LISTED = 40
 
 
-@router.api_route("/", methods=["GET", "HEAD"])
+@router.get("/")
 def console_page() -> Response:
     return console_file("index.html")
 
 
-@router.api_route("/docs", methods=["GET", "HEAD"])
+@router.get("/docs")
 def docs_page() -> Response:
     return console_file("docs.html")
 

@@ -17,6 +17,7 @@ from graphmill.problems import Refusal
 from graphmill.wire.tensors import Array, checked_shape, widened
 
 _MOST_PARTS = 10_000
+_LONGEST_KEY = 65_535 - len(".npy")
 
 
 def read_parts(body: bytes, content_type: bytes) -> dict[str, memoryview]:
@@ -102,6 +103,10 @@ def usable(array: Array) -> Array:
 
 
 def write_npz(arrays: Mapping[str, Array]) -> memoryview:
+    for key in arrays:
+        if "\0" in key or len(key.encode()) > _LONGEST_KEY:
+            expected = f"has no NUL and at most {_LONGEST_KEY:,} bytes"
+            raise gm.InputError(f"A key of an .npz reply {expected}, unlike {key[:80]!r}. Ask for JSON.")
     file = io.BytesIO()
     np.savez(file, allow_pickle=False, **{key: widened(array) for key, array in arrays.items()})
     return file.getbuffer()

@@ -72,6 +72,8 @@ def decode(parsed: Parsed, graph: gm.Graph, defaults: gm.Options) -> gm.Request:
     if gradients := document.gradients:
         weights: Any = parsed.arrays.get("weights")
         if gradients.weights is not None:
+            if weights is not None:
+                raise gm.InputError("The gradient's weights are given twice: in the request, and as a part.")
             weights = tensors.decode_value(gradients.weights, graph.find(gradients.of), "The gradient's 'weights'")
         elif weights is not None and "lengths/weights" in parsed.arrays:
             weights = tensors.with_lengths(weights, parsed.arrays["lengths/weights"], "The part 'weights'")

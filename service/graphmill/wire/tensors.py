@@ -40,6 +40,8 @@ def decode_value(value: Any, variable: gm.Variable | None, what: str) -> Any:
     dtype = np.dtype(variable.dtype) if variable else DTYPES["float64"]
     if isinstance(value, dict):
         return _decode_object(value, variable, dtype, what)
+    if variable and type(value) is list and not value:
+        return value  # An empty batch, whose shape the engine knows.
     if not (variable and is_sequence(variable)):
         return typed_array(value, dtype, what)
     try:
