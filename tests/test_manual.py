@@ -19,12 +19,18 @@ from servers import EXAMPLES
 ROOT = EXAMPLES.parent
 # A command or program, and the JSON that it prints if the page shows that next.
 _EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```\n(?:\n```json\n(.*?)```)?", re.DOTALL)
+_READERS_OWN_FILE = re.compile(r"\.(model|onnx|zip)\b")
+# test_graph_docs.py runs the first, whose examples build on each other. The second has the benchmarks.
+_NOT_RUN = ("python.md", "performance.md")
 
 
 def examples():
-    for page in ("../README.md", "architecture.md", "http.md", "clients.md", "from-triton.md", "command-line.md"):
+    pages = ["../README.md", *sorted(path.name for path in (ROOT / "docs").glob("*.md"))]
+    for page in (page for page in pages if page not in _NOT_RUN):
         for index, example in enumerate(_EXAMPLE.findall((ROOT / "docs" / page).read_text())):
-            yield pytest.param(*example, id=f"{page}-{index}", marks=[pytest.mark.slow] * ("curl" not in example[1]))
+            if not _READERS_OWN_FILE.search(example[1]):
+                slow = [pytest.mark.slow] * ("curl" not in example[1])
+                yield pytest.param(*example, id=f"{page}-{index}", marks=slow)
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
@@ -38,6 +44,20 @@ def test_examples(server, tmp_path, language, code, printed):
     if printed:
         # Python 3.13 renamed the phrase for status 422.
         assert json.loads(output.replace(b"Unprocessable Content", b"Unprocessable Entity")) == json.loads(printed)
+
+
+def test_every_link_between_pages_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)}
+
+    broken = []
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / (name or page.name)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert not broken
 
 
 def test_every_setting_is_listed_with_its_default():

@@ -148,6 +148,16 @@ def test_a_thousand_nodes_stay_readable(page, server):
     assert page.locator(".node.selected text").first.bounding_box()["height"] >= 11
 
 
+def test_many_weights_do_not_push_the_values_out_of_view(page, server):
+    weights = [{"name": f"a.long.name.for.weight.number.{index}", "value": [1, 2, 3]} for index in range(30)]
+    names = ["x", *(f"/group/n{index}" for index in range(30))]
+    nodes = [{"name": names[at + 1], "op": "Plus", "inputs": [names[at], weights[at]["name"]]} for at in range(30)]
+    visit(page, server, "weighty", graph(nodes, parameters=weights))
+    page.click("#fold")
+    box(page, "30 nodes").click()
+    expect(page.locator(".tensor canvas")).to_be_in_viewport()
+
+
 def test_keys_and_devices(page, tmp_path):
     (tmp_path / "keys").write_text("evaluate reader-key\n")
     with start_server(tmp_path, keys=tmp_path / "keys", files=[EXAMPLES / "affine.json"]) as server:

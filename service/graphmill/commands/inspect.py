@@ -107,22 +107,27 @@ def _print_table(console: Console, title: str, variables: list[schemas.Variable]
     if not variables:
         return
     table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
-    for heading in ("name", "dtype", "shape", "dynamic axes", "op" if variables[0].op else ""):
+    rows = [_cells(variable) for variable in variables]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    for heading in headings:
         table.add_column(heading, overflow="fold")
-    for variable in variables:
-        sizes = ", ".join("?" if size is None else str(size) for size in variable.shape or ())
-        cells = (
-            variable.key if variable.name in ("", variable.key) else f"{variable.key} ({variable.name})",
-            f"{variable.dtype}{' sparse' * variable.sparse}",
-            "?" if variable.shape is None else f"[{sizes}]",
-            ", ".join(variable.dynamic_axes),
-            variable.op or "",
-        )
-        table.add_row(*(Text(printable(cell)) for cell in cells))
+    for row in rows:
+        table.add_row(*(Text(printable(row[heading])) for heading in headings))
     console.print(f"\n{title}", style="bold")
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _cells(variable: schemas.Variable) -> dict[str, str]:
+    sizes = ", ".join("?" if size is None else str(size) for size in variable.shape or ())
+    return {
+        "name": variable.key if variable.name in ("", variable.key) else f"{variable.key} ({variable.name})",
+        "dtype": f"{variable.dtype}{' sparse' * variable.sparse}",
+        "shape": "?" if variable.shape is None else f"[{sizes}]",
+        "dynamic axes": ", ".join(variable.dynamic_axes),
+        "op": variable.op or "",
+    }
 
 
 def _python() -> str:

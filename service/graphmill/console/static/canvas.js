@@ -35,7 +35,7 @@ export async function show(dot, anchor) {
   for (const node of svg.querySelectorAll(".node")) node.tabIndex = 0;
   canvas.replaceChildren(svg);
   resize(before ? scale : Math.max(SMALLEST_READABLE, fittingScale()));
-  const after = (byId(before ? anchor : "input0") ?? svg).getBoundingClientRect();
+  const after = ((before ? byId(anchor) : highestInput()) ?? svg).getBoundingClientRect();
   const middle = (bounds) => bounds.left + bounds.width / 2;
   const target = before || canvas.getBoundingClientRect();
   canvas.scrollBy(middle(after) - middle(target), after.top - target.top - (before ? 0 : 70));
@@ -68,6 +68,11 @@ export function listen(onSelect, onToggle) {
   canvas.onkeydown = ({ key, target }) => {
     if (key === "Enter" && target.matches(".node")) onSelect(target.id);
   };
+}
+
+function highestInput() {
+  const top = (box) => box.getBoundingClientRect().top;
+  return [...svg.querySelectorAll('[id^="input"]')].sort((first, second) => top(first) - top(second))[0];
 }
 
 function fittingScale() {

@@ -31,7 +31,8 @@ export async function showReply() {
 
 export function showBox(box, unfold) {
   const values = element("div");
-  const held = box.operands.filter(({ kind }) => kind === "parameter" || kind === "constant");
+  // A group's constants are mostly sizes and axes, which would crowd out its weights.
+  const held = box.operands.filter(({ kind }) => kind === "parameter" || (kind === "constant" && !box.group));
   const chips = [...box.results, ...held].map((variable, index) => {
     const label = index < box.results.length && box.results.length === 1 ? "result" : variable.name || variable.uid;
     const chip = element("button", {}, label, element("span", {}, variable.shapeText));
