@@ -109,7 +109,7 @@ class _Phase:
     """By the given scalars: what `sizing` finds, and the peak memory up to the phase's end."""
 
 
-def _split_into_phases(steps: Sequence[Step]) -> list[tuple[list[Step], list[Step]]]:
+def _split_into_phases(steps: Sequence[Step], outputs: Sequence[Node]) -> list[tuple[list[Step], list[Step]]]:
     """Each phase's sizing and working steps. Sizes that depend on data start a new phase."""
     phases: list[tuple[list[Step], list[Step]]] = [([], [])]
     known_from: dict[Node, int] = {}
@@ -121,6 +121,8 @@ def _split_into_phases(steps: Sequence[Step]) -> list[tuple[list[Step], list[Ste
         is_sizing = not step.fresh and len(step.writes) == 1 and all(map(holds_a_size, (*step.reads, *step.writes)))
         (phases[earliest][0] if is_sizing else phases[-1][1]).append(step)
         known_from.update((node, earliest if is_sizing else len(phases)) for node in step.writes if holds_a_size(node))
+    if any(known_from.get(size) == len(phases) for node in outputs for size in nodes_in(node.shape)):
+        phases.append(([], []))
     return phases
 
 
@@ -142,7 +144,7 @@ class Plan:
         keep_values: bool = False,
     ) -> None:
         self.parameters, self.outputs, self._copy = tuple(parameters), tuple(outputs), copy
-        phases = _split_into_phases(steps)
+        phases = _split_into_phases(steps, outputs)
         self.steps = tuple(step for sizing, working in phases for step in (*sizing, *working))
         written = [node for step in self.steps for node in step.writes]
         self._slots = {node: slot for slot, node in enumerate((*parameters, *constants, *written))}
@@ -231,6 +233,6 @@ class Plan:
                 peak = max(peak, live + step.scratch_bytes(size_of))
                 live -= sum(held.pop(slot, 0) for slot in releases)
         for node, (slot, owned) in zip(self.outputs, self._results, strict=True):
-            if not owned and slot in held:
+            if not owned and slot in held and last is self._phases[-1]:
                 live += bytes_of(node, size_of)
         return max(peak, live)

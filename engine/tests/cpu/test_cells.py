@@ -6,7 +6,7 @@ import pytest
 from core_helpers import Feeds, compute, make_plan, run_plan
 from graphmill_engine.backends.reference import Compilation
 from graphmill_engine.core.calls import host
-from graphmill_engine.core.elementwise import sigmoid, tanh
+from graphmill_engine.core.elementwise import cast, sigmoid, tanh
 from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.movement import split
 from graphmill_engine.core.node import INT64, constant
@@ -90,3 +90,10 @@ def test_remembered_work_is_done_once_and_shares_no_memory_with_the_caller():
     given[:], feeds[vector] = 9, np.array([1, 2, 3])
     assert run_plan(plan, feeds)[0].tolist() == [1, 2, 3]
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("finish", [lambda found: found, lambda found: cast(found, np.float32) * 2])
+def test_remembered_work_may_decide_the_size_of_a_result(finish):
+    feeds = Feeds()
+    distinct = host(np.unique, INT64, (None,), feeds.given([3, 1, 3], [feeds.size(3)]))
+    np.testing.assert_array_equal(*(compute([finish(distinct)], feeds, device)[0] for device in ("cpu", "numpy")))

@@ -162,6 +162,7 @@ class CpuBackend(Backend):
         steps = steps_for([node for node in computed if node not in early], wanted)
         if not early:
             return steps
+        wanted.update(dict.fromkeys(nodes_in(tuple(node.shape for node in wanted))))
         results = [node for node in wanted if node in early]
         first = steps_for([node for node in computed if node in early], dict.fromkeys(results))
         return [RememberedSteps(first, results), *steps]
