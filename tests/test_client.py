@@ -121,6 +121,27 @@ def test_options(api, options):
     assert set(api.evaluate_graph(DROPOUT, {"x": np.ones((1, 64))}, options=options).outputs["y"][0]) == {0, 2}
 
 
+def test_reductions_and_gradients_as_json(api):
+    reductions, gradients = [{"name": "total", "of": "z", "op": "Sum"}], {"of": "z", "wrt": ["b"], "weights": X[:, :2]}
+    result = api.evaluate("affine", {"x": X}, reductions=reductions, gradients=gradients)
+    assert (result.reductions["total"], result.gradients["b"].tolist()) == (30, [5, 7])
+    assert "weights" in gradients
+
+
+def test_scipy_matrices(api):
+    matrix = pytest.importorskip("scipy.sparse").coo_matrix
+    assert_array_equal(api.evaluate("affine", {"x": matrix(X)}).outputs["z"], Z)
+    sums = api.evaluate("running_sum", {"x": [matrix([[1, 0], [0, 2]]), matrix([[3, 0]])]}).outputs["sum"]
+    assert [each.tolist() for each in sums] == [[[1, 0], [1, 2]], [[3, 0]]]
+
+
+def test_arguments_of_the_wrong_type(api):
+    with pytest.raises(TypeError, match="from names to values"):
+        api.evaluate("affine", X)
+    with pytest.raises(TypeError, match="Save it"):
+        api.upload("graph", gm.load(EXAMPLES / "affine.json"))
+
+
 def test_keys(tmp_path):
     (tmp_path / "keys").write_text("evaluate reader-key\n")
     with start_server(tmp_path, keys=tmp_path / "keys") as server:

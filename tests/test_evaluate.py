@@ -101,6 +101,8 @@ def test_an_empty_list_is_an_empty_batch(client):
 def test_a_plain_batch_only_where_the_sequence_axis_is_unused(client):
     reply = evaluate(client, scaled(2, dynamicAxes=SEQUENCE), inputs={"x": [[1], [2]]})
     assert reply["outputs"]["y"] == {"dtype": "float32", "shape": [2, 1], "data": [2, 4]}
+    wrong = {"graph": scaled(2, dynamicAxes=SEQUENCE), "inputs": {"x": [[1, 2]]}}
+    assert "or [batch, 1] if no op acts along" in problem(client.post("/v1/evaluate", json=wrong), 422)
     assert "'x'" in problem(client.post("/v1/models/running_sum/evaluate", json={"inputs": {"x": [[1, 2]]}}), 422)
 
 
@@ -218,6 +220,7 @@ def test_compression_both_ways(client):
         ({"inputs": {"x": X}, "device": "cuda:7"}, "no device 'cuda:7'"),
         ({"inputs": {"x": X}, "graph": AFFINE}, "/v1/evaluate"),
         ([1], "should be an object"),
+        ({"inputs": [{"name": "x", "data": [1, 2, 3]}]}, "inputs should be an object, but is a list."),
     ],
 )
 def test_bad_requests_name_the_cause(client, request_, message):

@@ -14,7 +14,7 @@ from graphmill_engine.core.sequences import check_lengths
 from graphmill_engine.errors import InputError
 from graphmill_engine.graph.tensor import Tensor
 from graphmill_engine.request import Sequences
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.sparse import Sparse, as_sparse
 from graphmill_engine.values import as_array, depth_of, is_on_device
 
 Bound = dict[Node, Array]
@@ -38,13 +38,6 @@ class SparseParts(NamedTuple):
     columns: Node
     values: Node
     dense: Node
-
-
-def _as_sparse(value: Any) -> Sparse | None:
-    if hasattr(value, "tocsr"):  # SciPy's matrices, which CNTK's Python users have.
-        matrix = value.tocsr()
-        return Sparse(matrix.indices, matrix.data, matrix.indptr, matrix.shape[-1])
-    return value if isinstance(value, Sparse) else None
 
 
 class Slot:
@@ -82,7 +75,7 @@ class Slot:
     def _convert(self, value: Any) -> Array:
         if isinstance(value, Sequences):
             raise InputError("It has no sequence axis, but got sequences.")
-        if (sparse := _as_sparse(value)) is not None:
+        if (sparse := as_sparse(value)) is not None:
             return sparse
         array = as_array(value, self._node.dtype)
         if array.shape == (0,) and self.tensor.batched:  # An empty list cannot show the sample's shape.
@@ -119,7 +112,7 @@ class Slot:
         data, lengths = self._pack(value)
         form = Form(sparse=type(data) is Sparse, plain=lengths is None)
         if not form.sparse:
-            self._check_shape(data.shape)
+            self._check_shape(data.shape, plain=form.plain)
         if lengths is None:
             lengths = np.ones(len(data), INT64)
         check_lengths(lengths, len(data))
@@ -167,13 +160,15 @@ class Slot:
             raise InputError("Some sequences are on a GPU and some are not.")
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _check_shape(self, shape: tuple[int, ...]) -> None:
+    def _check_shape(self, shape: tuple[int, ...], plain: bool = False) -> None:
         if _fits(shape, self._node.shape):
             return
         sample, batched = self.tensor.sample_shape, self.tensor.batched
         sample_text = [str(size) if isinstance(size, int) else "any" for size in sample]
         leading = ["steps"] if self._packing else ["batch"] if batched else []
         each = " for each sequence" if self._packing else ""
+        if plain:
+            each += f", or [{', '.join(['batch', *sample_text])}] if no op acts along the sequence"
         message = f"Expected shape [{', '.join(leading + sample_text)}]{each}, but got {show_shape(shape)}."
         if len(sample) > 1 and any(_fits(part[::-1], sample) for part in (shape[batched:], shape)):
             message += " That is the reverse: shapes here are row-major, the other way round from CNTK's C# and C++."

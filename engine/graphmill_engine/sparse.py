@@ -90,3 +90,10 @@ class Sparse:
         dense = np.zeros(self.shape, dtype or self.dtype)
         np.add.at(dense, (self.rows(), self.indices), self.values)
         return dense
+
+
+def as_sparse(value: Any) -> Sparse | None:
+    if hasattr(value, "tocsr"):  # SciPy's matrices, which CNTK's Python users have.
+        matrix = value.tocsr()
+        return Sparse(matrix.indices, matrix.data, matrix.indptr, matrix.shape[-1])
+    return value if isinstance(value, Sparse) else None

@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Generic, TypedDict, TypeVar
 from urllib.parse import quote
@@ -17,6 +17,7 @@ from pydantic.alias_generators import to_camel
 import graphmill_engine as gm
 from graphmill.client.errors import ServiceError
 from graphmill.wire import tensors
+from graphmill_engine.sparse import as_sparse
 
 Value = TypeVar("Value")
 Document = dict[str, Any]
@@ -28,8 +29,8 @@ class Asking(TypedDict, total=False):
     """The keywords of an evaluation."""
 
     outputs: Sequence[str] | None
-    reductions: Sequence[gm.Reduction]
-    gradients: gm.Gradients | None
+    reductions: Sequence[gm.Reduction | Mapping[str, Any]]
+    gradients: gm.Gradients | Mapping[str, Any] | None
     options: gm.Options | Mapping[str, bool] | None
     state: Mapping[str, Mapping[str, Any]] | None
     device: str | None
@@ -92,31 +93,33 @@ def _path(name: str) -> str:
 def _content(model: ModelFile) -> bytes | Path:
     if isinstance(model, Mapping):
         return _json(model)
-    return Path(model) if isinstance(model, str | os.PathLike) else bytes(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    if isinstance(model, str | os.PathLike):
+        return Path(model)
+    hint = " Save it, and send the file." if isinstance(model, gm.Graph) else ""
+    raise TypeError(f"A model is a path, bytes or graph JSON, not a {type(model).__name__}.{hint}")
 
 
 def _parts(inputs: Mapping[str, Any] | None, asking: Asking) -> dict[str, bytes]:
     if unknown := asking.keys() - Asking.__optional_keys__:
         raise TypeError(f"{min(unknown)!r} is not one of the keywords {', '.join(Asking.__annotations__)}.")
-    document: Document = {key: asking.get(key) for key in ("outputs", "options", "device", "timeout")}
-    if isinstance(options := document["options"], gm.Options):
-        document["options"] = {to_camel(name): value for name, value in asdict(options).items()}
+    if not isinstance(inputs, Mapping | None):
+        raise TypeError(f"The inputs are a mapping from names to values, not a {type(inputs).__name__}.")
+    document: Document = {key: asking.get(key) for key in ("outputs", "device", "timeout")}
+    document["options"] = _keys(asking.get("options"))
+    document["reductions"] = [_keys(each) for each in asking.get("reductions") or ()]
     arrays: dict[str, Any] = {}
     for name, value in (inputs or {}).items():
         if pieces := _arrays(value, f"Input {name!r}"):
             arrays |= {f"{kind}/{name}": array for kind, array in pieces.items()}
         else:
             document.setdefault("inputs", {})[name] = value
-    document["reductions"] = [
-        {"name": each.name, "of": each.of, "op": each.op, "axis": each.axis, "keepDimensions": each.keep_dimensions}
-        for each in asking.get("reductions", ())
-    ]
-    if gradients := asking.get("gradients"):
-        document["gradients"] = {"of": gradients.of, "wrt": gradients.wrt}
-        if "inputs" in (pieces := _arrays(gradients.weights, "The gradient's weights")):
+    if gradients := _keys(asking.get("gradients")):
+        document["gradients"] = gradients
+        if "inputs" in (pieces := _arrays(gradients.get("weights"), "The gradient's weights")):
             arrays |= {"weights" if kind == "inputs" else "lengths/weights": array for kind, array in pieces.items()}
-        else:
-            document["gradients"]["weights"] = gradients.weights
+            del gradients["weights"]
     for kind, nodes in (asking.get("state") or {}).items():
         binary = {node for node, value in nodes.items() if isinstance(value, np.ndarray) and kind != "rngOffset"}
         arrays |= {f"state/{kind}/{node}": nodes[node] for node in binary}
@@ -124,17 +127,25 @@ def _parts(inputs: Mapping[str, Any] | None, asking: Asking) -> dict[str, bytes]
     return {"request": _json(document), **{name: _npy(array, name) for name, array in arrays.items()}}
 
 
+def _keys(part: gm.Options | gm.Reduction | gm.Gradients | Mapping[str, Any] | None) -> Document | None:
+    """Part of a request, from the engine's class for it or from its JSON."""
+    if part is None or isinstance(part, Mapping):
+        return None if part is None else dict(part)
+    return {to_camel(each.name): getattr(part, each.name) for each in fields(part)}
+
+
 def _arrays(value: Any, what: str) -> dict[str, Any]:
     """A value as arrays, by the kind of part that carries each. Plain lists have none: they travel as JSON."""
     if isinstance(value, gm.Sequences):
         data = _arrays(value.data, what) or {"inputs": value.data}
         return {**data, "lengths": np.asarray(value.lengths)}
-    if isinstance(value, gm.Sparse):
-        return {"indices": value.indices, "values": value.values, "starts": value.starts}
+    if (rows := as_sparse(value)) is not None:
+        return {"indices": rows.indices, "values": rows.values, "starts": rows.starts}
     if hasattr(value, "__array__"):
         return {"inputs": value}
     if not (isinstance(value, list | tuple) and value and all(getattr(item, "shape", ()) for item in value)):
         return {}
+    value = [item if (rows := as_sparse(item)) is None else rows for item in value]
     sparse = all(isinstance(item, gm.Sparse) for item in value)
     try:
         joined = gm.Sparse.concatenate(value) if sparse else np.concatenate(value)

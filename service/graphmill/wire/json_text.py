@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 import orjson
-import simdjson
 from numpy.typing import NDArray
 
 from graphmill.problems import Refusal, past_limit
 
+try:
+    import simdjson
+except ImportError:  # It has no wheels for Python 3.14, and graphmill must install without a compiler.
+    simdjson = None  # type: ignore[assignment]
+
 # About what an item and a list take once they are parsed, however short their text is.
 _ITEM_BYTES, _CONTAINER_BYTES = 32, 100
-_CONTAINERS = (simdjson.Array, simdjson.Object)
 
 
 def dumps(value: Any) -> bytes:
@@ -28,6 +31,8 @@ def loads(text: bytes, nesting: int, memory: int | None = None) -> Any:
     """
     if memory is not None and len(text) * _CONTAINER_BYTES > memory:
         _check_memory(text, memory)
+    if simdjson is None:
+        return _loads_slowly(text, nesting)
     try:
         document: Any = simdjson.Parser().parse(text)
     except (ValueError, RuntimeError):
@@ -49,7 +54,7 @@ class _Reader:
         self._nesting = nesting
 
     def plain(self, node: Any, depth: int) -> Any:
-        if not isinstance(node, _CONTAINERS):
+        if not isinstance(node, (simdjson.Array, simdjson.Object)):
             return node
         value = node.as_list() if isinstance(node, simdjson.Array) else node.as_dict()
         self.arrays += _count_lists(value, depth, self._nesting)

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
 import graphmill_engine as gm
 from graphmill_engine.errors import listing, suggestion
+from graphmill_engine.values import shown
 
 REDUCTIONS = ["Sum", "LogSum", "Mean", "Max", "Min", "Prod", "All", "Any", "Argmax", "Argmin"]
 
@@ -281,8 +283,10 @@ def explained(errors: Iterable[Mapping[str, Any]], schema: type[BaseModel] | Non
     if error["type"] == "missing":
         return f"{_place(steps[:-1])} needs the key {steps[-1]!r}."
     expected = "should be an object" if error["type"] in ("model_type", "dict_type") else error["msg"]
-    found = repr(error["input"])
-    return f"{_place(steps)} {expected.removeprefix('Input ')}, but is {found[:80]}{'...' * (len(found) > 80)}."
+    value = error["input"]
+    is_list = isinstance(value, list | np.ndarray)  # The parser makes arrays of some lists.
+    found = "a list" if is_list else "an object" if isinstance(value, dict) else shown(value, from_json=True)
+    return f"{_place(steps)} {expected.removeprefix('Input ')}, but is {found}."
 
 
 def _place(steps: list[Any]) -> str:
