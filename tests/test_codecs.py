@@ -42,6 +42,12 @@ def test_odd_keys_read_as_in_any_parser(text):
     assert plain(json_text.loads(text.encode(), 64)) == json.loads(text)
 
 
+def test_json_is_read_without_simdjson_too(monkeypatch):
+    monkeypatch.setattr(json_text, "simdjson", None)
+    assert json_text.loads(b'{"inputs": {"x": [[1, 2.5]]}}', 64) == {"inputs": {"x": [[1, 2.5]]}}
+
+
+@pytest.mark.skipif(json_text.simdjson is None, reason="needs simdjson")
 def test_rectangular_numbers_come_as_arrays():
     inputs = json_text.loads(b'{"inputs": {"x": [[1, 2.5]], "y": {"shape": [1], "data": [7]}}}', 64)["inputs"]
     assert inputs["x"].dtype == np.float64

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -99,7 +100,7 @@ def test_no_command_writes_over_a_file_that_it_reads(graphmill, arguments):
     for name, text in files.items():
         Path(name).write_text(text)
     Path("link.json").symlink_to("model.json")
-    assert "is a file that this command reads" in graphmill(*arguments, fails=True)
+    assert re.search("a file that this command reads|would replace the data", graphmill(*arguments, fails=True))
     assert {name: Path(name).read_text() for name in files} == files
 
 

@@ -69,7 +69,7 @@ def evaluate(
     asked = [data_sets.decode_reduction(text) for text in reductions or ()]
     write: Any = _options(writer) | ({"file": save} if save else {})
     if isinstance(write.get("file"), str) and Path(write["file"]).exists():
-        check_destination(Path(write["file"]), [model, *data])
+        check_destination(Path(write["file"]), [model])
     whole_set = [each for each in asked if isinstance(each.axis, tuple) and {"all", "batch"} & set(each.axis)]
     prints = not (write or summary_only or (whole_set and whole_set == asked and not outputs))
     console = Console(stderr=True)
