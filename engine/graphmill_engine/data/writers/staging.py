@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import stat
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,8 +30,10 @@ class StagedFiles:
             raise DataError(f"{name}: the file would be written twice.")
         if path in self._being_read:
             raise DataError(f"{name}: the outputs would replace the data. Save them under another name.")
-        if path.exists() and not path.is_file():
-            raise DataError(f"{name}: output can replace a file, but this is a folder or a device.")
+        # Not `exists`, which since Python 3.14 hides errors such as a name that is too long.
+        with suppress(FileNotFoundError):
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise DataError(f"{name}: output can replace a file, but this is a folder or a device.")
         return path
 
     @contextmanager
