@@ -66,7 +66,9 @@ def factor_of(client, name, version=None):
 
 
 def resident(server):
-    return psutil.Process(server.process.pid).memory_info().rss / MEGABYTE
+    """Megabytes, without the pages of libraries: the first compilation that misses the kernel cache reads in LLVM's."""
+    memory = psutil.Process(server.process.pid).memory_info()
+    return (memory.rss - getattr(memory, "shared", 0)) / MEGABYTE
 
 
 class Soaker:
@@ -281,7 +283,7 @@ def main():
     checks = {check.__name__: check for check in (soak, kill, full, overload, schema)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="+", choices=checks)
-    parser.add_argument("--requests", type=int, default=100_000, help="in the soak")
+    parser.add_argument("--requests", type=int, default=100_000, help="in the soak; caches fill for the first 40,000")
     parser.add_argument("--kills", type=int, default=10)
     parser.add_argument("--small-disk", type=Path)
     parser.add_argument("--schemathesis", default="schemathesis", help="the program")
