@@ -131,8 +131,13 @@ def test_a_full_queue_refuses_and_disconnects_empty_it(busy):
 
 def test_buffered_bodies_are_bounded(busy):
     body = json.dumps({"inputs": steps(1)}).encode().ljust(5 << 20)
-    with send(busy, body, declared=6 << 20):
-        eventually(lambda: busy.client.post("/v1/models/slow/evaluate", content=body).status_code == 429)
+
+    def refused_beside_another():
+        # If the two overlap, the one that is held may be refused instead. So each attempt holds a new one.
+        with send(busy, body, declared=6 << 20):
+            return busy.client.post("/v1/models/slow/evaluate", content=body).status_code == 429
+
+    eventually(refused_beside_another)
     eventually(lambda: busy.client.post("/v1/models/slow/evaluate", content=body).status_code == 200)
 
 
