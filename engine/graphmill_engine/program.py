@@ -2,15 +2,12 @@
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from graphmill_engine.backends import open_backend
-from graphmill_engine.backends.plan import Launch, Plan, Run, StepInfo
+from graphmill_engine.backends.plan import Plan, Run, StepInfo
 from graphmill_engine.backends.reference import Compilation
 from graphmill_engine.caching import Recent
-from graphmill_engine.core.node import DType, Node
 from graphmill_engine.errors import InputError, listing
 from graphmill_engine.feeding import Bound, Form
 from graphmill_engine.graph.graph import Graph
@@ -18,6 +15,7 @@ from graphmill_engine.graph.variables import Variable
 from graphmill_engine.limits import Cancellation, Limits
 from graphmill_engine.query import Query, Question, Target
 from graphmill_engine.request import Gradients, Options, Request, Result
+from graphmill_engine.shortcuts import Shortcuts
 
 _REMEMBERED = 64
 """How many different questions, and plans, a program keeps."""
@@ -30,15 +28,7 @@ class _Prepared:
         self.query = query
         self.feeds = list(zip(query.slots, query.sources(), query.required, strict=True))
         self.plans: dict[tuple[Form, ...], tuple[Target, Plan]] = {}
-
-
-class _Shortcut(NamedTuple):
-    """How to repeat a run that was one native call, for arrays of the same shapes and types."""
-
-    inputs: list[tuple[str, tuple[int, ...], DType]]
-    launch: Launch
-    operands: list[str]
-    keys: list[str]
+        self.shortcuts = Shortcuts()
 
 
 class Program:
@@ -53,7 +43,8 @@ class Program:
         self._uninterrupted = Run(limits)
         self._prepared: Recent[tuple[Any, ...], _Prepared] = Recent(_REMEMBERED)
         self._plans: Recent[tuple[Any, ...], Plan] = Recent(_REMEMBERED)
-        self._shortcuts: Recent[Hashable, _Shortcut] = Recent(_REMEMBERED)
+        self._shortcuts: Recent[Hashable, Shortcuts] = Recent(_REMEMBERED)
+        """Those of `_prepared`, under keys that `run` can make quickly."""
         self._compiling = threading.RLock()
         self._state: dict[str, dict[str, Any]] = {}
         self._stateful = threading.Lock()
@@ -66,15 +57,14 @@ class Program:
         As in CNTK, random nodes move on and Assign takes effect from one call to the next.
         """
         asked = (*inputs, outputs if outputs is None else _strings(outputs), options)
-        if shortcut := self._shortcuts.get(asked):
-            for name, shape, dtype in shortcut.inputs:
-                value = inputs[name]
-                if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
-                    break
-            else:
-                results = shortcut.launch(self._uninterrupted, [inputs[name] for name in shortcut.operands])
-                return dict(zip(shortcut.keys, results))  # noqa: B905 (a keyword would cost a tenth of this call)
-        return self._continue(Request(inputs, outputs, options=options), asked).outputs
+        shortcuts = self._shortcuts.get(asked)
+        if shortcuts and (shortcut := shortcuts.find(inputs)) and (keys := shortcut.target.plain_keys):
+            results = shortcut(inputs, self._uninterrupted)
+            return dict(zip(keys, results))  # noqa: B905 (a keyword would cost a tenth of this call)
+        request = Request(inputs, outputs, options=options)
+        prepared = self._prepare(request)
+        self._shortcuts.remember(asked, prepared.shortcuts)
+        return self._continue(prepared, request).outputs
 
     def gradients(
         self,
@@ -87,7 +77,7 @@ class Program:
     ) -> dict[str, Any]:
         """The gradient of `sum(of * weights)` for each variable in `wrt`. The weights default to ones."""
         request = Request(inputs, (), gradients=Gradients(of, wrt, weights=weights), options=options)
-        return self._continue(request).gradients
+        return self._continue(self._prepare(request), request).gradients
 
     def evaluate(self, request: Request, *, threads: int | None = None) -> Result:
         """Outputs, reductions and gradients in one run. It uses and changes no state but the request's own.
@@ -127,10 +117,10 @@ class Program:
         forms = [Form(variable.sparse, plain=False) for variable in query.required]
         return self._plan(query.target(forms), self.options, None)
 
-    def _continue(self, request: Request, asked: Hashable = None) -> Result:
-        prepared = self._prepare(request)
+    def _continue(self, prepared: _Prepared, request: Request) -> Result:
+        """With the state that the last call left."""
         if not prepared.query.states:
-            return self._evaluate(prepared, request, self._uninterrupted, asked)
+            return self._evaluate(prepared, request, self._uninterrupted)
         with self._stateful:
             request.state = self._state
             result = self._evaluate(prepared, request, self._uninterrupted)
@@ -155,9 +145,13 @@ class Program:
             self._prepared.remember(key, prepared)
         return prepared
 
-    def _evaluate(self, prepared: _Prepared, request: Request, run: Run, asked: Hashable = None) -> Result:
-        """With `asked`, a shortcut is left under that key if there can be one."""
+    def _evaluate(self, prepared: _Prepared, request: Request, run: Run) -> Result:
         query, inputs = prepared.query, request.inputs
+        has_only_inputs = not (query.weights or query.states or request.state)
+        if has_only_inputs and run.timings is None and (shortcut := prepared.shortcuts.find(inputs)):
+            if run.cancellation:
+                run.cancellation.check()
+            return shortcut.target.result(shortcut(inputs, run))
         bound: Bound = {}
         forms = tuple(
             [slot.bind(inputs[key] if key is not None else given.value, bound) for slot, key, given in prepared.feeds]
@@ -172,30 +166,11 @@ class Program:
         target, plan = planned
         arguments = [bound[node] for node in target.parameters]
         results = self._backend.execute(plan, arguments, run)
-        if asked and target.is_plain and (found := plan.for_sizes(arguments)):
-            self._leave_shortcut(asked, prepared, inputs, target, *found)
+        if has_only_inputs:
+            keys = {slot.tensor.node: key for slot, key, _ in prepared.feeds if key is not None}
+            if all(bound.get(node) is inputs[key] for node, key in keys.items()):
+                prepared.shortcuts.leave(inputs, keys, plan, arguments, target)
         return target.result(results)
-
-    def _leave_shortcut(
-        self,
-        asked: Hashable,
-        prepared: _Prepared,
-        inputs: Mapping[str, Any],
-        target: Target,
-        launch: Launch,
-        operands: Sequence[Node],
-    ) -> None:
-        names, checks = {}, []
-        for slot, key, _ in prepared.feeds:
-            node = slot.tensor.node
-            # A scalar's value may be a size, or decide a check.
-            if key is None or type(inputs[key]) is not np.ndarray or inputs[key].ndim != node.rank or not node.rank:
-                return
-            names[node] = key
-            checks.append((key, inputs[key].shape, node.dtype))
-        if all(node in names for node in operands):
-            keys = [answer.key for answer in target.answers]
-            self._shortcuts.remember(asked, _Shortcut(checks, launch, [names[node] for node in operands], keys))
 
     def _bind_state(self, query: Query, given: Mapping[str, Mapping[str, Any]], bound: Bound) -> None:
         # An op that is a recurrence by itself keeps its state in variables that are not the graph's.

@@ -56,10 +56,11 @@ class Target:
     answers: list[_Answer]
 
     @cached_property
-    def is_plain(self) -> bool:
-        """Whether each of the plan's results is one answer as it stands."""
+    def plain_keys(self) -> list[str] | None:
+        """The answers' keys, if each of the plan's results is one answer as it stands."""
         places = [(answer.position, answer.lengths) for answer in self.answers]
-        return places == [(position, None) for position in range(len(self.outputs))]
+        is_plain = places == [(position, None) for position in range(len(self.outputs))]
+        return [answer.key for answer in self.answers] if is_plain else None
 
     def result(self, values: Sequence[Array]) -> Result:
         result = Result({}, {}, {}, {})

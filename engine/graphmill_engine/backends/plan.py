@@ -67,6 +67,10 @@ class Step(ABC):
         """A quicker way to call it again with the same sizes, if it has one, and the nodes which that takes."""
         return None
 
+    def recall(self, *values: Array) -> Sequence[Array] | None:
+        """Its results for these values, if it has kept them."""
+        return None
+
     def kept_bytes(self, node: Node, size_of: SizeOf) -> int:
         """The memory that one of its results takes."""
         return bytes_of(node, size_of)
@@ -79,6 +83,14 @@ class Step(ABC):
     def held_bytes(self) -> int:
         """The memory that it holds between runs."""
         return 0
+
+
+class OneCall(NamedTuple):
+    """All that is left of a plan once its sizes are known, and the values of the parameters `decided_by`."""
+
+    launch: Launch
+    operands: Sequence[tuple[Node, Array]]
+    decided_by: Sequence[Node]
 
 
 class _Instruction(NamedTuple):
@@ -157,7 +169,7 @@ class Plan:
             parts = ([instructions[step] for step in part] for part in (sizing, working))
             self._phases.append(_Phase(next(parts), next(parts), given, slice(first, first + len(sizing))))
             given = given + [self._slots[node] for step in working for node in step.writes if holds_a_size(node)]
-        self._is_one_step = len(phases) == 1 and [step.writes for step in phases[0][1]] == [self.outputs]
+        self._last = next((step for step in phases[-1][1][-1:] if step.writes == self.outputs), None)
         unclaimed = {node for step in steps if step.fresh for node in step.writes}
         self._results = []
         for node in outputs:
@@ -201,15 +213,28 @@ class Plan:
                     values[slot] = None
         return [values[slot] if owned else self._copy(values[slot]) for slot, owned in self._results]
 
-    def for_sizes(self, arguments: Sequence[Array]) -> tuple[Launch, Sequence[Node]] | None:
-        """If the whole plan is one step, that step's `for_sizes`. Only for arguments that have just been run."""
-        phase = self._phases[0]
-        known = phase.remembered.get(tuple([int(arguments[slot]) for slot in phase.given]))
-        if known is None or not self._is_one_step:
+    def as_one_call(self, arguments: Sequence[Array]) -> OneCall | None:
+        """For arguments that have just been run: its last step, if the others need not run again for the like."""
+        if self._last is None:
             return None
-        values = [*arguments, *self._blank]
-        values[phase.sized] = known[0]
-        return self.steps[-1].for_sizes(self._size_reader(values))
+        values: list[Array] = [*arguments, *self._blank]
+        decided_by = [node for node in self.parameters if holds_a_size(node)]
+        for phase in self._phases:
+            if (known := phase.remembered.get(tuple([int(values[slot]) for slot in phase.given]))) is None:
+                return None
+            values[phase.sized] = known[0]
+            for step, reads, writes, _ in phase.working:
+                if step is self._last:
+                    break
+                if (results := step.recall(*[values[slot] for slot in reads])) is None:
+                    return None
+                decided_by += step.reads
+                for slot, value in zip(writes, results, strict=True):
+                    values[slot] = value
+        if (found := self._last.for_sizes(self._size_reader(values))) is None:
+            return None
+        launch, operands = found
+        return OneCall(launch, [(node, values[self._slots[node]]) for node in operands], decided_by)
 
     def _work_out_sizes(
         self, phase: _Phase, key: tuple[int, ...], values: list[Array], run: Run

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from graphmill_engine.core.elementwise import add, divide, is_float, multiply, power, subtract
-from graphmill_engine.core.movement import PAD, TRANSPOSE, concatenate, split, swap_last_axes
+from graphmill_engine.core.movement import PAD, TRANSPOSE, concatenate, split, swap_last_axes, windows
 from graphmill_engine.core.node import Node, constant, is_scalar
 from graphmill_engine.core.products import convolution, matmul
+from graphmill_engine.core.reductions import REDUCE, identity_of
 from graphmill_engine.core.sizes import product, total
 from graphmill_engine.core.walk import evaluate, in_order, rewrite, users_of
 
@@ -58,6 +59,27 @@ def turn_weight_gradients(outputs: Sequence[Node]) -> list[Node]:
         if left.op is not TRANSPOSE or len(users[original.inputs[0]]) > 1:
             return None
         return swap_last_axes(right) @ swap_last_axes(left)
+
+    return rewrite(outputs, rule)
+
+
+def trim_oversized_windows(outputs: Sequence[Node]) -> list[Node]:
+    """Some networks pool globally with one window far larger than the image. The padding adds nothing to the result."""
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.op is not REDUCE or (view := node.inputs[0]).op is not windows:
+            return None
+        padded = view.inputs[0]
+        if padded.op is not PAD or padded["fill"] != identity_of(node["kind"], node.dtype):
+            return None
+        (image,), window, after = padded.inputs, list(view["window"]), list(padded["after"])
+        for number, axis in enumerate(view["axes"]):
+            alone = view.shape[axis] == view["dilations"][number] == 1 and padded.rank + number in node["axes"]
+            covered = total([padded["before"][axis], image.shape[axis]])
+            if alone and isinstance(covered, int) and 0 < covered < window[number]:
+                window[number], after[axis] = covered, 0
+        padded = PAD(image, before=padded["before"], after=after, fill=padded["fill"])
+        return REDUCE(windows(padded, **{**view.attributes, "window": window}), **node.attributes)
 
     return rewrite(outputs, rule)
 

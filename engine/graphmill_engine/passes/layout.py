@@ -20,8 +20,9 @@ from graphmill_engine.core.movement import (
     transpose,
     windows,
 )
-from graphmill_engine.core.node import Node
+from graphmill_engine.core.node import Node, Shape
 from graphmill_engine.core.reductions import REDUCE, argreduce, reduce
+from graphmill_engine.core.sizes import exact_quotient, product
 from graphmill_engine.core.walk import rewrite
 
 _PER_AXIS = ("before", "after", "starts", "steps", "shape")
@@ -37,10 +38,10 @@ def _undo(node: Node, order: Sequence[int]) -> Node:
 
 
 def _through_reshape(node: Node) -> Node | None:
-    """A reshape that only adds or drops dimensions of 1."""
+    """First, a reshape that only adds or drops dimensions of 1."""
     (moved,) = node.inputs
     if _without_ones(node.shape) != _without_ones(moved.shape):
-        return None
+        return _through_regrouping(node)
     sources = [axis for axis, size in zip(moved["order"], moved.shape, strict=True) if size != 1]
     if sources == sorted(sources):
         return reshape(moved.inputs[0], node.shape)
@@ -49,6 +50,42 @@ def _through_reshape(node: Node) -> Node | None:
     taken = dict(zip(places, (places[sorted(sources).index(axis)] for axis in sources), strict=True))
     order = [taken.get(axis, axis) for axis in range(node.rank)]
     return transpose(reshape(moved.inputs[0], [node.shape[axis] for axis in inverse_order(order)]), order)
+
+
+def _matching_runs(first: Shape, second: Shape) -> list[tuple[list[int], list[int]]] | None:
+    """The shortest runs of axes, in two shapes of one size, that hold the same number of elements."""
+    runs: list[tuple[list[int], list[int]]] = []
+    left, right = ([axis for axis, size in enumerate(shape) if size != 1][::-1] for shape in (first, second))
+    while left and right:
+        old, new = [left.pop()], [right.pop()]
+        while (held := product(first[axis] for axis in old)) != (wanted := product(second[axis] for axis in new)):
+            shorter, rest = (old, left) if exact_quotient(wanted, held) is not None else (new, right)
+            if not rest:
+                return None
+            shorter.append(rest.pop())
+        runs.append((old, new))
+    return None if left or right else runs
+
+
+def _through_regrouping(node: Node) -> Node | None:
+    """A reshape that splits axes, or merges those that are neighbours in memory too, as a channel shuffle does."""
+    (moved,) = node.inputs
+    (x,), order = moved.inputs, moved["order"]
+    if 0 in x.shape or product(x.shape) != product(node.shape) or not (runs := _matching_runs(moved.shape, node.shape)):
+        return None
+    in_memory = sorted(runs, key=lambda run: order[run[0][0]])
+    sources = [order[axis] for old, _ in in_memory for axis in old]
+    if in_memory == runs or sorted(sources) != [axis for old, _ in in_memory for axis in sorted(order[n] for n in old)]:
+        return None
+    regrouped = transpose(x, _placed(sources, x.rank))
+    targets = _placed([axis for _, new in in_memory for axis in new], node.rank)
+    return transpose(reshape(regrouped, [node.shape[axis] for axis in targets]), inverse_order(targets))
+
+
+def _placed(axes: Sequence[int], rank: int) -> list[int]:
+    """An order of all the axes, in which those that are not listed stay where they are."""
+    listed = iter(axes)
+    return [next(listed) if axis in axes else axis for axis in range(rank)]
 
 
 def _sink(node: Node, original: Node) -> Node | None:

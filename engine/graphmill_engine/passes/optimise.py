@@ -8,6 +8,7 @@ from graphmill_engine.passes.algebra import (
     expand_powers,
     join_padded_parts,
     merge_gate_products,
+    trim_oversized_windows,
     turn_weight_gradients,
 )
 from graphmill_engine.passes.cleanup import clean_up
@@ -18,6 +19,7 @@ _PASSES = (
     expand_powers,
     join_padded_parts,
     turn_weight_gradients,
+    trim_oversized_windows,
     sink_transposes,
     collapse_normalisations,
     merge_gate_products,

@@ -215,8 +215,15 @@ class Function:
         type = Type(scalar.type.element, lanes)
         return self.shuffle(self.emit(type, f"insertelement {type} poison, {scalar}, i32 0"), [0] * lanes)
 
-    def first_lane(self, vector: Value) -> Value:
-        return self.emit(Type(vector.type.element), f"extractelement {vector}, i32 0")
+    def lane(self, vector: Value, number: int) -> Value:
+        return self.emit(Type(vector.type.element), f"extractelement {vector}, i32 {number}")
+
+    def joined(self, scalars: Sequence[Value], lanes: int) -> Value:
+        """A vector that starts with these, and has zeros in its other lanes."""
+        vector = self.constant(0, Type(scalars[0].type.element, lanes))
+        for number, scalar in enumerate(scalars):
+            vector = self.emit(vector.type, f"insertelement {vector}, {scalar}, i32 {number}")
+        return vector
 
     def lane_numbers(self, lanes: int, element: str = "i64") -> Value:
         return Value(self, Type(element, lanes), "<" + ", ".join(f"{element} {lane}" for lane in range(lanes)) + ">")

@@ -8,14 +8,13 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, holds_a_size
+from graphmill_engine.backends.plan import REMEMBERED_SIZES, Plan, Run, SizeOf, Step, StepInfo, holds_a_size
 from graphmill_engine.caching import Recent
 from graphmill_engine.core.calls import HOST, RESULT
 from graphmill_engine.core.node import PLACEHOLDER, Array, Node
 from graphmill_engine.core.walk import in_order
 
 _MOST_KEPT_BYTES = 16 << 10
-_KEPT_BATCHES = 256
 
 
 def work_on_lengths(order: Sequence[Node], needs: Callable[[Node], Sequence[Node]]) -> set[Node]:
@@ -41,17 +40,17 @@ class RememberedSteps(Step):
         self.reads, self.writes = tuple(node for node in read if node.op is PLACEHOLDER), tuple(writes)
         constants = {node: node.value for node in read if node.is_constant}
         self._plan = Plan(self.reads, writes, constants, steps, copy=_copy)
-        self._known: Recent[Hashable, Sequence[Array]] = Recent(_KEPT_BATCHES)
+        self._known: Recent[Hashable, Sequence[Array]] = Recent(REMEMBERED_SIZES)
 
     def __call__(self, run: Run, *values: Array) -> Sequence[Array]:
-        if run.timings is not None or _bytes_in(values) > _MOST_KEPT_BYTES:
-            return self._plan.run(values, run)
-        key = tuple([value if type(value) is int else value.tobytes() for value in values])
-        if (results := self._known.get(key)) is None:
+        if run.timings is not None or (results := self.recall(*values)) is None:
             results = self._plan.run(values, run)
-            if _bytes_in(results) <= _MOST_KEPT_BYTES:
-                self._known.remember(key, results)
+            if _bytes_in(values) + _bytes_in(results) <= _MOST_KEPT_BYTES:
+                self._known.remember(_key(values), results)
         return results
+
+    def recall(self, *values: Array) -> Sequence[Array] | None:
+        return self._known.get(_key(values)) if _bytes_in(values) <= _MOST_KEPT_BYTES else None
 
     def explain(self) -> list[StepInfo]:
         return self._plan.explain()
@@ -62,6 +61,10 @@ class RememberedSteps(Step):
     @property
     def held_bytes(self) -> int:
         return self._plan.held_bytes + sum(map(_bytes_in, list(self._known.values())))
+
+
+def _key(values: Sequence[Array]) -> Hashable:
+    return tuple([value if type(value) is int else value.tobytes() for value in values])
 
 
 def _copy(value: Array) -> Array:

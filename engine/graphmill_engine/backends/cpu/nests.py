@@ -30,8 +30,8 @@ Body = Callable[..., Sequence[Value] | None]
 
 
 def _vector_axis(kernel: Kernel) -> int | None:
-    """An inner axis if most loads are contiguous along it, else the last outer one."""
-    count = len(kernel.outer)
+    """An inner axis if most loads are contiguous along it. Else the last outer one, unless that is very short."""
+    first = len(kernel.outer) - (2 if _is_at_most(kernel.outer[-1:], 4) and not kernel.inner else 1)
 
     def score(axis: int) -> tuple[float, int]:
         steps = [access.position.step(axis) for access in (*kernel.reads(), kernel.store)]
@@ -39,7 +39,7 @@ def _vector_axis(kernel: Kernel) -> int | None:
         reach = 1.0 if not isinstance(size, int) else min(size, 8) / 8
         return reach * (2 * steps[:-1].count(1) + (steps[-1] == 1) + 0.5), axis
 
-    return max(range(max(count - 1, 0), len(kernel.shape)), key=score, default=None)
+    return max(range(max(first, 0), len(kernel.shape)), key=score, default=None)
 
 
 class _Nest:

@@ -6,13 +6,14 @@ The kernel finds a tile's rows, wherever a view puts them, has the micro-kernel 
 import math
 from collections.abc import Callable, Sequence
 
+from graphmill_engine.backends.cpu.cells import gate_position
 from graphmill_engine.backends.cpu.frame import Argument, Header, KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.backends.cpu.ir import CACHE_LINE, POINTER, WORD, Integer, Value
 from graphmill_engine.backends.cpu.micro_kernel import Variant, Walk, micro_kernel
 from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.cpu.terms import Point, cycles_of
-from graphmill_engine.backends.fusion.kernels import Access, Kernel
-from graphmill_engine.core.node import DType, Size
+from graphmill_engine.backends.fusion.kernels import Access, Index, Kernel
+from graphmill_engine.core.node import DType, Node, Size
 from graphmill_engine.core.sizes import known_count
 
 _BLOCK_BYTES = 192 << 10
@@ -239,13 +240,16 @@ class _Product:
 
         def vector(offset: Integer) -> None:
             mask = None if whole else function.first_lanes(columns - (first + offset), lanes)
+            stored: dict[tuple[Node, Index], Value] = {}
             for gate in range(self.gates):
                 here = point.at({self.column: first + offset + gate * columns}, mask)
                 place = self.tile + (row * self.width + gate * self.gate_width + offset) * self.dtype.itemsize
                 here.values[anchor] = function.load(here.vector(self.dtype), place)
                 here.store()
+                if self.followers:
+                    stored[self.kernel.store.buffer, gate_position(self.kernel, gate)] = here.term(len(terms) - 1)
             for follower in self.followers:
-                follower.at({**point.counters, self.column: first + offset}, mask).store()
+                _follow(follower.at({**point.counters, self.column: first + offset}, mask), stored)
 
         if even and sum(map(cycles_of, terms)) < 12 and not self.followers:
             for offset in range(0, self.gate_width, lanes):
@@ -254,6 +258,16 @@ class _Product:
             function.loop(
                 0, self.gate_width if even else function.least(self.gate_width, columns - first), lanes, vector
             )
+
+
+def _follow(point: Point, stored: dict[tuple[Node, Index], Value]) -> None:
+    """Do a follower's point. What the cell has just stored there is still in registers."""
+    kernel = point.kernel
+    for number, term in enumerate(kernel.terms):
+        if term.op == "load" and (place := (term.detail.buffer, term.detail.position)) in stored:
+            point.values[number] = stored[place]
+    point.store()
+    stored[kernel.store.buffer, kernel.store.position] = point.term(len(kernel.terms) - 1)
 
 
 def write_product(kernel: Kernel, target: Target, followers: Sequence[Kernel] = ()) -> Source:

@@ -44,6 +44,8 @@ class Point:
     counters: Mapping[int, Integer] = field(default_factory=dict)
     mask: Value | None = None
     values: dict[int, Value] = field(default_factory=dict)
+    masked_to: int | None = None
+    """How many lanes the mask leaves, if that is known."""
 
     @classmethod
     def outside(cls, function: KernelFunction, kernel: Kernel, target: Target, lanes: int, axis: int | None) -> Point:
@@ -104,7 +106,7 @@ class Point:
     def _checked(self, index: Value, size: Integer, operand: int) -> Value:
         function = self.function
         if self.axis not in self.varying[operand]:
-            first = function.first_lane(index)
+            first = function.lane(index, 0)
             bad = first.compare("uge", size)
             with function.when(bad):
                 self._report(first, size)
@@ -136,7 +138,7 @@ class Point:
         # The vector's own axis comes last, so that the rest can be hoisted out of its loop.
         for variable, step in sorted(index.steps, key=lambda pair: pair[0] == self.axis):
             if not self._is_scattered(variable):
-                counter = self.counters[variable] if variable >= 0 else function.first_lane(self.term(~variable))
+                counter = self.counters[variable] if variable >= 0 else function.lane(self.term(~variable), 0)
                 total = total + counter * function.size(step)
         return total
 
@@ -156,6 +158,17 @@ class Point:
             return base + self.offset(position) * size
         return base + self._each_lane(position) * size
 
+    def _strided(self, access: Access) -> list[Value]:
+        """Each lane's address, if they are evenly spaced. One access for each beats the processors' own gathers."""
+        position, size = access.position, access.buffer.dtype.itemsize
+        count = self.lanes if self.mask is None else self.masked_to
+        if self.axis is None or count is None or any(self._is_scattered(variable) for variable, _ in position.steps):
+            return []
+        if (step := position.step(self.axis)) in (0, 1):
+            return []
+        first = self.function.buffer(access.buffer) + self.offset(position) * size
+        return [first + self.function.size(step) * (lane * size) for lane in range(count)]
+
     def load(self, access: Access) -> Value:
         function, dtype = self.function, access.buffer.dtype
         stored = Type("i8" if dtype == BOOL else operations.element_of(dtype), self.lanes)
@@ -169,6 +182,8 @@ class Point:
         if not self._varies(access.position) and not lanes_inside:
             address = self._or_frame(inside, self.address(access))
             value = function.splat(function.load(Type(stored.element), address), self.lanes)
+        elif not access.guards and (addresses := self._strided(access)):
+            value = function.joined([function.load(Type(stored.element), at) for at in addresses], self.lanes)
         else:
             address = self.address(access)
             if not self._varies(access.position):
@@ -203,10 +218,13 @@ class Point:
             value = operations.apply(kernel.combine, [self.load(access), value], access.buffer.dtype, self.target)
         if access.buffer.dtype == BOOL:
             value = value.convert("zext", "i8")
-        if self._varies(access.position):
+        if addresses := self._strided(access):
+            for lane, address in enumerate(addresses):
+                function.store(address, function.lane(value, lane))
+        elif self._varies(access.position):
             function.store(self.address(access), value, self.mask)
         else:
-            function.store(self.address(access), function.first_lane(value))
+            function.store(self.address(access), function.lane(value, 0))
 
     def along(self, start: Integer, stop: Integer, body: Any, carried: Any = (), *, whole: bool = False) -> Any:
         """Loop `carried = body(point, *carried)` over a range of the vector axis; the last point may be masked.
@@ -219,7 +237,9 @@ class Point:
         carried = function.loop(start, full, lanes, lambda at, *values: body(self.at({axis: at}), *values), carried)
 
         def tail(*values: Value) -> Any:
-            return body(self.at({axis: full}, function.first_lanes(stop - full, lanes)), *values)
+            last = self.at({axis: full}, function.first_lanes(left := stop - full, lanes))
+            last.masked_to = left if isinstance(left, int) else None
+            return body(last, *values)
 
         if full is stop:
             return carried
