@@ -23,6 +23,8 @@ class Variant(NamedTuple):
     unroll: int
     accumulates: bool
     prefetches: bool
+    left_step: int | None
+    """In bytes, if the left operand is contiguous. It is then part of the instructions' addresses."""
 
 
 class Walk(NamedTuple):
@@ -50,7 +52,7 @@ def micro_kernel(variant: Variant, rows: int) -> str:
     starts = [function.field(addresses, row, POINTER) for row in range(rows)]
     right_step = variant.vectors * vector_bytes if variant.columns == "packed" else walk.right_step
 
-    def sum_columns(chosen: range, ahead: Value) -> None:
+    def sum_columns(chosen: range, lines: Sequence[int]) -> None:
         places = [tile + (row * variant.vectors + n) * vector_bytes for row in range(rows) for n in chosen]
         masks = [
             None if variant.columns == "packed" else function.first_lanes(columns - n * lanes, lanes) for n in chosen
@@ -61,10 +63,11 @@ def micro_kernel(variant: Variant, rows: int) -> str:
             offsets = [(function.lane_numbers(lanes) + n * lanes) * step for n in chosen]
 
         def some_steps(left: Integer, at: Value, ahead: Value, totals: list[Value]) -> tuple[Integer, Value, Value]:
+            left_step = variant.left_step or walk.left_step
             for _ in range(variant.unroll):
                 if variant.prefetches and rows > 1:  # One row already reads as fast as memory can.
-                    function.prefetch(ahead)
-                    function.prefetch(ahead + CACHE_LINE)
+                    for line in lines:
+                        function.prefetch(ahead + line * CACHE_LINE)
                 weights = [
                     function.load(vector, at + offset, mask) for offset, mask in zip(offsets, masks, strict=True)
                 ]
@@ -72,7 +75,7 @@ def micro_kernel(variant: Variant, rows: int) -> str:
                     value = function.splat(function.load(scalar, start + left), lanes)
                     for number, weight in enumerate(weights, row * len(chosen)):
                         totals[number] = function.fma(value, weight, totals[number])
-                left, at, ahead = left + walk.left_step, at + right_step, ahead + walk.ahead_step
+                left, at, ahead = left + left_step, at + right_step, ahead + walk.ahead_step
             return left, at, ahead
 
         def segment(number: Value, ahead: Value, *carried: Value) -> tuple[Value, Sequence[Value]]:
@@ -91,8 +94,11 @@ def micro_kernel(variant: Variant, rows: int) -> str:
         for place, total in zip(places, function.repeat(segment, [function.word(0), ahead, *totals])[2:], strict=True):
             function.store(place, total)
 
-    # A tile that does not fit in the registers is done in halves.
+    # A tile that does not fit in the registers is done in halves, and each prefetches one of the two lines.
     together = variant.vectors if (rows + 1) * variant.vectors < variant.registers or rows < 3 else 2
     for first in range(0, variant.vectors, together):
-        sum_columns(range(first, min(first + together, variant.vectors)), ahead)
+        sum_columns(
+            range(first, min(first + together, variant.vectors)),
+            [0, 1] if together == variant.vectors else [first // 2],
+        )
     return function.finish()

@@ -1,5 +1,6 @@
 """The elementwise ops as vector instructions, with numpy's results for every operand."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -62,10 +63,10 @@ def _compare(name: str, left: Value, right: Value | int, dtype: DType) -> Value:
 
 def _extreme(name: str, left: Value, right: Value, dtype: DType) -> Value:
     function = left.function
-    if right.name.startswith("splat") and "0x7ff8" not in right.name:  # A number: one instruction then keeps NaN.
-        return function.select(_compare("gt" if name == "maximum" else "lt", right, left, dtype), right, left)
-    better = _compare("gt" if name == "maximum" else "lt", right, left, dtype)
-    return function.select(better | right.compare("uno", right) if dtype.kind == "f" else better, right, left)
+    # In this form it is one instruction, which keeps a NaN on the left.
+    found = function.select(_compare("gt" if name == "maximum" else "lt", right, left, dtype), right, left)
+    is_number = dtype.kind != "f" or (right.name.startswith("splat") and not re.search("0x[7f]ff", right.name))
+    return found if is_number else function.select(right.compare("uno", right), right, found)
 
 
 def _by_library(name: str, operands: Sequence[Value]) -> Value:

@@ -66,7 +66,8 @@ class _Product:
             target.vector_registers,
             vectors,
             "packed" if self.packed else "masked" if contiguous else "strided",
-            2 if isinstance(length, int) and length % 2 == 0 else 1,
+            math.gcd(length, 2 if self.lanes >= 16 else 4) if isinstance(length, int) else 1,
+            left_step=self.dtype.itemsize if self.depth and self.left.position.step(self.depth[-1]) == 1 else None,
             accumulates=len(self.depth) > 2,
             prefetches=self.packed and not (self.is_small and not self.batch),
         )
