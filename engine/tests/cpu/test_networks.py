@@ -11,12 +11,15 @@ from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.reference import Compilation
 from graphmill_engine.core.compositions import log_sum_exp, relu, softmax, standardize
 from graphmill_engine.core.elementwise import erf, sigmoid, sqrt, tanh
+from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.indexing import densify
-from graphmill_engine.core.movement import drop_axes, pad, transpose, windows
+from graphmill_engine.core.movement import TRANSPOSE, drop_axes, pad, reshape, transpose, windows
 from graphmill_engine.core.node import constant
 from graphmill_engine.core.products import convolution
-from graphmill_engine.core.reductions import reduce
+from graphmill_engine.core.reductions import identity_of, reduce
 from graphmill_engine.core.sequences import Recurrence, state
+from graphmill_engine.core.walk import in_order
+from graphmill_engine.passes.optimise import optimise
 from guard_pages import guarded_backend
 
 
@@ -147,3 +150,33 @@ def test_winograd_rounds_within_two_millionths_of_the_largest_value():
         operands = feeds.given(image.astype(dtype)), constant(kernel.astype(dtype))
         results += compute([convolution(*operands, strides=(1, 1), dilations=(1, 1), groups=1)], feeds, device)
     np.testing.assert_allclose(*results, rtol=0, atol=2e-6 * abs(results[1]).max())
+
+
+@pytest.mark.parametrize("batch", [0, 1, 2])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_weights_gradient_is_one_product(feeds, batch, transposed):
+    x, matrix = feeds.uniform(feeds.size(batch), 131), feeds.uniform(*((150, 131) if transposed else (131, 150)))
+    y = x @ (transpose(matrix, (1, 0)) if transposed else matrix)
+    outputs = gradients(y, feeds.uniform(*y.shape), [matrix])
+    plan = guarded_backend(True, 2).plan(list(feeds), outputs, Compilation())
+    assert [step.op for step in plan.explain()] == ["copy", "matmul"]
+    np.testing.assert_allclose(run_plan(plan, feeds)[0], compute(outputs, feeds)[0], atol=1e-6, strict=True)
+
+
+def test_a_channel_shuffle_stays_channels_last(feeds):
+    x = normalised_convolution(feeds, feeds.uniform(feeds.size(2), 3, 5, 7), 1, 36, 0)
+    shuffled = reshape(transpose(reshape(x, (x.shape[0], 4, 9, 5, 7)), (0, 2, 1, 3, 4)), x.shape)
+    output = transpose(normalised_convolution(feeds, shuffled, 1, 8, 0), (0, 2, 3, 1))
+    checked_steps(output, feeds)
+    moves = [node["order"] for node in in_order(optimise([output])) if node.op is TRANSPOSE and not node.fixed]
+    assert moves == [(0, 2, 3, 1), (0, 1, 2, 4, 3)]  # The image, and the shuffle itself.
+
+
+@pytest.mark.parametrize(("kind", "fill"), [("sum", 0), ("sum", 1), ("max", -np.inf), ("max", 0)])
+def test_a_window_larger_than_its_image(feeds, kind, fill):
+    padded = pad(feeds.uniform(2, 3, 4, high=0), (0, 1, 0), (0, 46, 56), fill)
+    view = windows(padded, axes=(1, 2), window=(50, 60), strides=(50, 60), dilations=(1, 1))
+    output = reduce(view, kind, (3, 4))
+    checked_steps(output, feeds)
+    (optimised,) = optimise([output])
+    assert optimised.inputs[0].shape[3:] == ((4, 4) if fill == identity_of(kind, output.dtype) else (50, 60))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from graphmill_engine.backends.cpu.cells import gate_position
 from graphmill_engine.backends.cpu.frame import Argument, Header, KernelFunction, Source, ceiling_divide, coordinates
-from graphmill_engine.backends.cpu.ir import CACHE_LINE, POINTER, WORD, Integer, Value
+from graphmill_engine.backends.cpu.ir import CACHE_LINE, POINTER, WORD, Integer, Type, Value
 from graphmill_engine.backends.cpu.micro_kernel import Variant, Walk, micro_kernel
 from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.cpu.terms import Point, cycles_of
@@ -101,6 +101,10 @@ class _Product:
     def write(self) -> Source:
         function, shape = self.function, self.shape
         rows, depth = (math.prod(shape[axis] for axis in axes) for axes in (self.rows, self.depth))
+        if isinstance(depth, Value) and self.packed and not self.batch and self.gates == 1:
+            with function.when(is_outer := depth.compare("eq", 1)):
+                self._outer_product(rows)
+            function.return_if(is_outer)
         batches = math.prod(shape[axis] for axis in self.batch)
         tiles, panels = ceiling_divide(rows, self.height), self.panels
         tile_bytes = function.greatest(depth, 1) * (self.height * self.dtype.itemsize)
@@ -148,7 +152,7 @@ class _Product:
                     self._for_rows(outer, count, lambda point, _: self._prefetch_epilogue(point, first))
                     ahead = self._ahead(index - first_tile, end_tile - first_tile)
                     self._sum(outer, chosen, function.field(function.frame, slot, POINTER), count, ahead)
-                    self._for_rows(outer, count, lambda point, row: self._finish_row(point, row, first))
+                    self._for_rows(outer, count, lambda point, row: self._finish(point, first, self._tile_row(row)))
 
                 function.loop(0, inner_panels, 1, panel)
 
@@ -156,6 +160,26 @@ class _Product:
 
         function.loop(begin, end, 1, unit)
         return function.source()
+
+    def _outer_product(self, rows: Integer) -> None:
+        """A weight's gradient for one sample. With nothing to sum, tiles would only be a detour."""
+        function, vector = self.function, self.start.vector(self.dtype)
+
+        def row(number: Integer) -> None:
+            counters = dict(zip(self.rows, coordinates(number, [self.shape[axis] for axis in self.rows]), strict=True))
+            left = function.splat(function.load(Type(vector.element), self._address(self.left, counters)), self.lanes)
+
+            def panel(chosen: Integer) -> None:
+                right = self._address(self.right, {self.column: chosen})
+
+                def product(column: Integer) -> Value:
+                    return function.fma(left, function.load(vector, right + column * self.dtype.itemsize), 0)
+
+                self._finish(self.start.at(counters), chosen * self.width, product)
+
+            function.loop(0, self.panels, 1, panel)
+
+        function.loop(*function.share(rows, rows * self.panels * (4 * self.variant.vectors)), 1, row)
 
     def _find_rows(self, outer: dict[int, Integer], first: Integer, count: Integer) -> None:
         function = self.function
@@ -232,7 +256,12 @@ class _Product:
                 if not is_gate and any(access.position.step(axis) != 0 for axis in self.rows):
                     start.prefetch(access, 0, self.gate_width)
 
-    def _finish_row(self, point: Point, row: Integer, first: Integer) -> None:
+    def _tile_row(self, row: Integer) -> Callable[[Integer], Value]:
+        vector, size = self.start.vector(self.dtype), self.dtype.itemsize
+        return lambda column: self.function.load(vector, self.tile + (row * self.width + column) * size)
+
+    def _finish(self, point: Point, first: Integer, sums: Callable[[Integer], Value]) -> None:
+        """Apply the epilogue to one row of a panel. `sums` gives the vector that starts at a column of the panel."""
         function, columns, lanes, terms = self.function, self.gate_columns, self.lanes, self.kernel.terms
         anchor = next(number for number, term in enumerate(terms) if term.op == "anchor")
         even = isinstance(columns, int) and columns % self.gate_width == 0
@@ -244,8 +273,7 @@ class _Product:
             stored: dict[tuple[Node, Index], Value] = {}
             for gate in range(self.gates):
                 here = point.at({self.column: first + offset + gate * columns}, mask)
-                place = self.tile + (row * self.width + gate * self.gate_width + offset) * self.dtype.itemsize
-                here.values[anchor] = function.load(here.vector(self.dtype), place)
+                here.values[anchor] = sums(gate * self.gate_width + offset)
                 here.store()
                 if self.followers:
                     stored[self.kernel.store.buffer, gate_position(self.kernel, gate)] = here.term(len(terms) - 1)
