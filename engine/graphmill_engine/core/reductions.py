@@ -8,7 +8,7 @@ import numpy as np
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import cast, equal, is_float, select
 from graphmill_engine.core.movement import broadcast, replace, reshape, slice_axis
-from graphmill_engine.core.node import BOOL, INT64, Array, DType, Node, Op, Shape, Type
+from graphmill_engine.core.node import BOOL, INT64, Array, DType, Node, Op, Shape, Size, Type
 from graphmill_engine.errors import ModelError
 
 COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -83,12 +83,32 @@ argreduce = Op(
 )
 """`argreduce(x, kind="max" or "min", axis=)` is the index of the first extreme, or of the first NaN."""
 
-argsort = Op(
-    "argsort",
-    lambda x, axis: Type(INT64, x.shape),
-    lambda xp, x, axis: xp.argsort(x, axis, kind="stable").astype(INT64, copy=False),
-)
-"""Ascending and stable."""
+
+def _infer_argsort(x: Node, axis: int, count: Size) -> Type:
+    shape, size = replace(x.shape, axis, count), x.shape[axis]
+    checks = sizes.require(sizes.at_least(size, count), "Cannot take the top {} of {} elements.", count, size)
+    return Type(INT64, shape, sizes.require_shape((count,)) + checks)
+
+
+def _argsort(xp: Any, x: Array, axis: int, count: int) -> Array:
+    x, size = xp.moveaxis(x, axis, -1), x.shape[axis]
+    if xp is not np or x.dtype.kind not in "fiu" or not 0 < 16 * count <= size:
+        return xp.moveaxis(xp.argsort(x, -1, kind="stable")[..., :count].astype(INT64, copy=False), -1, axis)
+    # Only what is not above a row's `count`-th value needs sorting.
+    rows = x.reshape(-1, size)
+    bounds = np.partition(rows, count - 1)[:, count - 1 : count]
+    owners, places = np.divmod(np.flatnonzero(~(rows > bounds)), size)
+    places = places[np.lexsort((rows[owners, places], owners))]
+    chosen = places[owners.searchsorted(np.arange(len(rows)))[:, None] + np.arange(count)]
+    return np.moveaxis(chosen.reshape(*x.shape[:-1], count), -1, axis)
+
+
+ARGSORT = Op("argsort", _infer_argsort, _argsort)
+
+
+def argsort(x: Node, axis: int, count: Size | None = None) -> Node:
+    """Ascending and stable, with NaN last. With a `count`, only so many of the first."""
+    return ARGSORT(x, axis=axis, count=x.shape[axis] if count is None else count)
 
 
 def flip(x: Node, axis: int) -> Node:

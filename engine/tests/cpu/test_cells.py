@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import graphmill_engine as gm
 from core_helpers import Feeds, compute, make_plan, run_plan
 from graphmill_engine.backends.reference import Compilation
 from graphmill_engine.core.calls import host
@@ -14,6 +15,7 @@ from graphmill_engine.core.reductions import flip
 from graphmill_engine.core.sequences import Recurrence, state
 from graphmill_engine.errors import InputError
 from guard_pages import guarded_backend
+from onnx_models import load, normal, parse
 
 LENGTHS = [4, 0, 9, 1, 9, 3, 3, 8, 2]
 
@@ -97,3 +99,18 @@ def test_remembered_work_may_decide_the_size_of_a_result(finish):
     feeds = Feeds()
     distinct = host(np.unique, INT64, (None,), feeds.given([3, 1, 3], [feeds.size(3)]))
     np.testing.assert_array_equal(*(compute([finish(distinct)], feeds, device)[0] for device in ("cpu", "numpy")))
+
+
+def test_a_program_tells_calls_apart_by_their_lengths_as_well_as_their_shapes():
+    text = "(float[t, n, 3] x, int32[n] lengths) => (y) { y = GRU<hidden_size = 2>(x, W, R, B, lengths) }"
+    graph = load(parse(text, W=normal(1, 6, 3), R=normal(1, 6, 2), B=normal(1, 12)))
+    program, reference, lengths = gm.compile(graph), gm.compile(graph, "numpy"), np.zeros(2, np.int32)
+    for seed, lengths[:] in enumerate([[4, 2], [4, 2], [2, 4], [4, 2], [0, 0], [0, 0]]):
+        inputs = {"x": normal(4, 2, 3, seed=seed), "lengths": lengths}
+        for found in program.run(inputs), program.evaluate(gm.Request(inputs)).outputs:
+            np.testing.assert_allclose(found["y"], reference.run(inputs)["y"], atol=1e-6)
+    with pytest.raises(gm.CancelledError):
+        program.evaluate(gm.Request(inputs, cancellation=gm.Cancellation(timeout=0)))
+    lengths[0] = 5
+    with pytest.raises(gm.InputError, match="sequence_lens"):
+        program.run(inputs)

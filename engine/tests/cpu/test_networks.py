@@ -10,10 +10,10 @@ from graphmill_engine.backends.cpu.runner import write_helper, write_leader
 from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.reference import Compilation
 from graphmill_engine.core.compositions import log_sum_exp, relu, softmax, standardize
-from graphmill_engine.core.elementwise import erf, sigmoid, sqrt, tanh
+from graphmill_engine.core.elementwise import erf, sigmoid, sin, sqrt, tanh
 from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.indexing import densify
-from graphmill_engine.core.movement import TRANSPOSE, drop_axes, pad, reshape, transpose, windows
+from graphmill_engine.core.movement import TRANSPOSE, drop_axes, pad, reshape, slice_axis, transpose, windows
 from graphmill_engine.core.node import constant
 from graphmill_engine.core.products import convolution
 from graphmill_engine.core.reductions import identity_of, reduce
@@ -114,7 +114,10 @@ def test_a_one_hot_product_is_a_row_lookup(feeds):
 )
 def test_every_kind_of_kernel_compiles_for_other_processors(feeds, target, machine):
     backend, compilation = CpuBackend(1, target), Compilation()
-    outputs = backend.optimise([softmax(erf(residual_network(feeds)), [1]), gated_recurrence(feeds)], compilation)
+    matrix = feeds.uniform(feeds.size(20), 20)
+    strided = [transpose(sin(matrix), (1, 0)), slice_axis(matrix, 1, 1, 9, 2), transpose(matrix, (1, 0)) @ matrix]
+    networks = [softmax(erf(residual_network(feeds)), [1]), gated_recurrence(feeds)]
+    outputs = backend.optimise([*networks, *strided], compilation)
     rows = [row for native in backend.natives(outputs, compilation).values() for row in native.rows]
     for text in {write_leader(target), write_helper(target), *(text for row in rows for text in row.texts())}:
         header = jit.compile_object(text, "kernel", target)[:20]

@@ -11,9 +11,10 @@ from graphmill_engine.backends.cpu.backend import CpuBackend, is_compiled
 from graphmill_engine.backends.cpu.target import host_target
 from graphmill_engine.backends.reference import Compilation
 from graphmill_engine.core.elementwise import CAST, cast, select
-from graphmill_engine.core.movement import pad
+from graphmill_engine.core.movement import pad, transpose
 from graphmill_engine.core.node import OPS
-from graphmill_engine.core.reductions import argreduce, reduce
+from graphmill_engine.core.reductions import argreduce, argsort, reduce
+from guard_pages import guarded_backend
 
 BINARY = [
     "add",
@@ -32,6 +33,9 @@ BINARY = [
 BINARY += [name for name in OPS if name.startswith("bitwise") or name.endswith("shift")]
 TRUTH = {
     "exp": np.exp,
+    "expm1": np.expm1,
+    "sin": np.sin,
+    "cos": np.cos,
     "log": np.log,
     "log1p": np.log1p,
     "tanh": np.tanh,
@@ -111,3 +115,26 @@ def test_float16_is_computed_in_float32_and_rounded_after_each_op():
     assert {step.backend for step in plan.explain()} == {"cpu"}
     for found, expected in zip(run_plan(plan, feeds), compute(nodes, feeds), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize(("axis", "count"), [(0, 2), (1, 1), (1, 5), (1, 40), (1, 0)])
+def test_the_first_few_of_a_sort_are_those_of_the_whole_sort(axis, count):
+    values = np.random.default_rng(0).integers(-9, 9, (35, 83)).astype(np.float32)
+    values[3], values[4, 2:], values[5, ::7], values[6] = np.nan, np.nan, np.nan, 1
+    feeds = Feeds()
+    (found,) = compute([argsort(feeds.given(values), axis, count)], feeds)
+    np.testing.assert_array_equal(found, values.argsort(axis, kind="stable").take(range(count), axis), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(2, 16, 64), (3, 9, 131), (1, 70, 17), (2, 0, 9), (2, 1, 1)])
+@pytest.mark.parametrize("fixed", [False, True])
+def test_transposing_squares_that_overhang(shape, fixed, dtype):
+    feeds = Feeds(dtype=dtype)
+    x = feeds.uniform(*(size if fixed else feeds.size(size) for size in shape))
+    turned = transpose(x, (0, 2, 1))
+    nodes = [turned * feeds.uniform(x.shape[2], 1) + feeds.uniform(x.shape[1]), pad(turned, (0, 1, 2), (0, 2, 1), 3)]
+    for at_end in False, True:
+        found = run_plan(guarded_backend(at_end, 2).plan(list(feeds), nodes, Compilation()), feeds)
+        for value, expected in zip(found, compute(nodes, feeds), strict=True):
+            np.testing.assert_array_equal(value, expected, strict=True)

@@ -16,6 +16,7 @@ from graphmill_engine.backends.cpu.rows import Row, kernel_row, loop_rows
 from graphmill_engine.backends.cpu.samples import loop_over_samples
 from graphmill_engine.backends.cpu.segment import Segment
 from graphmill_engine.backends.cpu.target import Target, host_target
+from graphmill_engine.backends.cpu.transposing import reading_axis, write_transposing
 from graphmill_engine.backends.cpu.winograd import WINOGRAD_WRITERS, use_winograd
 from graphmill_engine.backends.fusion.forms import CONTRACT, buffer_of, to_fusable_forms, with_own_buffers
 from graphmill_engine.backends.fusion.grouping import Fusion, is_bookkeeping, is_fusable
@@ -106,7 +107,10 @@ class CpuBackend(Backend):
     def _row(self, kernel: Kernel, followers: Sequence[Kernel] = ()) -> Row:
         if followers:
             return kernel_row([kernel, *followers], write_product(kernel, self.target, followers))
-        write = write_nest if kernel.anchor is None else _WRITERS[kernel.anchor.op]
+        if kernel.anchor is not None:
+            write = _WRITERS[kernel.anchor.op]
+        else:
+            write = write_nest if reading_axis(kernel) is None else write_transposing
         return kernel_row([kernel], write(kernel, self.target))
 
     def _native_loop(self, loop: Node, compilation: Compilation) -> _Native | None:

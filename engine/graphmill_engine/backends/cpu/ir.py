@@ -207,9 +207,11 @@ class Function:
         type = next((side.type for side in (yes, no) if isinstance(side, Value)), WORD)
         return self.emit(type, f"select {condition}, {self.constant(yes, type)}, {self.constant(no, type)}")
 
-    def shuffle(self, vector: Value, lanes: Sequence[int]) -> Value:
+    def shuffle(self, vector: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
+        """The chosen lanes. Those of `second` are numbered after the vector's own."""
         mask = ", ".join(f"i32 {lane}" for lane in lanes)
-        return self.emit(vector.type, f"shufflevector {vector}, {vector.type} poison, <{len(lanes)} x i32> <{mask}>")
+        operands = f"{vector}, {second or f'{vector.type} poison'}, <{len(lanes)} x i32> <{mask}>"
+        return self.emit(Type(vector.type.element, len(lanes)), f"shufflevector {operands}")
 
     def splat(self, scalar: Value, lanes: int) -> Value:
         type = Type(scalar.type.element, lanes)
@@ -224,6 +226,9 @@ class Function:
         for number, scalar in enumerate(scalars):
             vector = self.emit(vector.type, f"insertelement {vector}, {scalar}, i32 {number}")
         return vector
+
+    def any_lane(self, mask: Value) -> Value:
+        return self.call(FLAG, f"llvm.vector.reduce.or.{mask.type.suffix}", mask)
 
     def lane_numbers(self, lanes: int, element: str = "i64") -> Value:
         return Value(self, Type(element, lanes), "<" + ", ".join(f"{element} {lane}" for lane in range(lanes)) + ">")

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmill_engine.backends.cpu.ir import Type, Value
 from graphmill_engine.backends.cpu.target import Target, host_target
-from graphmill_engine.backends.cpu.transcendentals import FLOAT32_FUNCTIONS
+from graphmill_engine.backends.cpu.transcendentals import FLOAT32_FUNCTIONS, LARGEST_ANGLE, sine
 from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, DType, Node
 
 HALF = np.dtype(np.float16)
@@ -155,6 +155,13 @@ def apply(name: str, operands: Sequence[Value], dtype: DType, target: Target) ->
         case "sigmoid":
             small = apply("exp", [-function.intrinsic("fabs", x)], dtype, target)
             return function.select(x < 0.0, small, 1.0) / (small + 1.0)
+        case "sin" | "cos" if dtype == FLOAT32:
+            large = function.intrinsic("fabs", x) > LARGEST_ANGLE
+            return function.maybe(
+                function.any_lane(large),
+                lambda usual: [function.select(large, _by_library(name, operands), usual)],
+                [sine(x, quarter_turn=name == "cos")],
+            )[0]
     if name in _COMPARISONS:
         return _compare(_COMPARISONS[name], x, y, dtype)
     if name in _BITWISE:

@@ -113,7 +113,7 @@ class Point:
             return function.splat(function.select(bad, 0, first), self.lanes)
         bad = index.compare("uge", self._splat(size))
         counted = bad if self.mask is None else bad & self.mask
-        with function.when(function.call(Type("i1"), f"llvm.vector.reduce.or.{bad.type.suffix}", counted)):
+        with function.when(function.any_lane(counted)):
             worst = function.select(counted, index, 0)
             self._report(function.call(Type("i64"), f"llvm.vector.reduce.umax.{index.type.suffix}", worst), size)
         return function.select(bad, 0, index)
@@ -158,6 +158,10 @@ class Point:
             return base + self.offset(position) * size
         return base + self._each_lane(position) * size
 
+    def _is_every_other(self, position: Index) -> bool:
+        scattered = any(self._is_scattered(variable) for variable, _ in position.steps)
+        return self.axis is not None and position.step(self.axis) == 2 and not scattered
+
     def _strided(self, access: Access) -> list[Value]:
         """Each lane's address, if they are evenly spaced. One access for each beats the processors' own gathers."""
         position, size = access.position, access.buffer.dtype.itemsize
@@ -184,6 +188,15 @@ class Point:
             value = function.splat(function.load(Type(stored.element), address), self.lanes)
         elif not access.guards and (addresses := self._strided(access)):
             value = function.joined([function.load(Type(stored.element), at) for at in addresses], self.lanes)
+        elif self._is_every_other(access.position):
+            # As in a pooling with stride 2. One masked load of twice the width is far cheaper than a gather.
+            lanes, masks = range(self.lanes), lanes_inside + ([] if self.mask is None else [self.mask])
+            masks += [function.splat(condition, self.lanes) for condition in inside]
+            wanted, none = _all(masks), function.constant(0, Type("i1", self.lanes))
+            spread = function.shuffle(wanted or ~none, [n for lane in lanes for n in (lane, self.lanes)], none)
+            first = function.buffer(access.buffer) + self.offset(access.position) * dtype.itemsize
+            wide = function.load(Type(stored.element, 2 * self.lanes), first, spread, fill)
+            value, inside = function.shuffle(wide, [2 * lane for lane in lanes]), []
         else:
             address = self.address(access)
             if not self._varies(access.position):

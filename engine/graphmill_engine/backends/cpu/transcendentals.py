@@ -1,4 +1,4 @@
-"""Float32 exp, log, tanh and erf on whole vectors, within a few units in the last place over the whole range."""
+"""Float32 functions on whole vectors, within a few units in the last place over the whole range."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,10 @@ from graphmill_engine.backends.cpu.target import Target
 
 _ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float to an integer, which then stands in the sum's low bits."""
+_WIDE_ROUNDER = 1.5 * 2**52
+LARGEST_ANGLE = 2.0**20
+_PI_HIGH, _PI_LOW = 3.141592651605606, 1.984187159361081e-09
+"""The first has so few bits that its multiples are exact."""
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
 _ERF_EXPONENT = (
     1.12837921,
@@ -70,6 +74,23 @@ def _moderate_expm1(x: Value) -> Value:
     return x.function.fma(x.function.fma(rest * rest, series, rest), scale, scale - 1.0)
 
 
+def expm1(x: Value, target: Target) -> Value:
+    moderate = _moderate_expm1(_at_most(_at_least(x, -20.0), 20.0))
+    return x.function.intrinsic("copysign", x.function.select(x > 20.0, exp(x, target), moderate), x)
+
+
+def sine(x: Value, *, quarter_turn: bool) -> Value:
+    """sin(x), or cos(x) with the turn, for |x| up to LARGEST_ANGLE. The angle is reduced in float64."""
+    function, wide, half = x.function, x.convert("fpext", "double"), 0.5 * quarter_turn
+    shifted = function.fma(wide, 1 / math.pi, half) + _WIDE_ROUNDER
+    turns = shifted - _WIDE_ROUNDER - half
+    rest = function.fma(turns, -_PI_LOW, function.fma(turns, -_PI_HIGH, wide))
+    value = rest * _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+    odd_sign = shifted.convert("bitcast", "i64").binary("shl", 63)
+    signed = value.convert("bitcast", "i64").binary("xor", odd_sign)
+    return signed.convert("bitcast", "double").convert("fptrunc", "float")
+
+
 def tanh(x: Value, target: Target) -> Value:
     size = _at_most(x.function.intrinsic("fabs", x), 10.0)
     grown = _moderate_expm1(size + size)
@@ -104,4 +125,4 @@ def log1p(x: Value, target: Target) -> Value:
     return x.function.select(total.compare("oeq", 1.0) | total.compare("oeq", math.inf), x, corrected)
 
 
-FLOAT32_FUNCTIONS = {"erf": erf, "exp": exp, "log": log, "log1p": log1p, "tanh": tanh}
+FLOAT32_FUNCTIONS = {"erf": erf, "exp": exp, "expm1": expm1, "log": log, "log1p": log1p, "tanh": tanh}

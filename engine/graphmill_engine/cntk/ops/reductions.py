@@ -26,11 +26,10 @@ from graphmill_engine.cntk.ops.operands import (
     static_axis,
     widened,
 )
-from graphmill_engine.core import sizes
 from graphmill_engine.core.compositions import flat_argreduce, log_softmax, softmax
-from graphmill_engine.core.elementwise import cast, checked, equal, exp, select
+from graphmill_engine.core.elementwise import cast, equal, exp, select
 from graphmill_engine.core.indexing import gather_along
-from graphmill_engine.core.movement import expand_axes, positions, slice_axis
+from graphmill_engine.core.movement import expand_axes, positions
 from graphmill_engine.core.node import INT64, Node, constant
 from graphmill_engine.core.reductions import argsort
 from graphmill_engine.core.sequences import per_row
@@ -140,7 +139,5 @@ def _hardmax(call: Call, x: Tensor) -> Tensor:
 )
 def _top_k(call: Call, x: Tensor) -> list[Tensor]:
     values, axis, count = floating(x), static_axis(x, call["axis"]), call["numItems"]
-    size = values.shape[axis]
-    checks = sizes.require(sizes.at_least(size, count), "Cannot take the top {} of {} elements.", count, size)
-    best = slice_axis(argsort(checked(-values, checks=checks), axis=axis), axis, 0, count)
+    best = argsort(-values, axis, count)
     return [x.holding(gather_along(values, best, axis)), x.holding(cast(best, values.dtype))]

@@ -145,7 +145,7 @@ def top(x: Node, k: Node | int, *, axis: int, largest: int = 1, sorted: int = 1)
     axis, keys = axis_in(axis, x.rank), widened(x)
     if largest:
         keys = -keys if is_float(x.dtype) else ~keys
-    indices = slice_axis(argsort(keys, axis=axis), axis, 0, size_of(k, "K"))
+    indices = argsort(keys, axis, size_of(k, "K"))
     return [core.gather_along(x, indices, axis), indices]
 
 
