@@ -10,7 +10,7 @@ import pytest
 
 from core_helpers import Feeds, compute, make_plan, run_plan
 from graphmill_engine import Cancellation, CancelledError, InputError, LimitError, Limits, Options
-from graphmill_engine.backends.cpu import jit, object_cache
+from graphmill_engine.backends.cpu import jit, object_cache, segment
 from graphmill_engine.backends.plan import Run
 from graphmill_engine.core.compositions import softmax
 from graphmill_engine.core.elementwise import cast, sin, tanh
@@ -140,6 +140,22 @@ def test_sharing_buffers_lowers_the_peak(device):
         tracemalloc.stop()
     assert peaks[True] < 4
     assert peaks[False] > 11
+
+
+def test_threads_get_more_scratch_memory_only_while_that_is_little(monkeypatch):
+    feeds = Feeds(dtype=np.float32)
+    node = feeds.uniform(feeds.size(100), 64)
+    for width in range(65, 73):
+        node = tanh(node @ constant(feeds.array(width - 1, width) / 8))
+
+    def held(threads):
+        plan = make_plan([node], feeds, "cpu", threads)
+        np.testing.assert_allclose(run_plan(plan, feeds)[0], compute([node], feeds)[0], atol=1e-6)
+        return plan.held_bytes
+
+    assert held(2) > 3 * held(1)
+    monkeypatch.setattr(segment, "_ROOMY_BYTES", 100_000)
+    assert held(2) == held(1)
 
 
 @pytest.fixture

@@ -2,13 +2,16 @@
 
 import ctypes
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from heapq import heappop, heappush
 
 import numpy as np
 
 from graphmill_engine.backends.plan import bytes_of
 from graphmill_engine.buffers import ALIGNMENT, carve, lay_out
-from graphmill_engine.core.node import Array, DType, Node, Shape, Type
+from graphmill_engine.core import sizes
+from graphmill_engine.core.node import Array, DType, Node, Shape, Size, Type
 
 _USUAL_SIZE = 8
 """What a run-time size is taken to be when buffers are matched with each other."""
@@ -23,18 +26,16 @@ def address_of(array: Array) -> int:
     return _pointer_at(id(array) + _DATA_OFFSET).value or 0
 
 
-def share_buffers(spans: Mapping[Node, tuple[int, int]], shapes: Mapping[Node, Shape], share: bool) -> list[list[Node]]:
+def share_buffers(spans: Mapping[Node, tuple[int, int]], shapes: Mapping[Node, Shape]) -> list[list[Node]]:
     """Groups of buffers that can use the same memory, given the first and last row at which each is alive."""
     groups: list[list[Node]] = []
     capacity: list[int] = []
-    ending: dict[int, list[int]] = {}
+    ending: list[tuple[int, int]] = []
     free: list[int] = []
-    released = -1
     for node in sorted(spans, key=spans.__getitem__):
         first, last = spans[node]
-        while released < first - 1:
-            released += 1
-            free += ending.pop(released, ()) if share else ()
+        while ending and ending[0][0] < first:
+            free.append(heappop(ending)[1])
         needed = bytes_of(Type(node.dtype, shapes[node]), lambda size: _USUAL_SIZE)
         if free:
             # The smallest that is large enough, else the largest; of equals, the one still in the cache.
@@ -48,8 +49,20 @@ def share_buffers(spans: Mapping[Node, tuple[int, int]], shapes: Mapping[Node, S
             capacity.append(0)
         groups[chosen].append(node)
         capacity[chosen] = max(capacity[chosen], needed)
-        ending.setdefault(last, []).append(chosen)
+        heappush(ending, (last, chosen))
     return groups
+
+
+def share_within_shapes(spans: Mapping[Node, tuple[int, int]], shapes: Mapping[Node, Shape]) -> list[list[Node]]:
+    """Groups whose buffers all have one size.
+
+    Threads divide such buffers alike, so each part of the memory stays in one core's cache. Between cores on different
+    dies, taking over another's lines is slow enough to cost a small network a sixth of its time.
+    """
+    by_size: defaultdict[tuple[int, Size], dict[Node, tuple[int, int]]] = defaultdict(dict)
+    for node, span in spans.items():
+        by_size[node.dtype.itemsize, sizes.product(shapes[node])][node] = span
+    return [group for alike in by_size.values() for group in share_buffers(alike, shapes)]
 
 
 class Allocator:

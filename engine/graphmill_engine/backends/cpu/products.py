@@ -22,6 +22,8 @@ _SMALL_WEIGHTS_BYTES = 160 << 10
 """A right operand of up to this size stays in that cache. The panels then pass over each tile in turn, so that the
 result is written in order."""
 _MOST_FETCHING_TILES = 8
+_NARROWEST_BAND, _SHARED_WEIGHTS_BYTES = 4, 16 << 20
+"""With fewer tiles, or more weights, it does not pay for every thread to read all the weights."""
 _COST_OF_NARROW = {4: 1.0, 3: 1.02, 2: 1.08, 1: 1.3}
 
 
@@ -98,15 +100,9 @@ class _Product:
         for number, word in enumerate([*words, self._bytes(self.right, self.column)]):
             self.function.set_field(self.walk, number, word)
 
-    def write(self) -> Source:
-        function, shape = self.function, self.shape
-        rows, depth = (math.prod(shape[axis] for axis in axes) for axes in (self.rows, self.depth))
-        if isinstance(depth, Value) and self.packed and not self.batch and self.gates == 1:
-            with function.when(is_outer := depth.compare("eq", 1)):
-                self._outer_product(rows)
-            function.return_if(is_outer)
-        batches = math.prod(shape[axis] for axis in self.batch)
-        tiles, panels = ceiling_divide(rows, self.height), self.panels
+    def _divide(self, batches: Integer, tiles: Integer, depth: Integer) -> tuple[Integer, Integer, Integer, Integer]:
+        """The counts of bands, of blocks of tiles in each, and of the panels taken outside and inside a block."""
+        function, panels = self.function, self.panels
         tile_bytes = function.greatest(depth, 1) * (self.height * self.dtype.itemsize)
         blocks = ceiling_divide(tiles, function.least(function.greatest(_BLOCK_BYTES // tile_bytes, 10), 24))
         outer_panels, inner_panels = (1, panels) if self.is_small else (panels, 1)
@@ -116,7 +112,25 @@ class _Product:
         # Enough units for the threads to share evenly, even when there is one panel.
         others = function.greatest(batches * outer_panels, 1)
         blocks = function.greatest(blocks, function.least(8 // others, tiles // 2))
-        units = [*(shape[axis] for axis in self.batch), blocks, outer_panels]
+        # A thread takes a band of rows, as in the kernels before and after, rather than a share of the weights.
+        bands: Integer = 1
+        weights = known_count(self.right.buffer.shape) if self.right.buffer.fixed else None
+        if weights is not None and weights * self.dtype.itemsize <= _SHARED_WEIGHTS_BYTES and not self.followers:
+            threads = function.field(function.frame, Header.THREADS.value)
+            bands = function.greatest(function.least(threads, tiles // _NARROWEST_BAND), 1)
+        return bands, ceiling_divide(blocks, bands), outer_panels, inner_panels
+
+    def write(self) -> Source:
+        function, shape = self.function, self.shape
+        rows, depth = (math.prod(shape[axis] for axis in axes) for axes in (self.rows, self.depth))
+        if isinstance(depth, Value) and self.packed and not self.batch and self.gates == 1:
+            with function.when(is_outer := depth.compare("eq", 1)):
+                self._outer_product(rows)
+            function.return_if(is_outer)
+        batches = math.prod(shape[axis] for axis in self.batch)
+        tiles, panels = ceiling_divide(rows, self.height), self.panels
+        bands, blocks, outer_panels, inner_panels = self._divide(batches, tiles, depth)
+        units = [bands, *(shape[axis] for axis in self.batch), blocks, outer_panels]
         terms = [term for point in (self.start, *self.followers) for term in point.kernel.terms]
         each_row = panels * (depth + sum(map(cycles_of, terms))) * self.variant.vectors
         begin, end = function.share(math.prod(units), batches * function.greatest(rows, 3) * each_row)
@@ -134,12 +148,11 @@ class _Product:
         backwards = (function.field(function.frame, Header.STEP.value) & 1).compare("ne", 0)
 
         def unit(number: Value) -> None:
-            *counters, block, first_panel = coordinates(
+            band, *counters, block, first_panel = coordinates(
                 function.select(backwards, begin + end - 1 - number, number), units
             )
             outer = dict(zip(self.batch, counters, strict=True))
-            first_tile = block * tiles // blocks
-            end_tile = (block + 1) * tiles // blocks
+            first_tile, end_tile = ((band * blocks + block + n) * tiles // (bands * blocks) for n in (0, 1))
 
             def tile(index: Value) -> None:
                 count = function.select(index < taller, low + 1, low) if len(counts) > 1 else low

@@ -17,7 +17,7 @@ from graphmill_engine import watcher
 from graphmill_engine.backends.cpu import jit
 from graphmill_engine.backends.cpu.frame import HEADER_WORDS, Argument, Header
 from graphmill_engine.backends.cpu.ir import WORD_BYTES
-from graphmill_engine.backends.cpu.memory import Allocator, address_of, share_buffers
+from graphmill_engine.backends.cpu.memory import Allocator, address_of, share_buffers, share_within_shapes
 from graphmill_engine.backends.cpu.rows import Row
 from graphmill_engine.backends.cpu.runner import ROW_WORDS, runner, teams
 from graphmill_engine.backends.fusion.forms import buffer_of
@@ -30,6 +30,8 @@ from graphmill_engine.errors import LimitError
 
 _MOST_POINTS = 1 << 42
 """Keeps every count inside a kernel far from overflowing. Broadcasting could pass it with no memory at all."""
+_ROOMY_BYTES = 64 << 20
+"""The most scratch memory that is spent on keeping threads apart. More would not stay in their caches anyway."""
 _POINTS_FOR_THREADS = 150_000
 _POINTS_WITH_GIL = 50_000
 _POINTS_WITH_DEADLINE = 5_000_000
@@ -43,6 +45,9 @@ class _Binding(NamedTuple):
 
     sizes: tuple[int, ...]
     scratch: list[int]
+    """The bytes of each group of buffers that share memory."""
+    groups: list[int]
+    """For each scratch buffer, its group."""
     operand_bytes: list[int]
     results: list[tuple[int, tuple[int, ...], DType, int]]
     views: list[tuple[int, tuple[int, ...]]] | None
@@ -89,7 +94,9 @@ class Segment(Step):
                     spans[node] = spans.get(node, (number,))[0], number
         for node in self._results:
             del spans[node]
-        self._groups = share_buffers(spans, self._shapes, share)
+        self._scratch = list(spans)
+        self._tight = share_buffers(spans, self._shapes) if share else [[node] for node in spans]
+        self._roomy = share_within_shapes(spans, self._shapes) if share and threads > 1 else self._tight
         given: list[Any] = [item for item in arguments if item.kind in ("buffer", "size") and item not in own]
         self._operands = [node for kind, node in given if kind == "buffer" and node not in self._shapes]
         constants = {node: allocator.operand(node.value) for node in self._operands if node.is_constant}
@@ -103,12 +110,12 @@ class Segment(Step):
         self._idle: list[_Workspace] = []
 
     def _lay_out_frame(self, arguments: Collection[Argument]) -> None:
-        """The frame has the header, then the sizes, operands, results and scratch groups, then all the rest."""
-        runs = [[node] for node in (*self._operands, *self._results)] + self._groups
+        """The frame has the header, then the sizes, operands, results and scratch buffers, then all the rest."""
+        buffers = (*self._operands, *self._results, *self._scratch)
         slots = {Argument("size", node): slot for slot, node in enumerate(self._sizes, HEADER_WORDS)}
         self._first_operand = HEADER_WORDS + len(self._sizes)
-        slots |= {Argument("buffer", node): slot for slot, run in enumerate(runs, self._first_operand) for node in run}
-        self._template = [0] * (self._first_operand + len(runs))
+        slots |= {Argument("buffer", node): slot for slot, node in enumerate(buffers, self._first_operand)}
+        self._template = [0] * (self._first_operand + len(buffers))
         for argument in arguments:
             if argument not in slots:
                 slots[argument] = len(self._template)
@@ -141,9 +148,15 @@ class Segment(Step):
         views = [(self._results.index(buffer_of(node)), resolve(node.shape)) for node in self.writes]
         direct = len(self.writes) == len(self._results)
         shapes = [shape for _, shape in views] if direct else [resolve(node.shape) for node in self._results]
+        counts = {node: count(node) for node in self._scratch}
+        for groups in self._roomy, self._tight:
+            if sum(scratch := [max(map(counts.__getitem__, group)) for group in groups]) <= _ROOMY_BYTES:
+                break
+        numbers = {node: number for number, group in enumerate(groups) for node in group}
         binding = _Binding(
             sizes,
-            [max(map(count, group)) for group in self._groups],
+            scratch,
+            [numbers[node] for node in self._scratch],
             list(map(count, self._operands)),
             [(n, shapes[n], node.dtype, count(node)) for n, node in enumerate(self._results)],
             None if direct else views,
@@ -168,7 +181,8 @@ class Segment(Step):
         if workspace.binding is not binding:
             frame[HEADER_WORDS:slot] = binding.sizes
             first = slot + len(self._operands) + len(self._results)
-            frame[first : first + len(self._groups)] = allocator.scratch(binding.scratch)
+            addresses = allocator.scratch(binding.scratch)
+            frame[first : first + len(binding.groups)] = [addresses[group] for group in binding.groups]
             workspace.binding = binding
         operands, results = [], []
         for value in values:
