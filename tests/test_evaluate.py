@@ -95,7 +95,8 @@ def test_sequences_of_one_length_and_empty_ones(client):
 
 def test_an_empty_list_is_an_empty_batch(client):
     assert evaluate(client, "affine", inputs={"x": []})["outputs"]["z"]["shape"] == [0, 2]
-    assert evaluate(client, "running_sum", inputs={"x": []})["outputs"]["sum"]["lengths"] == []
+    none = evaluate(client, "running_sum", inputs={"x": []})["outputs"]["sum"]
+    assert none == {"dtype": "float32", "shape": [0, 2], "data": [], "lengths": []}
 
 
 def test_a_plain_batch_only_where_the_sequence_axis_is_unused(client):

@@ -23,6 +23,7 @@ from graphmill_engine.graph.variables import Variable
 from graphmill_engine.passes.causality import require_causal
 from graphmill_engine.passes.cleanup import clean_up
 from graphmill_engine.request import Options, Reduction, Result
+from graphmill_engine.values import NoSequences
 
 
 class Question(NamedTuple):
@@ -67,7 +68,8 @@ class Target:
         for section, key, index, lengths in self.answers:
             value = values[index]
             if lengths is not None:
-                value = [value[start:end] for start, end in pairwise([0, *values[lengths].cumsum().tolist()])]
+                bounds = pairwise([0, *values[lengths].cumsum().tolist()])
+                value = [value[start:end] for start, end in bounds] or NoSequences(value)
             if section in ("outputs", "reductions", "gradients"):
                 getattr(result, section)[key] = value
             else:

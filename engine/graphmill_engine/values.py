@@ -21,6 +21,13 @@ class RaggedError(InputError):
     """Nested lists are not rectangular."""
 
 
+class NoSequences(list[Array]):
+    """An empty batch of sequences, whose `rows` still have the dtype and the shape of a sample."""
+
+    def __init__(self, rows: Array) -> None:
+        self.rows = rows
+
+
 def is_on_device(value: Any) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 

@@ -1,5 +1,7 @@
 """The engine's public interface: inputs in all their forms, reductions, and errors."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -179,3 +181,9 @@ def test_optimised_accumulation_writes_the_first_contribution_rather_than_adding
 def test_a_graph_needs_an_output():
     with pytest.raises(gm.ModelError, match="at least one output"):
         gm.Graph([])
+
+
+def test_a_gpu_array_is_refused_by_a_program_on_the_host(device):
+    on_a_card = SimpleNamespace(__cuda_array_interface__={}, dtype=np.dtype(np.float32), shape=(1, 3))
+    with pytest.raises(gm.InputError, match="is on a GPU"):
+        doubled(3, device).run({"x": on_a_card})

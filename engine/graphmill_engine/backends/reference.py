@@ -22,6 +22,7 @@ from graphmill_engine.passes.cleanup import clean_up
 from graphmill_engine.passes.constants import ConstantFolder
 from graphmill_engine.passes.loops import LOOP, close_loops
 from graphmill_engine.request import Options
+from graphmill_engine.values import is_on_device
 
 _VIEWS = ("broadcast", "checked", "result", "slice", "transpose", "windows")
 
@@ -161,4 +162,6 @@ class Backend:
 
     def execute(self, plan: Plan, arguments: Sequence[Array], run: Run) -> list[Array]:
         """Run a whole request's plan: the place to move values to and from a device."""
+        if any(map(is_on_device, arguments)):
+            raise InputError(f"An input is on a GPU, but the program runs on {self.name}. Copy it to a numpy array.")
         return plan.run(arguments, run)

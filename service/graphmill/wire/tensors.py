@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 import graphmill_engine as gm
 from graphmill.wire.schemas import whole
 from graphmill_engine.errors import listing, suggestion
-from graphmill_engine.values import RaggedError, as_array, shown, with_names_for_non_finite
+from graphmill_engine.values import NoSequences, RaggedError, as_array, shown, with_names_for_non_finite
 
 Array = NDArray[Any]
 
@@ -139,8 +139,8 @@ def packed(value: Any) -> tuple[Array, list[int] | None]:
         return value, None
     if not isinstance(value, list):
         return np.asarray(value), None
-    if not value:
-        return np.zeros(0, np.float32), []
+    if isinstance(value, NoSequences):
+        return value.rows, []
     return np.concatenate(value) if len(value) > 1 else np.asarray(value[0]), [len(item) for item in value]
 
 
