@@ -9,13 +9,14 @@ from heapq import heappop, heappush
 import numpy as np
 
 from graphmill_engine.backends.plan import bytes_of
-from graphmill_engine.buffers import ALIGNMENT, carve, lay_out
+from graphmill_engine.buffers import carve, lay_out
 from graphmill_engine.core import sizes
 from graphmill_engine.core.node import Array, DType, Node, Shape, Size, Type
 
 _USUAL_SIZE = 8
 """What a run-time size is taken to be when buffers are matched with each other."""
 _RECYCLED_BYTES = 1 << 17
+_PAGE = 4096
 _BYTES = np.dtype(np.uint8)
 _DATA_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_void_p.from_address
@@ -93,11 +94,12 @@ class Allocator:
             return np.empty(shape, dtype)
         block = self._results.pop(number, None)
         # Views keep their owner alive, so any that is left shows in its count of references.
-        if block is None or sys.getrefcount(block) > _UNSHARED or not count <= block.nbytes - ALIGNMENT <= 2 * count:
+        if block is None or sys.getrefcount(block) > _UNSHARED or not count <= block.nbytes - _PAGE <= 2 * count:
             block = None
-            block = np.empty(count + ALIGNMENT, _BYTES)
+            block = np.empty(count + _PAGE, _BYTES)
         self._results[number] = block
-        return np.ndarray(shape, dtype, block, -address_of(block) % ALIGNMENT)
+        # Large inputs start just past a page's edge, and a load waits for a recent store to the same place in any page.
+        return np.ndarray(shape, dtype, block, (_PAGE // 2 - address_of(block)) % _PAGE)
 
     operand = staticmethod(np.ascontiguousarray)
     """An array that a kernel will read, as it must lie in memory."""
