@@ -41,11 +41,12 @@ class Shortcuts:
         target: Target,
     ) -> None:
         """After a run on the inputs just as they were given. `keys` says which of its parameters they were."""
-        if self._signature(inputs) is None or (call := plan.as_one_call(arguments)) is None:
+        if (call := plan.as_one_call(arguments)) is None:
             return
         self._lengths = [keys[node] for node in call.decided_by if node in keys]
-        operands = [keys.get(node, value) for node, value in call.operands]
-        self._known.remember(self._signature(inputs), Shortcut(call.launch, operands, target))
+        if (signature := self._signature(inputs)) is not None:
+            operands = [keys.get(node, value) for node, value in call.operands]
+            self._known.remember(signature, Shortcut(call.launch, operands, target))
 
     def _signature(self, inputs: Mapping[str, Any]) -> Hashable:
         parts: list[Hashable] = []

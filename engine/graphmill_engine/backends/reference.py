@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, bytes_of
+from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, bytes_of, holds_a_size
 from graphmill_engine.core.calls import RESULT, Body
 from graphmill_engine.core.elementwise import checked
 from graphmill_engine.core.node import INT64, PLACEHOLDER, Array, Node, Type, map_nodes, nodes_in
@@ -79,7 +79,7 @@ class ArrayStep(Step):
 
     def explain(self) -> list[StepInfo]:
         node = self.node
-        if node.op in (RESULT, checked) or (not node.shape and node.dtype.kind in "ib" and not self._reads_arrays()):
+        if node.op in (RESULT, checked) or (holds_a_size(node) and not self._reads_arrays()):
             return []  # Bookkeeping, such as arithmetic on sizes.
         own = StepInfo(op_name(node), self.backend, (node.origin,) if node.origin else (), (op_name(node),))
         return [own, *(info for plan in self.bodies.values() for info in plan.explain())]

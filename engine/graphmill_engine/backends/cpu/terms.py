@@ -13,7 +13,7 @@ from graphmill_engine.backends.cpu.frame import Header, KernelFunction
 from graphmill_engine.backends.cpu.ir import CACHE_LINE, Integer, Type, Value
 from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.fusion.kernels import Access, Index, Kernel, Term
-from graphmill_engine.core.node import BOOL, FLOAT64, DType
+from graphmill_engine.core.node import BOOL, FLOAT64, DType, Size
 
 _CYCLES = {"load": 1, "literal": 0, "divide": 5, "sqrt": 8, "exp": 10, "sigmoid": 16, "tanh": 18, "erf": 18, "log": 20}
 
@@ -152,25 +152,25 @@ class Point:
 
     def address(self, access: Access) -> Value:
         """One address if the lanes are neighbours in memory or all alike, else a vector of them."""
-        base, position, size = self.function.buffer(access.buffer), access.position, access.buffer.dtype.itemsize
-        scattered = any(self._is_scattered(variable) for variable, _ in position.steps)
-        if not scattered and (self.axis is None or position.step(self.axis) in (0, 1)):
-            return base + self.offset(position) * size
-        return base + self._each_lane(position) * size
+        if self._spacing(access.position) in (0, 1):
+            return self._first_address(access)
+        return self.function.buffer(access.buffer) + self._each_lane(access.position) * access.buffer.dtype.itemsize
 
-    def _is_every_other(self, position: Index) -> bool:
-        scattered = any(self._is_scattered(variable) for variable, _ in position.steps)
-        return self.axis is not None and position.step(self.axis) == 2 and not scattered
+    def _first_address(self, access: Access) -> Value:
+        return self.function.buffer(access.buffer) + self.offset(access.position) * access.buffer.dtype.itemsize
+
+    def _spacing(self, position: Index) -> Size | None:
+        """How many elements lie from one lane's to the next; None if a lookup scatters them."""
+        if any(self._is_scattered(variable) for variable, _ in position.steps):
+            return None
+        return 0 if self.axis is None else position.step(self.axis)
 
     def _strided(self, access: Access) -> list[Value]:
         """Each lane's address, if they are evenly spaced. One access for each beats the processors' own gathers."""
-        position, size = access.position, access.buffer.dtype.itemsize
-        count = self.lanes if self.mask is None else self.masked_to
-        if self.axis is None or count is None or any(self._is_scattered(variable) for variable, _ in position.steps):
+        step, count = self._spacing(access.position), self.lanes if self.mask is None else self.masked_to
+        if step is None or step in (0, 1) or count is None:
             return []
-        if (step := position.step(self.axis)) in (0, 1):
-            return []
-        first = self.function.buffer(access.buffer) + self.offset(position) * size
+        first, size = self._first_address(access), access.buffer.dtype.itemsize
         return [first + self.function.size(step) * (lane * size) for lane in range(count)]
 
     def load(self, access: Access) -> Value:
@@ -188,14 +188,13 @@ class Point:
             value = function.splat(function.load(Type(stored.element), address), self.lanes)
         elif not access.guards and (addresses := self._strided(access)):
             value = function.joined([function.load(Type(stored.element), at) for at in addresses], self.lanes)
-        elif self._is_every_other(access.position):
+        elif self._spacing(access.position) == 2:
             # As in a pooling with stride 2. One masked load of twice the width is far cheaper than a gather.
             lanes, masks = range(self.lanes), lanes_inside + ([] if self.mask is None else [self.mask])
             masks += [function.splat(condition, self.lanes) for condition in inside]
             wanted, none = _all(masks), function.constant(0, Type("i1", self.lanes))
             spread = function.shuffle(wanted or ~none, [n for lane in lanes for n in (lane, self.lanes)], none)
-            first = function.buffer(access.buffer) + self.offset(access.position) * dtype.itemsize
-            wide = function.load(Type(stored.element, 2 * self.lanes), first, spread, fill)
+            wide = function.load(Type(stored.element, 2 * self.lanes), self._first_address(access), spread, fill)
             value, inside = function.shuffle(wide, [2 * lane for lane in lanes]), []
         else:
             address = self.address(access)

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphmill_engine.backends.cuda.compiler import Kernel
 from graphmill_engine.backends.cuda.context import Context, current_context
-from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, bytes_of
+from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, bytes_of, holds_a_size
 from graphmill_engine.backends.reference import ArrayStep, blamed, op_name
 from graphmill_engine.core.indexing import index_error
 from graphmill_engine.core.node import SEVERAL, Array, Node, Shape, map_nodes, nodes_in
@@ -34,7 +34,7 @@ def bad_index(origin: str, index: int, size: int) -> InputError:
 
 def is_host_scalar(node: Node) -> bool:
     """Sizes and conditions steer the host, so they are brought there as soon as they are computed."""
-    return not node.shape and node.dtype.kind in "ib"
+    return holds_a_size(node)
 
 
 def _settled(context: Context, node: Node, value: Any) -> Any:

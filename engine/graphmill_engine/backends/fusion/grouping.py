@@ -15,6 +15,7 @@ from typing import NamedTuple
 from graphmill_engine.backends.fusion.forms import CONTRACT, COPY, buffer_of
 from graphmill_engine.backends.fusion.kernels import Access, Index, Kernel, Term, row_major
 from graphmill_engine.backends.fusion.views import VIEWS, Indices, broadcast_indices, source_indices, window_indices
+from graphmill_engine.backends.plan import holds_a_size
 from graphmill_engine.core.indexing import GATHER, SCATTER, densify
 from graphmill_engine.core.movement import CONCATENATE, PAD, fold, inverse_order, iota, windows
 from graphmill_engine.core.node import INT64, Node, Op, Size
@@ -33,7 +34,7 @@ def is_fusable(node: Node) -> bool:
 
 def is_bookkeeping(node: Node) -> bool:
     """Arithmetic on sizes, and checks: the host does these."""
-    return all(not part.shape and part.dtype.kind in "ib" for part in (node, *node.inputs))
+    return all(map(holds_a_size, (node, *node.inputs)))
 
 
 class _Use(NamedTuple):
