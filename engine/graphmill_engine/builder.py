@@ -19,8 +19,6 @@ from graphmill_engine.limits import Limits
 
 Operand = Variable | Function | ArrayLike
 
-_users: weakref.WeakKeyDictionary[Variable, weakref.WeakSet[Function]] = weakref.WeakKeyDictionary()
-"""For each placeholder, the functions that must be given what it is bound to."""
 _bound: weakref.WeakKeyDictionary[Variable, Variable] = weakref.WeakKeyDictionary()
 
 
@@ -81,7 +79,7 @@ def placeholder(
 ) -> Variable:
     """Stands for a variable that does not exist yet, as in a recurrence. If it is never bound, it is an input."""
     variable = input(shape, name=name, dtype=dtype, dynamic_axes=dynamic_axes)
-    variable.kind = "placeholder"
+    variable.kind, variable._users = "placeholder", weakref.WeakSet()
     return variable
 
 
@@ -93,7 +91,7 @@ def bind(placeholder: Variable, value: Variable | Function) -> None:
     if variable.shape is not None and _type_of(variable) != _type_of(placeholder):
         raise ModelError(f"Expected a value like {placeholder}, but got {variable}.")
     _bound[placeholder] = variable
-    for function in _users.pop(placeholder, ()):
+    for function in placeholder._users or ():
         function.operands = [variable if operand is placeholder else operand for operand in function.operands]
         _note_placeholders(function)
 
@@ -153,5 +151,5 @@ def _type_of(variable: Variable) -> tuple[Any, ...]:
 
 def _note_placeholders(function: Function) -> None:
     for operand in function.operands:
-        if operand and operand.kind == "placeholder":
-            _users.setdefault(operand, weakref.WeakSet()).add(function)
+        if operand and operand._users is not None:
+            operand._users.add(function)

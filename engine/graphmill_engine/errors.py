@@ -1,10 +1,13 @@
-"""Every error that bad input can cause. All but UnavailableError are exported.
+"""Every error that bad input can cause. Those in brackets are not exported.
 
 GraphmillError
 ├── ModelError              a model file or graph is damaged or inconsistent
+│   ├── (ShapeError)        a check on sizes fails whatever the inputs are
 │   └── UnsupportedError    it is valid, but uses something that graphmill cannot evaluate
-│       └── UnavailableError    only the values that depend on one node are affected
+│       └── (UnavailableError)  only the values that depend on one node are affected
+│           └── (RankError)     they depend on an input whose rank only a request gives
 ├── InputError              a value, name or option does not fit the graph
+│   └── (SizeError)         a check on sizes fails for these inputs
 ├── DataError               a data file or reader configuration is damaged or ambiguous
 ├── LimitError              the work would pass a configured limit
 ├── CancelledError          the run was cancelled, or its deadline passed
@@ -24,6 +27,16 @@ class ModelError(GraphmillError):
     """A model file or graph is damaged or inconsistent."""
 
 
+class ShapeError(ModelError):
+    """A check on sizes fails whatever the inputs are. `shapes` are those that the message shows."""
+
+    def __init__(self, message: str, shapes: Iterable[object] = ()) -> None:
+        super().__init__(message)
+        self.shapes = list(shapes)
+        self.core_op = ""
+        """The core op whose own check it is, if it is not that of a format's op."""
+
+
 class UnsupportedError(ModelError):
     """A valid model uses something that graphmill cannot evaluate."""
 
@@ -32,8 +45,16 @@ class UnavailableError(UnsupportedError):
     """A node has no kernel here. Its graph still loads, and only what depends on the node is refused."""
 
 
+class RankError(UnavailableError):
+    """An input has no declared rank, so what depends on it is lowered only once a request has given one."""
+
+
 class InputError(GraphmillError):
     """A value, name or option does not fit the graph."""
+
+
+class SizeError(InputError):
+    """A check on sizes fails for these inputs."""
 
 
 class DataError(GraphmillError):

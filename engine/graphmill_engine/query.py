@@ -1,6 +1,6 @@
 """What a request asks for, as core nodes: its outputs, reductions, gradients and new state."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -13,30 +13,59 @@ from graphmill_engine.core.movement import broadcast
 from graphmill_engine.core.node import INT64, PLACEHOLDER, Array, Node, constant, made_for, placeholder
 from graphmill_engine.core.sequences import Packing
 from graphmill_engine.core.walk import in_order, substitute
-from graphmill_engine.errors import InputError, ModelError, listing
+from graphmill_engine.errors import InputError, ModelError, RankError, UnsupportedError, listing
 from graphmill_engine.feeding import Form, Slot
+from graphmill_engine.graph.dimensions import InputShapes, settle
 from graphmill_engine.graph.graph import Graph, feeding
+from graphmill_engine.graph.guesses import all_hold
 from graphmill_engine.graph.lowering import Mode
 from graphmill_engine.graph.reductions import reduce_tensor
 from graphmill_engine.graph.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.variables import Variable
 from graphmill_engine.passes.causality import require_causal
 from graphmill_engine.passes.cleanup import clean_up
-from graphmill_engine.request import Options, Reduction, Result
-from graphmill_engine.values import NoSequences
+from graphmill_engine.request import Options, Reduction, Request, Result
+from graphmill_engine.values import NoSequences, shape_of
 
 
 class Question(NamedTuple):
     """A request without its values."""
 
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...] | None
-    reductions: tuple[Reduction, ...]
-    of: str | None
-    wrt: tuple[str, ...]
-    weighted: bool
     options: Options
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] | None = None
+    reductions: tuple[Reduction, ...] = ()
+    of: str | None = None
+    wrt: tuple[str, ...] = ()
+    weighted: bool = False
     streaming: bool = False
+    shapes: InputShapes = frozenset()
+    outcomes: frozenset[tuple[Hashable, bool]] = frozenset()
+
+
+def question_of(request: Request, graph: Graph, defaults: Options) -> Question:
+    wanted = request.gradients
+    return Question(
+        request.options or defaults,
+        tuple(request.inputs),
+        as_strings(request.outputs),
+        tuple(request.reductions),
+        wanted.of if wanted else None,
+        (wanted and as_strings(wanted.wrt)) or (),
+        wanted is not None and wanted.weights is not None,
+        request.state is not None and "recurrent" in request.state,
+        _settled_shapes(graph, request.inputs) if graph._unsettled else frozenset(),
+    )
+
+
+def as_strings(texts: Sequence[str] | None) -> tuple[str, ...] | None:
+    return None if texts is None else (texts,) if isinstance(texts, str) else tuple(texts)
+
+
+def _settled_shapes(graph: Graph, inputs: Mapping[str, Any]) -> InputShapes:
+    values = {variable: variable.value for variable in graph._unsettled if variable.value is not None}
+    values |= {graph.find(key): value for key, value in inputs.items()}
+    return settle(graph._unsettled, {variable: shape_of(value) for variable, value in values.items()})
 
 
 class _Answer(NamedTuple):
@@ -95,14 +124,27 @@ class Query:
         if question.streaming:
             self._require_streamable()
         probed = frozenset(self._wrt.values())
-        mode = Mode(options.training, options.force_constant_random_seed, probed, question.streaming)
-        self.lowering = graph._lowered(mode)
+        seeded = options.force_constant_random_seed
+        mode = Mode(options.training, seeded, probed, question.streaming, question.shapes, question.outcomes)
+        try:
+            self.lowering = graph._lowered(mode)
+        except ModelError as error:
+            if isinstance(error, UnsupportedError) or not (question.shapes or question.outcomes):
+                raise
+            raise InputError(f"The inputs do not fit the graph. {error}") from None
         asked = [*self._outputs.values(), *reduced, *self._wrt.values(), *([self._of] if self._of else [])]
-        for variable in asked:
-            self.lowering.tensor(variable)  # A node without a kernel matters more than a missing input.
         needed = set(feeding(asked))
-        functions = {variable.owner for variable in needed if variable.owner}
+        self.functions = functions = {variable.owner for variable in needed if variable.owner}
         self.required = [variable for variable in graph.inputs if variable in needed]
+        for variable in asked:
+            try:
+                self.lowering.tensor(variable)  # A node without a kernel matters more than a missing input.
+            except RankError:
+                if question.inputs:
+                    self.sources()  # But an input has no rank only because it is missing.
+                raise
+        assumed = self.lowering.assumptions
+        self.assumptions = [check for function in assumed if function in functions for check in assumed[function]]
         self.slots = [Slot(f"Input {v.label!r}", self.lowering.inputs[v]) for v in self.required]
         self.weights = self._weights_slot() if question.weighted else None
         self.states = {
@@ -123,15 +165,34 @@ class Query:
         given: dict[Variable, str] = {}
         for text in self.question.inputs:
             variable = self.graph.find(text)
-            if variable not in self.lowering.inputs:
+            if variable.kind not in ("input", "placeholder"):
                 inputs = listing(map(self.graph.key, self.graph.inputs))
                 raise InputError(f"{text!r} is not an input (its kind is {variable.kind}). The inputs are {inputs}.")
             if given.setdefault(variable, text) != text:
                 raise InputError(f"The input {variable.label!r} is given twice, as {given[variable]!r} and {text!r}.")
         if missing := [variable for variable in self.required if variable not in given and variable.value is None]:
             names = listing(map(self.graph.key, missing))
-            raise InputError(f"Missing the input{'s' * (len(missing) > 1)} {names}, which the outputs depend on.")
+            usable = [self.graph.key(variable) for variable in self._reachable_without(missing)]
+            hint = f" Without {names}, you can ask for the outputs {listing(usable, 6)}." if usable else ""
+            raise InputError(f"Missing the input{'s' * (len(missing) > 1)} {names}, which the outputs depend on.{hint}")
         return [given.get(variable) for variable in self.required]
+
+    def _reachable_without(self, missing: Sequence[Variable]) -> list[Variable]:
+        """The last values that can be computed from the other inputs: a model's predictions, if it lacks labels."""
+        blocked = set(missing)
+        fed = set(self.required) - blocked
+        for component in self.graph._components:
+            operands = {operand for function in component for operand in function.operands}
+            for reached in blocked, fed:
+                if not reached.isdisjoint(operands):
+                    reached.update(output for function in component for output in function.outputs)
+        # A loss is often a block, whose inner values would be no use.
+        blocked |= {x for f in self.functions for x in f.outputs if any(b.outputs[0] in blocked for b in f.blocks)}
+        stopped = [f for f in reversed(self.graph.functions) if f in self.functions and blocked.intersection(f.outputs)]
+        last = [*self._outputs.values(), *(operand for function in stopped for operand in function.operands if operand)]
+        fed -= blocked
+        usable = [variable for variable in dict.fromkeys(last) if variable.owner and variable in fed]
+        return sorted(usable, key=lambda variable: not variable.name)
 
     def _weights_slot(self) -> Slot:
         assert self._of
@@ -149,21 +210,26 @@ class Query:
         slots = list(zip([*self.slots, *([self.weights] if self.weights else [])], forms, strict=True))
         plain = {slot.tensor.sequence for slot, form in slots if form.plain}
         plain -= {slot.tensor.sequence for slot, form in slots if not form.plain}
-        nodes: dict[Node, int] = {}
+        nodes: dict[Node, int] = {all_hold(self.assumptions): 0} if self.assumptions else {}
         answers = []
         for section, key, tensor in self._tensors(plain, bool(self.weights) and forms[-1].plain):
             index, lengths = nodes.setdefault(tensor.node, len(nodes)), None
             if tensor.sequence and tensor.sequence not in plain:
                 lengths = nodes.setdefault(tensor.sequence.packing.lengths, len(nodes))
             answers.append(_Answer(section, key, index, lengths))
-        dense = {slot.tensor.node: slot.sparse_parts.dense for slot, form in slots if form.sparse}
-        outputs = clean_up(substitute(list(nodes), dense))
-        parameters = [node for node in in_order(outputs) if node.op is PLACEHOLDER]
+        target = self.target_of(list(nodes), answers, forms)
+        parameters = target.parameters
         for slot, form in slots[: len(self.slots)]:
             axis = slot.tensor.sequence
             if form.plain and axis and axis.packing.lengths in parameters and (axis in plain or self.acts_along(axis)):
                 raise _ambiguous(slot)
-        return Target(parameters, outputs, answers)
+        return target
+
+    def target_of(self, nodes: Sequence[Node], answers: list[_Answer], forms: Sequence[Form]) -> Target:
+        slots = zip([*self.slots, *([self.weights] if self.weights else [])], forms, strict=True)
+        dense = {slot.tensor.node: slot.sparse_parts.dense for slot, form in slots if form.sparse}
+        outputs = clean_up(substitute(nodes, dense))
+        return Target([node for node in in_order(outputs) if node.op is PLACEHOLDER], outputs, answers)
 
     def tensors(self) -> list[tuple[str, str, Tensor]]:
         """Everything in the result, with its section and key."""

@@ -16,24 +16,29 @@ class Shortcut(NamedTuple):
     operands: Sequence[Any]
     """Each is the key of an input, or an array that follows from the shapes and lengths."""
     target: Target
+    plan: Plan
+    """Held, so that the plan that is used most is never the one to be dropped."""
 
     def __call__(self, inputs: Mapping[str, Any], run: Run) -> list[Array]:
         return self.launch(run, [inputs[operand] if type(operand) is str else operand for operand in self.operands])
 
 
 class Shortcuts:
-    """Those for one question, whose inputs always come under the same keys and in the same order."""
+    """Those of one program. `asked` stands for all of a request but its inputs; it is None if there can be none."""
 
     def __init__(self) -> None:
-        self._known: Recent[Hashable, Shortcut] = Recent(REMEMBERED_SIZES)
-        self._lengths: Sequence[str] = ()
-        """The inputs whose values matter as well as their shapes."""
+        self._known: Recent[Hashable, Shortcut | list[str]] = Recent(REMEMBERED_SIZES)
+        """By the shapes. If the values of some inputs matter too, those are listed there, for a second look."""
 
-    def find(self, inputs: Mapping[str, Any]) -> Shortcut | None:
-        return self._known.get(self._signature(inputs))
+    def find(self, asked: Hashable, inputs: Mapping[str, Any]) -> Shortcut | None:
+        found = self._known.get(signature := _signature(asked, inputs))
+        if type(found) is list:
+            found = self._known.get((signature, *[inputs[key].tobytes() for key in found]))
+        return found if type(found) is Shortcut else None
 
     def leave(
         self,
+        asked: Hashable,
         inputs: Mapping[str, Any],
         keys: Mapping[Node, str],
         plan: Plan,
@@ -41,19 +46,20 @@ class Shortcuts:
         target: Target,
     ) -> None:
         """After a run on the inputs just as they were given. `keys` says which of its parameters they were."""
-        if (call := plan.as_one_call(arguments)) is None:
+        signature = _signature(asked, inputs)
+        if asked is None or signature is None or (call := plan.as_one_call(arguments)) is None:
             return
-        self._lengths = [keys[node] for node in call.decided_by if node in keys]
-        if (signature := self._signature(inputs)) is not None:
-            operands = [keys.get(node, value) for node, value in call.operands]
-            self._known.remember(signature, Shortcut(call.launch, operands, target))
+        if deciding := [keys[node] for node in call.decided_by if node in keys]:
+            self._known.remember(signature, deciding)
+            signature = (signature, *[inputs[key].tobytes() for key in deciding])
+        operands = [keys.get(node, value) for node, value in call.operands]
+        self._known.remember(signature, Shortcut(call.launch, operands, target, plan))
 
-    def _signature(self, inputs: Mapping[str, Any]) -> Hashable:
-        parts: list[Hashable] = []
-        for key, value in inputs.items():
-            if type(value) is not np.ndarray:
-                return None
-            parts += value.shape, value.dtype
-            if key in self._lengths:
-                parts.append(value.tobytes())
-        return tuple(parts)
+
+def _signature(asked: Hashable, inputs: Mapping[str, Any]) -> Hashable:
+    parts = [asked]
+    for key, value in inputs.items():
+        if type(value) is not np.ndarray:
+            return None
+        parts += key, value.shape, value.dtype
+    return tuple(parts)

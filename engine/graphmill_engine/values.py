@@ -32,14 +32,17 @@ def is_on_device(value: Any) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 
 
+def shape_of(value: Any) -> tuple[int, ...]:
+    """The shape of an array or of nested lists, going by their first elements."""
+    outer: list[int] = []
+    while isinstance(value, list | tuple) and len(outer) < 100:
+        outer.append(len(value))
+        value = value[0] if value else None
+    return (*outer, *getattr(value, "shape", ()))
+
+
 def depth_of(value: Any) -> int:
-    """How many axes a value has, going by its first elements."""
-    depth = 0
-    while isinstance(value, list | tuple) and depth < 100:
-        if not value:
-            return depth + 1
-        depth, value = depth + 1, value[0]
-    return depth + len(getattr(value, "shape", ()))
+    return len(shape_of(value))
 
 
 def as_array(value: Any, dtype: DType, *, from_json: bool = False) -> Array:

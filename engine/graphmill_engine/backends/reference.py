@@ -113,7 +113,9 @@ def _run_body(plan: Plan, run: Run, *arguments: Array) -> list[Array]:
 
 def blamed(error: InputError, origin: str) -> InputError:
     """The error, naming the user's node unless it already names one."""
-    return error if not origin or str(error).startswith("Node ") else InputError(f"Node {origin!r}: {error}")
+    if origin and not str(error).startswith("Node "):
+        error.args = (f"Node {origin!r}: {error}",)
+    return error
 
 
 class Backend:

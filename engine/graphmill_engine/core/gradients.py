@@ -1,15 +1,18 @@
 """Reverse-mode differentiation. A gradient is more core graph, so it gets the same passes and back ends."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from graphmill_engine.core import control
-from graphmill_engine.core.calls import RESULT
-from graphmill_engine.core.elementwise import is_float, select
+from graphmill_engine.core.calls import RESULT, RESULT_SIZE, Body
+from graphmill_engine.core.elementwise import CAST, is_float, select, with_gradient
+from graphmill_engine.core.indexing import GATHER, SCATTER
 from graphmill_engine.core.movement import broadcast, full
-from graphmill_engine.core.node import Node, constant, made_for
+from graphmill_engine.core.node import BOOL, Node, constant, made_for
 from graphmill_engine.core.products import matmul
-from graphmill_engine.core.reductions import sum_to
+from graphmill_engine.core.reductions import ARGSORT, argreduce, sum_to
 from graphmill_engine.core.sequences import SCAN, Recurrence, at_edge, per_row, shift, state
+from graphmill_engine.core.sizes import is_size
 from graphmill_engine.core.walk import in_order, substitute
 from graphmill_engine.errors import UnsupportedError
 
@@ -17,30 +20,83 @@ Contribution = tuple[Node, Node]
 """A node, and something to add to its cotangent."""
 
 
+@dataclass
+class _Reach:
+    """The nodes that depend on those that the gradient is taken for."""
+
+    floats: set[Node]
+    """Those that a cotangent can pass through, and calls that have one among their operands."""
+    rounded: dict[Node, str] = field(default_factory=dict)
+    """Those made from a float that was turned into an integer, each with the user's node that did so.
+
+    The integers' derivative is zero, but what is left of a gradient without them, such as the part through a
+    quantiser's scale, is of no use and would pass for the whole. An index or a condition is not a value in this sense.
+    """
+
+    def extend(self, order: Iterable[Node]) -> None:
+        for node in order:
+            if origin := self._rounding_behind(node):
+                self.rounded[node] = origin
+            carries = is_float(node.dtype) or node.dtype.hasobject
+            if carries and (origin or any(operand in self.floats for operand in node.inputs)):
+                self.floats.add(node)
+
+    def _rounding_behind(self, node: Node) -> str | None:
+        if node.dtype == BOOL or node.op in (argreduce, ARGSORT, RESULT_SIZE):
+            return None
+        if node.op is CAST and not is_float(node.dtype) and node.inputs[0] in self.floats:
+            return node.origin or "a cast"
+        if node.op is RESULT and (bodies := [x for x in node.inputs[0].attributes.values() if isinstance(x, Body)]):
+            return self._rounding_within(node, bodies)
+        # A float that has come back from the integers is where the walk back stops, so the mark ends there.
+        return next((self.rounded[x] for x in _values_in(node) if x in self.rounded and not is_float(x.dtype)), None)
+
+    def _rounding_within(self, picked: Node, bodies: Iterable[Body]) -> str | None:
+        """For a result of a branch or a loop. To be safe, it counts every parameter as reached, and every output."""
+        call = picked.inputs[0]
+        if call not in self.floats:
+            return None
+        for body in bodies:
+            inside = _Reach({node for node in body.parameters if is_float(node.dtype)})
+            if call in self.rounded:
+                whole = [x for x in body.parameters if not (is_float(x.dtype) or x.dtype == BOOL or is_size(x))]
+                inside.rounded = dict.fromkeys(whole, self.rounded[call])
+            inside.extend(in_order(body.outputs))
+            for node, origin in inside.rounded.items():
+                # Floats made from the body's own integers are found when the body is differentiated.
+                if call in self.rounded if is_float(node.dtype) else node in body.outputs:
+                    return origin
+        return None
+
+
+def _values_in(node: Node) -> Sequence[Node]:
+    """The operands that a node's values come from, as against those that choose among them."""
+    if node.op is GATHER or node.op is with_gradient:
+        return node.inputs[:1]
+    return node.inputs[::2] if node.op is SCATTER else node.inputs
+
+
 def gradients(output: Node, weights: Node, wrt: Sequence[Node], *, start_from_zeros: bool = False) -> list[Node]:
     """The gradient of `sum(output * weights)` for each node of `wrt`.
 
     With `start_from_zeros`, every contribution is added to zeros; otherwise the first is taken as it is.
     """
-    reached = set(wrt)
-    for node in (order := in_order([output])):
-        differentiable = is_float(node.dtype) or node.dtype.hasobject
-        if differentiable and any(operand in reached for operand in node.inputs):
-            reached.add(node)
-    active = [node for node in order if node in reached and not node.loops]
-    found = _walk_back(active, [(output, broadcast(weights, output.shape))], reached, start_from_zeros)
+    reach, order = _Reach(set(wrt)), in_order([output])
+    reach.extend(order)
+    active = [node for node in order if node in reach.floats and not node.loops]
+    found = _walk_back(active, [(output, broadcast(weights, output.shape))], reach, start_from_zeros)
     return [found[node] if node in found else full(node.shape, 0, node.dtype) for node in wrt]
 
 
 def _walk_back(
-    order: Sequence[Node], seeds: Iterable[Contribution], reached: set[Node], start_from_zeros: bool
+    order: Sequence[Node], seeds: Iterable[Contribution], reach: _Reach, start_from_zeros: bool
 ) -> dict[Node, Node]:
     """The cotangents of the nodes in `order` and of their operands."""
     cotangents: dict[Node, Node] = {}
 
     def collect(contributions: Iterable[Contribution]) -> None:
         for node, part in contributions:
-            if node not in reached or not is_float(node.dtype):
+            if node not in reach.floats or not is_float(node.dtype):
                 continue
             if start_from_zeros and node not in cotangents:
                 cotangents[node] = full(node.shape, 0, node.dtype)
@@ -51,12 +107,17 @@ def _walk_back(
     for node in reversed(order):
         if node not in cotangents:
             continue
+        if node in reach.rounded:
+            raise UnsupportedError(
+                f"No gradient passes through the node {reach.rounded[node]!r}, which rounds its input to integers. "
+                "Take it with respect to a later node, or from the model as it was before quantising."
+            )
         with made_for(node.origin):
             if node.op is SCAN:
-                collect(_through_scan(node, cotangents[node], reached, start_from_zeros))
+                collect(_through_scan(node, cotangents[node], reach, start_from_zeros))
             elif node.op is RESULT and (through := control.GRADIENTS.get(node.inputs[0].op)):
-                collect(through(node, cotangents[node], reached, gradients))
-            elif node.op is RESULT and node.inputs[0] in reached:
+                collect(through(node, cotangents[node], reach.floats, gradients))
+            elif node.op is RESULT and node.inputs[0] in reach.floats:
                 raise UnsupportedError(f"The node {node.origin!r} has no gradient.")
             elif node.op.gradient:
                 parts = zip(node.inputs, node.op.gradient(node, cotangents[node]), strict=True)
@@ -70,7 +131,7 @@ def _kept_values(recurrence: Recurrence, body: Iterable[Node]) -> dict[Node, Nod
     return {node: recurrence.value(node) for node in worked if node.shape[:1] == (recurrence.packing.rows,)}
 
 
-def _through_scan(scan: Node, cotangent: Node, reached: set[Node], start_from_zeros: bool) -> list[Contribution]:
+def _through_scan(scan: Node, cotangent: Node, reach: _Reach, start_from_zeros: bool) -> list[Contribution]:
     """Contributions to the nodes that feed a recurrence from outside.
 
     Once the forward loop has run, the body's values are known for all steps. Only the cotangents of the
@@ -83,7 +144,7 @@ def _through_scan(scan: Node, cotangent: Node, reached: set[Node], start_from_ze
     loop = object()
     carried = tuple(state(loop, index, like.dtype, like.shape) for index, like in enumerate(forward.states))
     seeds = [(output, cotangent), *zip(forward.updates, carried, strict=True)]
-    found = _walk_back(body, seeds, reached | {*body, *forward.states}, start_from_zeros)
+    found = _walk_back(body, seeds, _Reach(reach.floats | {*body, *forward.states}, reach.rounded), start_from_zeros)
 
     known = {
         like: shift(forward.value(update), initial, packing, delay, reverse)

@@ -19,6 +19,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from graphmill_engine.errors import ShapeError
+
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = Any
 """A numpy or CuPy array."""
@@ -68,7 +70,11 @@ class Op:
         key = (self, tuple(map(id, inputs)), *sorted(attributes.items()))
         if (node := _interned.get(key)) is not None:
             return node
-        node = Node(self, inputs, attributes, self.infer(*inputs, **attributes))
+        try:
+            node = Node(self, inputs, attributes, self.infer(*inputs, **attributes))
+        except ShapeError as error:
+            error.core_op = self.name
+            raise
         if _folds(node):
             with np.errstate(all="ignore"):
                 return constant(self.kernel(np, *(operand.value for operand in inputs), **attributes), node.dtype)

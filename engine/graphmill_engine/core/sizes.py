@@ -26,7 +26,7 @@ from graphmill_engine.core.node import (
     as_size,
     show_shape,
 )
-from graphmill_engine.errors import InputError, ModelError
+from graphmill_engine.errors import InputError, ShapeError, SizeError
 
 Terms: TypeAlias = dict[tuple[Node, ...], int]
 """A polynomial: the coefficient of each product of factors."""
@@ -186,7 +186,7 @@ def known_at_least(left: Size, right: Size) -> bool:
 
 def _enforce(xp: Any, condition: Any, *, message: str, shown: tuple[Any, ...]) -> Any:
     if not bool(condition.all()):
-        raise InputError(_fill(message, shown))
+        raise SizeError(_fill(message, shown))
     return xp.asarray(True)
 
 
@@ -209,7 +209,7 @@ def require(condition: "Node | bool", message: str, *shown: "Size | Shape") -> t
     if isinstance(condition, Node) and not condition.is_constant:
         return (REQUIRE(condition, message=message, shown=shown),)
     if not np.all(condition.value if isinstance(condition, Node) else condition):
-        raise ModelError(_fill(message, shown))
+        raise ShapeError(_fill(message, shown), [item for item in shown if isinstance(item, tuple)])
     return ()
 
 

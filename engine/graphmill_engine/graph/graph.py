@@ -4,8 +4,13 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 
+from graphmill_engine.core.node import Node, nodes_in
 from graphmill_engine.errors import InputError, ModelError, UnavailableError, listing, suggestion
+from graphmill_engine.graph.dimensions import SizeChecks, unsettled_inputs
+from graphmill_engine.graph.guesses import Guesses
+from graphmill_engine.graph.links import unlink
 from graphmill_engine.graph.lowering import Lowering, Mode
 from graphmill_engine.graph.ordering import components
 from graphmill_engine.graph.variables import Function, Variable
@@ -53,6 +58,8 @@ class Graph:
     `declared` lists further variables that belong to it, and fixes the order of the inputs and parameters.
     """
 
+    functions: tuple[Function, ...] = ()
+
     def __init__(
         self,
         outputs: Variable | Function | Sequence[Variable | Function],
@@ -77,8 +84,14 @@ class Graph:
         formats = {variable._format for variable in self.variables}
         self.format = formats.pop() if len(formats) == 1 else "json"
         self._index()
+        self._unsettled = unsettled_inputs(self.inputs)
         self._inference = self._lower(Mode())
         self._record_types()
+
+    def __del__(self) -> None:
+        # Binding a placeholder would change the links.
+        if all(x is None or x._users is None for function in self.functions for x in function.operands):
+            unlink(self.functions)
 
     def __repr__(self) -> str:
         inputs, outputs = (listing(variable.label for variable in side) for side in (self.inputs, self.outputs))
@@ -109,6 +122,35 @@ class Graph:
         counts = Counter(output.name for output in self.outputs)
         return tuple(output.name if output.name and counts[output.name] == 1 else output.uid for output in self.outputs)
 
+    def required_shape(self, variable: Variable) -> tuple[int | None, ...] | None:
+        """An input's `shape`, but with a number for each free dimension that the graph's own outputs fix.
+
+        A convolution fixes the number of channels, say, although exporters declare it free.
+        """
+        if (tensor := self._inference.inputs.get(variable)) is None:
+            return variable.shape
+        return tuple(size if isinstance(size, int) else self._fixed_sizes.get(size) for size in tensor.sample_shape)
+
+    def example_shapes(self, batch: int = 1, size: int = 1) -> dict[Variable, tuple[int, ...]]:
+        """For each input, a shape without free dimensions that passes the checks on sizes, where one is easy to find.
+
+        Axis 0 of an input without dynamic axes is taken for the batch. Other free dimensions are the nearest to `size`.
+        """
+        tensors = self._inference.inputs
+        sizes = {tensor.node.shape[0]: batch for tensor in tensors.values() if tensor.node.shape}
+        chosen = {node: count for node, count in sizes.items() if isinstance(node, Node)} | self._fixed_sizes
+        free = [node for tensor in tensors.values() for node in nodes_in(tensor.sample_shape) if node not in chosen]
+        # Together first, since a picture's height and width may be checked only by their product.
+        for group in free, *([node] for node in free):
+            allowed = self._size_checks.allowed(group, chosen, near=size)
+            if not chosen.keys() & group and (allowed is None or allowed.size):
+                nearest = size if allowed is None else int(allowed[abs(allowed - size).argmin()])
+                chosen |= dict.fromkeys(group, nearest)
+        return {
+            variable: tuple(n if isinstance(n, int) else chosen.get(n, size) for n in tensor.sample_shape)
+            for variable, tensor in tensors.items()
+        }
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as graph JSON that evaluates the same. The file appears whole or not at all."""
         from graphmill_engine.graph_json import save_graph  # That package is built on this one.
@@ -126,12 +168,33 @@ class Graph:
         return self._inference if mode == self._inference.mode else self._lower(mode)
 
     def _lower(self, mode: Mode) -> Lowering:
-        lowering = Lowering(mode, self._limits, self.functions)
-        lowering.lower(self._components)
+        guesses = Guesses(dict(mode.outcomes))
+
+        def attempt() -> Lowering:
+            lowering = Lowering(mode, self._limits, self.functions, guesses)
+            lowering.lower(self._components)
+            return lowering
+
+        lowering = guesses.search(attempt)
         for variable in self.variables:
             if not variable.owner:
-                lowering.tensor(variable)
+                with suppress(UnavailableError):
+                    lowering.tensor(variable)
         return lowering
+
+    @cached_property
+    def _size_checks(self) -> SizeChecks:
+        outputs = []
+        for output in self.outputs:
+            with suppress(UnavailableError):
+                outputs.append(self._inference.tensor(output).node)
+        return SizeChecks(outputs)
+
+    @cached_property
+    def _fixed_sizes(self) -> dict[Node, int]:
+        free = {size for tensor in self._inference.inputs.values() for size in nodes_in(tensor.sample_shape)}
+        allowed = {size: self._size_checks.allowed([size]) for size in free}
+        return {size: int(sizes[0]) for size, sizes in allowed.items() if sizes is not None and len(sizes) == 1}
 
     def _index(self) -> None:
         self._by_uid: dict[str, Variable] = {}

@@ -1,6 +1,6 @@
 """From a graph of named nodes to the core graph. This is also how shapes and types are inferred."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +9,23 @@ import numpy as np
 
 from graphmill_engine.core.elementwise import checked, equal, with_gradient
 from graphmill_engine.core.movement import pad_axis
-from graphmill_engine.core.node import INT64, DType, Node, Size, as_node, constant, made_for, placeholder
+from graphmill_engine.core.node import (
+    INT64,
+    DType,
+    Node,
+    Shape,
+    Size,
+    as_node,
+    constant,
+    made_for,
+    placeholder,
+    show_shape,
+)
 from graphmill_engine.core.sequences import Packing
 from graphmill_engine.core.sizes import larger, require, symbol
-from graphmill_engine.errors import InputError, ModelError, UnavailableError
+from graphmill_engine.errors import InputError, ModelError, RankError, ShapeError, UnavailableError
+from graphmill_engine.graph.dimensions import InputShapes, declared_dimensions
+from graphmill_engine.graph.guesses import Guesses
 from graphmill_engine.graph.ordering import cycle_without_delay, is_cycle
 from graphmill_engine.graph.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.variables import Function, Variable
@@ -29,6 +42,9 @@ class Mode:
     """The variables that gradients will be taken for."""
     streaming: bool = False
     """Whether recurrences take and return their state."""
+    shapes: InputShapes = frozenset()
+    outcomes: frozenset[tuple[Hashable, bool]] = frozenset()
+    """Those of conditions that were guessed wrong before."""
 
 
 @dataclass(eq=False)
@@ -54,6 +70,7 @@ class Lowering:
     limits: Limits = field(default_factory=Limits)
     functions: Sequence[Function] = ()
     """All that will be lowered, for an op whose presence changes how others are lowered."""
+    guesses: Guesses = field(default_factory=Guesses)
     batch: Node = field(default_factory=symbol)
     inputs: dict[Variable, Tensor] = field(default_factory=dict)
     probes: dict[Variable, Node] = field(default_factory=dict)
@@ -61,26 +78,40 @@ class Lowering:
     states: list[State] = field(default_factory=list)
     notes: dict[Any, Any] = field(default_factory=dict)
     """What a format's lowerings need to tell each other."""
+    assumptions: dict[Function, list[Node]] = field(default_factory=dict)
+    """Checks that a run must pass before it computes a function's values, or even relies on their shapes."""
+    is_special_case: bool = False
+    """Set by an op that can take these fixed sizes, but whose lowering for free sizes would refuse them."""
     _tensors: dict[Variable, Tensor | UnavailableError] = field(default_factory=dict)
     _sequences: dict[str, SequenceAxis] = field(default_factory=dict)
     _dimensions: dict[str, Node] = field(default_factory=dict)
     _spent: float = 0
 
+    def __post_init__(self) -> None:
+        self._shapes = dict(self.mode.shapes)
+
     def lower(self, components: Iterable[list[Function]]) -> None:
+        self.prepare()
+        for component in components:
+            self.lower_component(component)
+
+    def prepare(self) -> None:
         for function in self.functions:
             if function._definition.prepare:
                 function._definition.prepare(self, function)
-        for component in components:
-            try:
-                if is_cycle(component):
-                    self._lower_cycle(component)
-                    continue
-                (function,) = component
-                operands = [self.tensor(operand) if operand else None for operand in function.operands]
-                for output, tensor in zip(function.outputs, self.apply(function, operands), strict=False):
-                    self.bind(output, self.probe(output, tensor))
-            except UnavailableError as error:
-                self._tensors.update({output: error for function in component for output in function.outputs})
+
+    def lower_component(self, component: list[Function]) -> None:
+        """One function, or all those of a cycle."""
+        try:
+            if is_cycle(component):
+                return self._lower_cycle(component)
+            (function,) = component
+            operands = [self.tensor(operand) if operand else None for operand in function.operands]
+            for output, tensor in zip(function.outputs, self.apply(function, operands), strict=False):
+                self.bind(output, self.probe(output, tensor))
+        except UnavailableError as error:
+            reason = type(error)(str(error))  # Without the traceback, which holds this lowering.
+            self._tensors.update({output: reason for function in component for output in function.outputs})
 
     def _lower_cycle(self, component: list[Function]) -> None:
         for function in component:
@@ -90,7 +121,7 @@ class Lowering:
 
     def apply(self, function: Function, operands: Sequence[Tensor | None]) -> Sequence[Tensor]:
         """A function's outputs for these operands."""
-        with self.blaming(function):
+        with self.blaming(function, [x.node.shape for x in operands if x]):
             outputs = function._definition.lower(self, function, operands)
             if len(outputs) < len(function.outputs):
                 raise ModelError(f"It has {len(outputs)} outputs, but {len(function.outputs)} are used.")
@@ -99,14 +130,13 @@ class Lowering:
         return outputs
 
     @contextmanager
-    def blaming(self, function: Function) -> Iterator[None]:
+    def blaming(self, function: Function, operand_shapes: Sequence[Shape] | None = None) -> Iterator[None]:
         """Attribute the core nodes made in this block, and its errors, to a function."""
         try:
             with made_for(function.label):
                 yield
         except (ModelError, InputError) as error:
-            kind = type(error) if isinstance(error, ModelError) else ModelError
-            raise kind(f"Node {function.label!r} ({function.op}): {error}") from None
+            raise reworded(error, f"Node {function.label!r}", function.op, operand_shapes) from None
         except OverflowError:
             raise ModelError(f"Node {function.label!r} ({function.op}): A size or a number overflows.") from None
 
@@ -137,7 +167,7 @@ class Lowering:
                 self.bind(variable, self.probe(variable, self._leaf(variable)))
         found = self._tensors[variable]
         if isinstance(found, UnavailableError):
-            raise UnavailableError(str(found))
+            raise type(found)(str(found))
         return found
 
     def add_state(self, kind: str, variable: Variable, initial: Any, shape: Sequence[Size] | None = None) -> State:
@@ -167,15 +197,14 @@ class Lowering:
         return variable._redraw(1) if self.mode.constant_seed and variable._redraw else variable.value
 
     def _leaf(self, variable: Variable) -> Tensor:
-        self.limits.check("rank", len(variable.shape or ()), f"The rank of {variable.label!r}")
         if variable.kind in ("parameter", "constant"):
+            self.limits.check("rank", len(variable.shape or ()), f"The rank of {variable.label!r}")
             return Tensor(constant(self.initial_value(variable)))
-        if variable.shape is None:
-            raise ModelError(f"The input {variable.label!r} has no declared shape, not even a rank.")
-        names = variable.dimension_names or (None,) * len(variable.shape)
-        shape: list[Size] = [
-            self._dimension(name) if size is None else size for size, name in zip(variable.shape, names, strict=True)
-        ]
+        dimensions = self._shapes.get(variable, declared_dimensions(variable))
+        if dimensions is None:
+            raise RankError(f"The input {variable.label!r} has no declared rank, so only a request can give it one.")
+        self.limits.check("rank", len(dimensions), f"The rank of {variable.label!r}")
+        shape: list[Size] = [size if isinstance(size, int) else self._dimension(size) for size in dimensions]
         sequence = self._sequence(variable.dynamic_axes[1]) if len(variable.dynamic_axes) > 1 else None
         if variable.dynamic_axes:
             shape.insert(0, sequence.packing.rows if sequence else self.batch)
@@ -189,3 +218,26 @@ class Lowering:
         if name not in self._sequences:
             self._sequences[name] = SequenceAxis(name, Packing(placeholder(INT64, (self.batch,)), symbol()))
         return self._sequences[name]
+
+
+def reworded(error: ModelError | InputError, subject: str, op: str, shapes: Sequence[Shape] | None) -> ModelError:
+    """An error from lowering one of the user's nodes, whose operands have these shapes, as its author should see it."""
+    reason = str(error)
+    if isinstance(error, ShapeError) and shapes and _speaks_of_lowering(error, op, shapes):
+        reason = unfit(shapes)
+    kind = type(error) if isinstance(error, ModelError) and not isinstance(error, ShapeError) else ModelError
+    return kind(f"{subject} ({op}): {reason}")
+
+
+def unfit(operand_shapes: Sequence[Shape]) -> str:
+    listed = ", ".join(map(show_shape, operand_shapes[:8]))
+    return f"Its attributes and its inputs, of shapes {listed}, do not fit together."
+
+
+def _speaks_of_lowering(error: ShapeError, op: str, operand_shapes: Sequence[Shape]) -> bool:
+    """Whether the message is about a core op, or shows shapes, that the user's graph does not have."""
+    if not error.core_op or not error.shapes:
+        return False
+    if error.core_op in op.lower():
+        return not any(shape in operand_shapes for shape in error.shapes)
+    return error.core_op == "reshape" or not all(shape in operand_shapes for shape in error.shapes)

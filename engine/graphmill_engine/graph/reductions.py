@@ -7,10 +7,10 @@ import numpy as np
 
 from graphmill_engine.core import sizes
 from graphmill_engine.core.compositions import as_float, finite_or_zero, flat_argreduce, nonzero, number
-from graphmill_engine.core.elementwise import cast, equal, exp, log, select, stop_gradient
+from graphmill_engine.core.elementwise import absolute, cast, checked, equal, exp, is_float, log, select, stop_gradient
 from graphmill_engine.core.indexing import gather, scatter
 from graphmill_engine.core.movement import drop_axes, expand_axes, full, positions, reshape
-from graphmill_engine.core.node import BOOL, INT64, Node, Size
+from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, INT64, Node, Size
 from graphmill_engine.core.reductions import COMBINERS, identity_of, reduce
 from graphmill_engine.core.sequences import Packing, per_row
 from graphmill_engine.errors import InputError, listing, suggestion
@@ -67,15 +67,29 @@ def _apply(op: str, x: Node, span: _Span) -> Node:
         return cast(span.combine(cast(nonzero(x), np.int32), "min" if op == "All" else "max") > 0, BOOL)
     if op in ("Argmax", "Argmin"):
         return span.first_extreme(x, op.removeprefix("Arg"))
-    if op == "Mean":
-        return span.combine(as_float(x), "sum") / span.count(as_float(x))
-    if op == "LogSum":
+    if op in ("Mean", "LogSum"):
         x = as_float(x)
-        top = stop_gradient(finite_or_zero(span.combine(x, "max")))
-        return log(span.combine(exp(x - span.spread(top)), "sum")) + top
-    if op in ("Sum", "Prod") and x.dtype.kind in "biu" and x.dtype.itemsize < 8:
-        x = cast(x, INT64)
+        # A sum or a count may overflow a narrow float although the result fits.
+        wide = cast(x, FLOAT32) if x.dtype.itemsize < 4 else x
+        if op == "Mean":
+            return cast(span.combine(wide, "sum") / span.count(wide), x.dtype)
+        top = stop_gradient(finite_or_zero(span.combine(wide, "max")))
+        return cast(log(span.combine(exp(wide - span.spread(top)), "sum")) + top, x.dtype)
+    if op in ("Sum", "Prod") and not is_float(x.dtype):
+        return _whole_total(x, op.lower(), span)
     return span.combine(x, op.lower())
+
+
+def _whole_total(x: Node, kind: str, span: _Span) -> Node:
+    """The sum or product of integers, in 64 bits. One that does not fit is an error."""
+    total = span.combine(x if x.dtype.itemsize == 8 else cast(x, INT64), kind)
+    if kind == "sum" and x.dtype.itemsize < 4:
+        return total
+    # Wrapping moves a total by a multiple of 2**64, which rounding in floats does not come near.
+    estimate = span.combine(cast(x, FLOAT64), kind)
+    wrapped = absolute(estimate - cast(total, FLOAT64)) >= 2.0**63
+    message = f"The {'sum' if kind == 'sum' else 'product'} does not fit in {total.dtype}."
+    return checked(total, checks=sizes.require(~wrapped, message))
 
 
 def _select_axes(tensor: Tensor, axes: Sequence[int | str]) -> tuple[list[int], bool, bool]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
 
+from graphmill_engine.graph.links import Linked
 from graphmill_engine.graph.operators import Arithmetic
 from graphmill_engine.graph.tensor import Tensor
 
@@ -19,7 +21,7 @@ Kind = Literal["input", "parameter", "constant", "placeholder", "output"]
 
 
 @dataclass(eq=False, repr=False)
-class Variable(Arithmetic):
+class Variable(Arithmetic, Linked):
     """An input, parameter, constant, placeholder, or the output of its `owner`.
 
     `shape` is that of one sample, in numpy order, with None for a free dimension. An output's shape, dtype and
@@ -29,6 +31,8 @@ class Variable(Arithmetic):
     members are for the formats.
     """
 
+    _LINKS = ("owner",)
+
     kind: Kind
     uid: str
     name: str = ""
@@ -36,15 +40,17 @@ class Variable(Arithmetic):
     dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
     dynamic_axes: tuple[str, ...] = ()
     sparse: bool = False
-    owner: Function | None = None
+    owner: Function | None = field(default_factory=lambda: None)  # A plain default would hide a recorded link.
     value: NDArray[Any] | None = None
     """What a parameter or constant holds, or what an input defaults to."""
     dimension_names: tuple[str | None, ...] = ()
-    """Free dimensions of inputs that have the same name must have the same size."""
+    """Free dimensions of inputs that have the same name are expected to be equal, which gives a quicker plan."""
     _redraw: Callable[[int], NDArray[Any]] | None = None
     """For a parameter with a random initialiser: its value for another seed."""
     _format: str = "json"
     """That of the file that it came from."""
+    _users: WeakSet[Function] | None = None
+    """For a placeholder that may still be bound: the functions that must then be given its value."""
 
     @property
     def label(self) -> str:
@@ -82,8 +88,10 @@ class Definition:
 
 
 @dataclass(eq=False, repr=False)
-class Function(Arithmetic):
+class Function(Arithmetic, Linked):
     """A node of the user's graph. It can stand wherever a variable can, and means its first output."""
+
+    _LINKS = ("operands", "outputs", "blocks")
 
     op: str
     uid: str
@@ -92,7 +100,7 @@ class Function(Arithmetic):
     operands: list[Variable | None] = field(default_factory=list)
     attributes: Mapping[str, Any] = field(default_factory=dict)
     outputs: list[Variable] = field(default_factory=list)
-    blocks: tuple[Function, ...] = ()
+    blocks: tuple[Function, ...] = field(default_factory=tuple)
     """The blocks that it lies in, outermost first."""
 
     @property

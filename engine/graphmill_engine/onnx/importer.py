@@ -1,6 +1,7 @@
 """From an ONNX file to a Graph. Every value's name is both its uid and its name."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,7 @@ from graphmill_engine.onnx.shapes import noting_dimensions
 from graphmill_engine.onnx.tensors import TensorReader, dtype_of
 
 _NAMES_OF_NO_DIMENSION = {"?", "*", "-1", "none", "null", "unk", "unknown", "dynamic", "any"}
-"""Exporters write these for any free dimension, so two of them need not be equal."""
+"""Exporters write these for any free dimension, so two of them are not expected to be equal."""
 
 
 def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) -> Graph:
@@ -67,6 +68,10 @@ def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) 
     for function, step in functions:
         function.operands += [find(name) if name else None for name in (*step.inputs, *step.captures)]
     outputs = [find(name) for name in graph.outputs]
+    for output in outputs:
+        if output.owner:  # Lowering finds the type, unless it has to wait for the rank of an input.
+            with suppress(ModelError):
+                output.dtype = dtype_of(graph.declared[output.uid].element_type)
     return Graph(outputs, declared=list(variables.values()), name=model.name, limits=limits)._read_from("onnx")
 
 
@@ -129,6 +134,8 @@ def _lower(
     scope = Scope(model, lowering, function, model.opsets, model.graph.declared, captured)
     with noting_dimensions(lowering.notes.setdefault(model, set())):
         results = scope.apply(step, values[:count])
+    if scope.assumptions:
+        lowering.assumptions[function] = scope.assumptions
     return [
         Tensor(value) if isinstance(value, Node) else _NoTensor(host(_refuse, BOOL, (), name=name), value=value)
         for name, value in zip(step.outputs, results, strict=True)

@@ -153,6 +153,8 @@ def _from_signature(domain: str, op: str, lower: Callable[..., Any]) -> defs.OpS
     """A schema for an op that has none: any tensors as inputs, and attributes of their annotated types."""
     inputs, attributes = [], []
     for name, parameter in inspect.signature(lower).parameters.items():
+        if name == "context":
+            continue
         if parameter.kind is parameter.KEYWORD_ONLY:
             kind = getattr(defs.OpSchema.AttrType, _ATTRIBUTE_TYPES[parameter.annotation])
             attributes.append(defs.OpSchema.Attribute(name, kind, required=False))

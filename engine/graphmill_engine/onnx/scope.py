@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from graphmill_engine.core.node import Node, constant
 from graphmill_engine.errors import InputError, ModelError, UnsupportedError
-from graphmill_engine.graph.lowering import Lowering
+from graphmill_engine.graph.lowering import Lowering, reworded, unfit
 from graphmill_engine.graph.variables import Function
 from graphmill_engine.onnx import ops  # noqa: F401  (it fills RULES)
 from graphmill_engine.onnx.model import Attribute, Declared, Model, Routine, Step, Subgraph
@@ -31,6 +31,10 @@ class Scope:
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
     depth: int = 0
     in_loop: bool = False
+    path: tuple[Step, ...] = ()
+    """The nodes whose subgraphs or functions this lies in."""
+    assumptions: list[Node] = field(default_factory=list)
+    """Checks that must pass whenever this scope is evaluated, and before all else."""
 
     def find(self, name: str) -> Value:
         if name not in self.values:
@@ -41,9 +45,20 @@ class Scope:
         """The outputs of a subgraph, which can see this scope's values."""
         if len(arguments) != len(graph.inputs):
             raise ModelError(f"Expected a subgraph with {len(arguments)} inputs, but it has {len(graph.inputs)}.")
-        with noting_dimensions():
-            scope = replace(self, in_loop=self.in_loop or as_loop)._enter(graph, arguments, self.values)
-        return [scope.find(name) for name in graph.outputs]
+
+        def attempt() -> tuple[Scope, list[Value]]:
+            with noting_dimensions():
+                inner = replace(self, in_loop=self.in_loop or as_loop, assumptions=[])
+                inner = inner._enter(graph, arguments, self.values)
+            return inner, [inner.find(name) for name in graph.outputs]
+
+        inner, outputs = self.lowering.guesses.search(attempt)
+        self.assumptions.extend(inner.assumptions)
+        return outputs
+
+    def apart(self) -> Scope:
+        """This scope with assumptions of its own, for a subgraph that may not run."""
+        return replace(self, assumptions=[])
 
     def apply(self, step: Step, operands: Sequence[Value | None]) -> list[Value | None]:
         """A value for each of the node's outputs; None for an omitted one."""
@@ -66,7 +81,7 @@ class Scope:
 
     def _results(self, step: Step, operands: list[Value | None], given: dict[str, Attribute]) -> list[Value | None]:
         if routine := self.model.routines.get((step.domain, step.op, step.overload)):
-            return self._call(routine, operands, given)
+            return self._within(step)._call(routine, operands, given)
         opset = self.opsets.get(step.domain, 0)
         schema, rule = find_schema(step.domain, step.op, opset), RULES.get((step.domain, step.op))
         if schema is None or not (rule or schema.has_body):
@@ -74,17 +89,19 @@ class Scope:
         schema.check(operands, given, len(step.outputs))
         attributes = schema.defaults | given
         if rule is None:
-            return self._call(schema.routine(step, operands, attributes), operands, attributes)
+            return self._within(step)._call(schema.routine(step, operands, attributes), operands, attributes)
         arguments = {name: attribute.value for name, attribute in attributes.items()}
         if rule.takes_context:
-            arguments["context"] = Context(step, opset, self)
+            arguments["context"] = Context(step, opset, self._within(step))
         try:
             found = rule.lower(*operands, **arguments)
         except (ValueError, IndexError, ArithmeticError) as error:
             # Lowerings unpack shapes and zip per-axis lists strictly, rather than test each rank and length.
-            shapes = ", ".join(repr(list(map(_shown, x.shape))) for x in operands if isinstance(x, Node))
-            raise ModelError(f"Its attributes and its inputs, of shapes {shapes}, do not fit together.") from error
+            raise ModelError(unfit([x.shape for x in operands if isinstance(x, Node)])) from error
         return found if isinstance(found, list) else [found]
+
+    def _within(self, step: Step) -> Scope:
+        return replace(self, path=(*self.path, step))
 
     def _call(self, routine: Routine, operands: list[Value | None], given: dict[str, Attribute]) -> list[Value | None]:
         if len(operands) > len(routine.body.inputs):
@@ -104,14 +121,10 @@ class Scope:
             try:
                 results = scope.apply(step, [scope.find(name) if name else None for name in step.inputs])
             except (ModelError, InputError) as error:
-                kind = type(error) if isinstance(error, ModelError) else ModelError
-                raise kind(f"in {step.label!r} ({step.op}): {error}") from error.__cause__
+                shapes = [x.shape for x in map(scope.values.get, step.inputs) if isinstance(x, Node)]
+                raise reworded(error, f"in {step.label!r}", step.op, shapes) from error.__cause__
             values.update((name, x) for name, x in zip(step.outputs, results, strict=True) if name and x is not None)
         return scope
-
-
-def _shown(size: object) -> int | None:
-    return size if isinstance(size, int) else None
 
 
 def missing_ops(model: Model) -> list[str]:

@@ -15,7 +15,7 @@ from graphmill_engine.errors import GraphmillError
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.tensor import Tensor
 from graphmill_engine.passes.independence import COUNT, MOST_ROWS, SHARED, Fact, Joined, Proof
-from graphmill_engine.query import Query, Question
+from graphmill_engine.query import Query, question_of
 from graphmill_engine.request import Options, Request, Result, Sequences
 from graphmill_engine.sparse import Sparse
 
@@ -67,7 +67,7 @@ class Merger:
     results: list[tuple[str, str, int | None]]
     """Each result's section and key, and the axis on which requests lie side by side (None if they all share it)."""
     checks: list[Node]
-    _passed: Recent[Hashable, None] = field(default_factory=lambda: Recent(1024))
+    _passed: Recent[Hashable, bool] = field(default_factory=lambda: Recent(1024))
     """The inputs' shapes that have passed the checks."""
 
     def merge(self, requests: Sequence[Request]) -> tuple[Request, Sequence[int]]:
@@ -103,7 +103,7 @@ class Merger:
         count = shapes[0][0]
         if not count or any(other != count for other, _ in shapes):
             raise UnmergeableError
-        if self.checks and (key := tuple(shapes)) not in self._passed:
+        if self.checks and not self._passed.get(key := tuple(shapes)):
             sizes: dict[Node, Array] = {}
             for tensor, (_, shape) in zip(self.inputs.values(), shapes, strict=True):
                 for size, value in zip((tensor.batch, *tensor.node.shape), (count, *shape), strict=True):
@@ -111,7 +111,7 @@ class Merger:
                         sizes[size] = np.asarray(value, INT64)
             if not all(evaluate(check, sizes).all() for check in self.checks):
                 raise UnmergeableError
-            self._passed.remember(key, None)
+            self._passed.remember(key, True)
         return count, max(shape[0] for _, shape in shapes)
 
 
@@ -167,18 +167,15 @@ def plan_merger(graph: Graph, request: Request) -> Merger | None:
     # The kernels may round differently for another number of rows, which the deterministic option rules out.
     if request.gradients or set(request.state or ()) - {"recurrent"} or options.force_deterministic_algorithms:
         return None
-    asked = request.outputs
-    outputs = None if asked is None else (asked,) if isinstance(asked, str) else tuple(asked)
     try:
-        query = Query(
-            graph, Question(tuple(request.inputs), outputs, tuple(request.reductions), None, (), False, options)
-        )
+        query = Query(graph, question_of(request, graph, options)._replace(streaming=False))
         sources, answers = query.sources(), query.tensors()
     except GraphmillError:
         return None
     inputs = {key: slot.tensor for key, slot in zip(sources, query.slots, strict=True) if key is not None}
     if (
         query.states
+        or query.assumptions
         or not inputs
         or len(inputs) < len(sources)
         or (given := _input_facts(list(inputs.values()))) is None

@@ -28,23 +28,21 @@ class PooledModel:
         self._transient = transient
         self._removed = False
         self._evaluated = False
-        self._mergers: Recent[Hashable, Merger | None] = Recent(_MOST_SIGNATURES)
+        self._mergers: Recent[Hashable, tuple[Merger | None]] = Recent(_MOST_SIGNATURES)
 
     def __repr__(self) -> str:
         return f"PooledModel({self.name!r})"
 
     def _merger(self, signature: Hashable, request: Request) -> Merger | None:
         """How requests like this one merge into one run, or None if they must not."""
-        try:
-            return self._mergers[signature]
-        except KeyError:
-            pass
+        if known := self._mergers.get(signature):
+            return known[0]
         try:
             merger = plan_merger(self.graph, request)
         except Exception:  # Each request can still be answered alone, with its own error if it has one.
             log.exception("The requests for %r could not be examined for batching.", self.name)
             merger = None
-        return self._mergers.remember(signature, merger)
+        return self._mergers.remember(signature, (merger,))[0]
 
 
 @dataclass(eq=False)

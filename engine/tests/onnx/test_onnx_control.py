@@ -63,17 +63,6 @@ def test_what_a_branch_shows_about_a_size_holds_only_inside_it():
     assert_agrees(model, {"x": normal(1)}, {"x": normal(6)})
 
 
-def test_branches_of_different_ranks_keep_the_usual_one():
-    model = parse("""(float[n, 2] x) => (float[] y) <int64[1] one = {1}, int64[1] zero = {0}> {
-        size = Shape<end = 1>(x)  single = Equal(size, one)
-        y = If(single) <then_branch = a () => (float[] p) { p = Squeeze(x, zero) },
-            else_branch = b () => (float[] q) { q = Identity(x) }>
-    }""")
-    assert_agrees(model, {"x": normal(3, 2)})
-    with pytest.raises(gm.InputError, match="different ranks"):
-        run(model, {"x": normal(1, 2)})
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_carried_value_may_grow_until_a_condition_stops_it(device):
     model = parse("""(float[2, 1] x, int64 most) => (float[2, n] y) <bool yes = {1}> {

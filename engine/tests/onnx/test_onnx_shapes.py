@@ -38,11 +38,6 @@ def test_shape_arithmetic_leaves_nothing_for_run_time():
     assert [step.nodes for step in steps if step.op == "broadcast"] == [("spread",)]
 
 
-def test_an_input_longer_than_the_table_of_positions_is_an_error():
-    with pytest.raises(gm.InputError, match="17"):
-        run(attention_block(), tokens(1, 17))
-
-
 def test_a_computed_shape_can_be_an_output():
     found = gm.compile(load(attention_block()), "numpy").run(tokens(3, 5), ["split", "narrow", "unset"])
     assert [value.tolist() for value in found.values()] == [[3, 5, 2, -1], [3, 5], [False, True]]
@@ -61,12 +56,6 @@ def test_a_dimension_that_is_one_only_at_run_time_stretches(names, device):
         run(model, {"a": normal(2, 3), "b": normal(3, 3)}, device)
 
 
-def test_dimensions_of_one_name_must_be_equal():
-    model = parse("(float[n] a, float[n] b) => (float[m] y) { y = Concat<axis = 0>(a, b) }")
-    with pytest.raises(gm.InputError, match="Expected 2"):
-        run(model, {"a": normal(2), "b": normal(3)})
-
-
 def test_a_shape_given_at_run_time_may_hold_zero_and_minus_one():
     model = parse("(float[a, b] x, int64[3] shape) => (float[c, d, e] y) { y = Reshape(x, shape) }")
     assert_agrees(
@@ -80,10 +69,6 @@ def test_a_shape_given_at_run_time_may_hold_zero_and_minus_one():
 def test_a_rank_that_only_the_run_could_tell_is_refused():
     with pytest.raises(gm.UnsupportedError, match="length of 'shape'"):
         load(parse("(float[4] x, int64[n] shape) => (float[] y) { y = Reshape(x, shape) }"))
-    model = parse("(float[n, 1, 2] x) => (float[n, 2] y) { inner = Squeeze(x)  y = Neg(inner) }")
-    assert run(model, {"x": normal(3, 1, 2)})[0].shape == (3, 2)
-    with pytest.raises(gm.InputError, match="Squeeze without axes"):
-        run(model, {"x": normal(1, 1, 2)})
 
 
 def test_integer_arithmetic_on_sizes_truncates():

@@ -1,19 +1,22 @@
 """If, Loop and Scan; and sequences and optionals, which exist only while a model is being lowered."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graphmill_engine.core import sizes
+from graphmill_engine.core.calls import host
 from graphmill_engine.core.control import Iteration, branch, repeat
 from graphmill_engine.core.elementwise import cast, checked
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import concatenate, drop_axes, expand_axes, move_axis, reshape, slice_axis
-from graphmill_engine.core.node import BOOL, INT64, PLACEHOLDER, Node, Size, constant
+from graphmill_engine.core.node import BOOL, INT64, PLACEHOLDER, Array, Node, Size, constant
 from graphmill_engine.core.reductions import flip
 from graphmill_engine.core.walk import evaluate, in_order
 from graphmill_engine.errors import ModelError, UnsupportedError
+from graphmill_engine.graph.guesses import VERIFY, all_hold
 from graphmill_engine.onnx.model import Subgraph
 from graphmill_engine.onnx.ops.movement import join, lengths_of, split_exactly
 from graphmill_engine.onnx.registry import Context, Empty, Value, op
@@ -55,47 +58,81 @@ def conditional(condition: Node, *, then_branch: Subgraph, else_branch: Subgraph
     if (decided := known(condition)) is not None:
         return context.scope.run(then_branch if decided else else_branch, ())
     # A branch may make no sense for the shapes that the model declares, and then it must never be taken.
+    scopes = {side: context.scope.apart() for side in (True, False)}
     sides: dict[bool, list[Node]] = {}
     for side, graph in (True, then_branch), (False, else_branch):
         try:
-            sides[side] = _tensors(context.scope.run(graph, ()))
+            sides[side] = _tensors(scopes[side].run(graph, ()))
         except ModelError as error:
             if isinstance(error, UnsupportedError) or not (side or sides):
                 raise
-            reason = f"It takes a branch that cannot be evaluated: {error}"
-    if len(sides) == 2:
-        ranks = {side: [value.rank for value in values] for side, values in sides.items()}
-        if ranks[True] == ranks[False]:
-            return branch(condition, sides[True], sides[False], _outer(context))
-        # PyTorch exports the squeezing of a free dimension like this. Ranks are static, so one branch must go.
+            reason = f"It takes a branch that cannot be evaluated: {error}".replace("{}", "{ }")
+    assumptions, ranks = context.scope.assumptions, {side: [x.rank for x in values] for side, values in sides.items()}
+    if len(sides) == 1:
+        (side,) = sides
+        assumptions += sizes.require(condition if side else ~condition, reason)
+    elif ranks[True] != ranks[False]:
+        # PyTorch exports the squeezing of a free dimension like this.
         usual = _usual_outcome(condition)
-        del sides[ranks[True] < ranks[False] if usual is None else not usual]
-        reason = "Its branches give values of different ranks, and for these inputs it takes the unsupported one."
-    ((side, values),) = sides.items()
-    checks = sizes.require(condition if side else ~condition, reason.replace("{}", "{ }"))
-    return [checked(value, checks=checks) for value in values]
+        key = context.scope.path
+        side = context.scope.lowering.guesses.guess(key, ranks[True] > ranks[False] if usual is None else usual)
+        assumptions.append(VERIFY(condition, key=key, guess=side))
+    elif any(scope.assumptions for scope in scopes.values()):
+        bodies = ([all_hold(scopes[side].assumptions), *sides[side]] for side in (True, False))
+        held, *values = branch(condition, next(bodies), next(bodies), _outer(context))
+        assumptions.append(held)
+        return values
+    else:
+        return branch(condition, sides[True], sides[False], _outer(context))
+    assumptions += scopes[side].assumptions
+    return sides[side]
+
+
+def _has_run(result: Array) -> bool:
+    return True
+
+
+def _repeat(
+    context: Context,
+    most: Size,
+    proceed: Node,
+    initials: Sequence[Node],
+    advance: Callable[[Context, Node, list[Node]], Iteration],
+    outer: Sequence[Node] = (),
+) -> list[Node]:
+    """The core's `repeat`, with what the body assumes checked in each iteration."""
+    scope = context.scope.apart()
+
+    def advance_with_checks(number: Node, carried: list[Node]) -> Iteration:
+        scope.assumptions.clear()  # The body may be built several times.
+        found = advance(replace(context, scope=scope), number, carried)
+        return found._replace(proceed=all_hold([*scope.assumptions, found.proceed]))
+
+    outer = [*_outer(context), *outer]
+    results = repeat(most, proceed, initials, advance_with_checks, outer, context.scope.lowering.limits)
+    if scope.assumptions and results:
+        context.scope.assumptions.append(host(_has_run, BOOL, (), results[0]))
+    return results
 
 
 @op("Loop")
 def loop(
     most: Node | None = None, start: Node | None = None, *initials: Value, body: Subgraph, context: Context
 ) -> list[Node]:
-    def advance(number: Node, carried: list[Node]) -> Iteration:
+    def advance(inner: Context, number: Node, carried: list[Node]) -> Iteration:
         # The body gets its two flags in the shape that it declares: exporters often write [1].
         ranks = (len(body.declared[name].shape or ()) for name in body.inputs[:2])
         own = [reshape(x, (1,) * rank) for x, rank in zip((number, constant(True)), ranks, strict=True)]
-        proceed, *found = _tensors(context.scope.run(body, [*own, *carried], as_loop=True))
+        proceed, *found = _tensors(inner.scope.run(body, [*own, *carried], as_loop=True))
         proceed = constant(True) if start is None else _flag(proceed, "the body's condition")
         return Iteration(proceed, found[: len(carried)], found[len(carried) :])
 
     count = _FOR_EVER if most is None else size_of(most, "M")
     proceed = constant(True) if start is None else _flag(start, "cond")
-    return repeat(count, proceed, _tensors(initials), advance, _outer(context), context.scope.lowering.limits)
+    return _repeat(context, count, proceed, _tensors(initials), advance)
 
 
-def _scan(
-    context: Context, body: Subgraph, initials: Sequence[Node], inputs: Sequence[Node], outer: Sequence[Node]
-) -> list[Node]:
+def _scan(context: Context, body: Subgraph, initials: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     """Forwards along the first axis."""
     checks: list[Node] = []
     count = inputs[0].shape[0]
@@ -103,11 +140,11 @@ def _scan(
         count = sizes.unify(count, x.shape[0], checks, "Cannot scan {} and {} steps together.", count, x.shape[0])
     inputs = [checked(x, checks=checks) for x in inputs]
 
-    def advance(number: Node, carried: list[Node]) -> Iteration:
-        found = _tensors(context.scope.run(body, [*carried, *(gather(x, number) for x in inputs)], as_loop=True))
+    def advance(inner: Context, number: Node, carried: list[Node]) -> Iteration:
+        found = _tensors(inner.scope.run(body, [*carried, *(gather(x, number) for x in inputs)], as_loop=True))
         return Iteration(constant(True), found[: len(carried)], found[len(carried) :])
 
-    found = repeat(count, constant(True), initials, advance, [*outer, *inputs], context.scope.lowering.limits)
+    found = _repeat(context, count, constant(True), initials, advance, inputs)
     return found[: len(initials)] + [reshape(x, (count, *x.shape[1:])) for x in found[len(initials) :]]
 
 
@@ -125,28 +162,26 @@ def scan(
     def settings(values: Sequence[Node], *names: str) -> Any:
         return zip(values, *(lists.get(name) or [0] * len(values) for name in names), strict=True)
 
-    def scan_one(values: Sequence[Node]) -> list[Node]:
+    def scan_one(context: Context, values: Sequence[Node]) -> list[Node]:
         directions = "directions" if context.opset < 9 else "scan_input_directions"
         inputs = []
         for x, axis, backwards in settings(values[carried:], "scan_input_axes", directions):
             x = move_axis(x, axis_in(axis, x.rank), 0)
             inputs.append(flip(x, 0) if backwards else x)
-        found = _scan(context, body, values[:carried], inputs, _outer(context))
+        found = _scan(context, body, values[:carried], inputs)
         return found[:carried] + [
             move_axis(flip(x, 0) if backwards else x, 0, axis_in(axis, x.rank))
             for x, axis, backwards in settings(found[carried:], "scan_output_axes", "scan_output_directions")
         ]
 
     if context.opset >= 9:
-        return scan_one(given)
+        return scan_one(context, given)
 
-    def advance(entry: Node, nothing: list[Node]) -> Iteration:
-        return Iteration(constant(True), (), scan_one([gather(x, entry) for x in given]))
+    def advance(inner: Context, entry: Node, nothing: list[Node]) -> Iteration:
+        return Iteration(constant(True), (), scan_one(inner, [gather(x, entry) for x in given]))
 
     # In opset 8 everything has a batch axis.
-    return repeat(
-        given[0].shape[0], constant(True), (), advance, _outer(context) + given, context.scope.lowering.limits
-    )
+    return _repeat(context, given[0].shape[0], constant(True), (), advance, given)
 
 
 def _position(position: Node, count: int, extra: int = 0) -> int:

@@ -7,7 +7,7 @@ from graphmill_engine.core import compositions, sizes
 from graphmill_engine.core.compositions import flat_argreduce, mean, standardize
 from graphmill_engine.core.elementwise import absolute, cast, equal, power, select, sqrt, with_gradient
 from graphmill_engine.core.indexing import gather_along, scatter
-from graphmill_engine.core.movement import full, iota, pad, pad_axis, reshape, transpose, windows
+from graphmill_engine.core.movement import full, iota, pad, pad_axis, reshape, slice_axis, transpose, windows
 from graphmill_engine.core.node import INT64, Node, Size
 from graphmill_engine.core.reductions import identity_of, reduce
 from graphmill_engine.onnx.broadcasting import fitted
@@ -22,17 +22,25 @@ from graphmill_engine.onnx.tensors import dtype_of
 class _Pooling:
     """The windows of a pooling op over an input's spatial axes."""
 
-    def __init__(self, x: Node, kernel_shape: Sequence[int], ceil_mode: int = 0, **attributes: Any) -> None:
+    def __init__(
+        self, x: Node, context: Context, kernel_shape: Sequence[int], ceil_mode: int = 0, **attributes: Any
+    ) -> None:
         self.geometry = geometry = Geometry.of(kernel_shape, **attributes)
         self.before, self.after = geometry.padding(x.shape[2:])
         self.overhang: list[Size] = [0] * len(kernel_shape)
         """How far beyond the padding the last window reaches."""
         self.axes = range(x.rank, x.rank + len(kernel_shape))
-        if ceil_mode and not geometry.auto_pad.startswith("SAME"):
-            for axis, (size, stride, span) in enumerate(
-                zip(x.shape[2:], geometry.strides, geometry.spans, strict=True)
-            ):
-                room = size + self.before[axis] + self.after[axis] - span
+        self.empty_axes: list[int] = []
+        if geometry.auto_pad.startswith("SAME"):
+            return
+        for axis, (size, stride, span) in enumerate(zip(x.shape[2:], geometry.strides, geometry.spans, strict=True)):
+            room = size + self.before[axis] + self.after[axis] - span
+            if isinstance(room, int) and -2 * stride < room < 0:
+                # ONNX Runtime rounds towards zero, which gives one window that is cut short, or else none.
+                context.scope.lowering.is_special_case = True
+                self.overhang[axis] = -room
+                self.empty_axes += [axis + 2] * (room <= -stride)
+            elif ceil_mode:
                 last = sizes.ceiling_divide(room, stride) * stride
                 # A window must start inside the input or its leading padding.
                 self.overhang[axis] = pick(last < size + self.before[axis], last - room, 0)
@@ -49,7 +57,10 @@ class _Pooling:
         else:
             x = pad(x, (0, 0, *self.before), (0, 0, *self.after), fill)
             x = pad(x, (0,) * x.rank, (0, 0, *self.overhang), beyond)
-        return windows(x, **self.geometry.sliding)
+        patches = windows(x, **self.geometry.sliding)
+        for axis in self.empty_axes:
+            patches = slice_axis(patches, axis, 0, 0)
+        return patches
 
     def result(self, reduced: Node) -> Node:
         return reshape(reduced, reduced.shape[: self.axes.start])
@@ -57,7 +68,7 @@ class _Pooling:
 
 @op("MaxPool", widen=True)
 def max_pool(x: Node, *, storage_order: int = 0, context: Context, **attributes: Any) -> list[Node]:
-    pooling = _Pooling(x, **attributes)
+    pooling = _Pooling(x, context, **attributes)
     patches = pooling.windows(x, identity_of("max", x.dtype))
     rows = (*patches.shape[: x.rank], sizes.product(patches.shape[x.rank :]))
 
@@ -78,8 +89,8 @@ def max_pool(x: Node, *, storage_order: int = 0, context: Context, **attributes:
 
 
 @op("AveragePool", widen=True)
-def average_pool(x: Node, *, count_include_pad: int, **attributes: Any) -> Node:
-    pooling = _Pooling(x, **attributes)
+def average_pool(x: Node, *, count_include_pad: int, context: Context, **attributes: Any) -> Node:
+    pooling = _Pooling(x, context, **attributes)
     # Does the overhang of ceil_mode count as padding? PyTorch and ONNX Runtime say no, and exported models rely on
     # it. The standard's text is silent; its tests say yes, but only for dilated windows, which PyTorch lacks.
     counts_overhang = set(pooling.overhang) == {0} or set(pooling.geometry.dilations) != {1}
@@ -96,8 +107,8 @@ def _norm(x: Node, p: int, axes: Sequence[int]) -> Node:
 
 
 @op("LpPool", widen=True)
-def norm_pool(x: Node, *, p: int, **attributes: Any) -> Node:
-    pooling = _Pooling(x, **attributes)
+def norm_pool(x: Node, *, p: int, context: Context, **attributes: Any) -> Node:
+    pooling = _Pooling(x, context, **attributes)
     return pooling.result(_norm(pooling.windows(x, 0), p, pooling.axes))
 
 

@@ -185,13 +185,14 @@ def drop_axes(x: Node, axes: Sequence[Size]) -> Node:
 def squeeze(x: Node, axes: Integers | None = None, *, context: Context) -> Node:
     if axes is not None and (listed := sizes_of(axes, "axes")):
         return drop_axes(x, listed)
-    # Ranks are static, so a free dimension stays, unless the model declares that none does.
+    # A free dimension stays, unless the model declares that none does. One that turns out to be 1 gets another plan.
+    context.scope.lowering.is_special_case |= 1 in x.shape
     free = [size for size in x.shape if isinstance(size, Node)]
     fixed = [size for size in x.shape if isinstance(size, int) and size != 1]
     declared = context.scope.declared.get(context.step.outputs[0])
     if declared and declared.shape is not None and len(declared.shape) == len(fixed):
         return reshape(x, fixed)
-    message = "Squeeze without axes cannot drop a free dimension of {}, because ranks are fixed at load."
+    message = "Squeeze without axes cannot drop a dimension of {} that depends on the values of the inputs."
     checks = [check for size in free for check in sizes.require(~equal(size, 1), message, x.shape)]
     return checked(reshape(x, [size for size in x.shape if size != 1]), checks=checks)
 

@@ -20,7 +20,7 @@ from graphmill_engine.onnx.ops.convolution import convolve
 from graphmill_engine.onnx.ops.layers import average_pool
 from graphmill_engine.onnx.ops.movement import join
 from graphmill_engine.onnx.ops.products import matrix_product
-from graphmill_engine.onnx.registry import MICROSOFT, op, widened
+from graphmill_engine.onnx.registry import MICROSOFT, Context, op, widened
 from graphmill_engine.onnx.shapes import INT32, axis_in, static_count
 from graphmill_engine.onnx.tensors import dtype_of
 
@@ -235,6 +235,7 @@ def quantized_average(
     y_scale: Node,
     y_zero: Node | None = None,
     *,
+    context: Context,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     channels_last: int = 0,
@@ -246,7 +247,7 @@ def quantized_average(
     channels = -1 if channels_last else 1
     geometry = {"auto_pad": auto_pad, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     real = move_axis(dequantize(x, scale, zero), channels, 1)
-    y = average_pool(real, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **geometry)
+    y = average_pool(real, ceil_mode=ceil_mode, count_include_pad=count_include_pad, context=context, **geometry)
     return _requantized(move_axis(y, 1, channels), y_scale, y_zero, x)
 
 

@@ -20,9 +20,17 @@ Reducer = Callable[[Node, Sequence[int]], Node]
 
 
 def _mean(x: Node, axes: Sequence[int]) -> Node:
+    """That of integers is rounded towards zero. It always fits their type, although their sum may not."""
     if is_float(x.dtype):
         return compositions.mean(x, axes)
-    return divide(reduce(x, "sum", axes), compositions.number(sizes.product(x.shape[axis] for axis in axes), x))
+    wide = cast(x, x.dtype.kind + "8")
+    count = compositions.number(sizes.product(x.shape[axis] for axis in axes), wide)
+    if x.dtype.itemsize < 8:
+        return divide(reduce(wide, "sum", axes), count)
+    # Each term is divided first, and the remainders are summed apart.
+    remainders = reduce(wide % count, "sum", axes)
+    floor = reduce(wide // count, "sum", axes) + remainders // count
+    return floor + cast((floor < 0) & (remainders % count > 0), wide.dtype)
 
 
 def euclidean_norm(x: Node, axes: Sequence[int]) -> Node:
@@ -32,7 +40,7 @@ def euclidean_norm(x: Node, axes: Sequence[int]) -> Node:
 _REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda x, axes: reduce(absolute(x), "sum", axes),
     "ReduceL2": euclidean_norm,
-    "ReduceLogSum": lambda x, axes: log(as_float(reduce(x, "sum", axes))),
+    "ReduceLogSum": lambda x, axes: log(reduce(as_float(x), "sum", axes)),
     "ReduceLogSumExp": lambda x, axes: compositions.log_sum_exp(as_float(x), axes),
     "ReduceMax": lambda x, axes: reduce(x, "max", axes),
     "ReduceMean": _mean,
