@@ -4,6 +4,7 @@ import io
 import json
 
 import numpy as np
+import onnx.parser
 
 from servers import EXAMPLES
 
@@ -20,6 +21,10 @@ def node(name, op, *inputs, **attributes):
 
 def graph(inputs, *nodes, **more):
     return {"version": 1, "inputs": inputs, "nodes": list(nodes), "outputs": [nodes[-1]["name"]], **more}
+
+
+def onnx_model(text):
+    return onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21]>' + text).SerializeToString()
 
 
 DROPOUT = graph([{"name": "x", "shape": [64]}], node("y", "Dropout", "x", dropoutRate=0.5, rngSeed=7))

@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import ml_dtypes
@@ -13,6 +15,9 @@ from graphmill_engine.errors import InputError
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 """JSON has no such numbers, so these strings stand for them."""
+
+EXACT_BELOW = 2**53
+"""From here on, one float64 stands for several integers."""
 
 _RANGES: Any = ml_dtypes
 
@@ -48,7 +53,8 @@ def depth_of(value: Any) -> int:
 def as_array(value: Any, dtype: DType, *, from_json: bool = False) -> Array:
     """Floats may round to a narrower float. Anything else that would change a number is an InputError.
 
-    In JSON, unlike Python, true and false are not numbers.
+    So is a float that may be a rounded integer, where integers are wanted. In JSON, unlike Python, true and false are
+    not numbers.
     """
     if type(value) is not np.ndarray:
         if is_on_device(value):
@@ -66,6 +72,25 @@ def as_array(value: Any, dtype: DType, *, from_json: bool = False) -> Array:
         raise InputError(f"Expected {dtype} numbers, but got {value.dtype}.")
     whole = dtype.kind in "biu" or (dtype.kind == "V" and not is_float(dtype))
     return _whole(value, dtype) if whole else _rounded(value, dtype)
+
+
+def may_hold_rounded_integers(floats: Array) -> bool:
+    """Whether some are in the range in which 64-bit integers have digits that a float64 lacks."""
+    # Most arrays stop here, and these two are several times quicker than `min` and `max` for a small one.
+    if not floats.size or -EXACT_BELOW < floats.item(floats.argmin()) <= floats.item(floats.argmax()) < EXACT_BELOW:
+        return False
+    sizes = np.abs(floats)
+    return bool(((sizes >= EXACT_BELOW) & (sizes <= 2.0**64)).any())
+
+
+def concatenated(parts: Sequence[Any]) -> Array:
+    """Arrays or lists as one array of numpy's choice of dtype, or of integers where that choice would round some."""
+    joined: Array = np.concatenate(parts)
+    if joined.dtype == np.float64 and may_hold_rounded_integers(joined):
+        for dtype in np.int64, np.uint64:
+            with suppress(InputError):
+                return np.concatenate([as_array(part, np.dtype(dtype)) for part in parts])
+    return joined
 
 
 def with_names_for_non_finite(array: Array) -> Any:
@@ -89,10 +114,12 @@ def _gathered(value: Any, dtype: DType, from_json: bool) -> Array:
     """An array of the dtype that numpy chooses, which is quick, or else of Python objects.
 
     numpy rounds a large integer that lies beside a float, and makes every element as wide as the longest string. So it
-    chooses only for arrays, and for floats that did not come over the network.
+    chooses only for arrays of one dtype, and for floats that did not come over the network.
     """
-    listed = isinstance(value, list | tuple)
-    arrays = all(type(item) is np.ndarray for item in value) if listed else hasattr(value, "__array__")
+    if isinstance(value, list | tuple):
+        arrays = all(type(item) is np.ndarray and item.dtype == value[0].dtype for item in value)
+    else:
+        arrays = hasattr(value, "__array__")
     try:
         if arrays or (dtype.kind == "f" and not from_json):
             array = np.asarray(value)
@@ -164,6 +191,11 @@ def _whole(numbers: Array, dtype: DType) -> Array:
         if not least <= number <= most or number != int(number):
             raise InputError(
                 f"Expected {dtype} numbers, which are whole and from {least} to {most}, but got {shown(number)}."
+            )
+        if abs(number) >= EXACT_BELOW and type(number) is float:
+            raise InputError(
+                f"Expected {dtype} numbers, but got the float {shown(number)}, which may have lost its last digits. "
+                "From 2**53 on, write an integer with no point and no exponent, and give it an integer dtype."
             )
     return numbers.astype(dtype) if dtype.kind in "biu" else numbers.astype(np.int64).astype(dtype)
 

@@ -13,6 +13,8 @@ from graphmill_engine.values import as_array, with_names_for_non_finite
     [
         ([2**53 + 1, 1.0], "int64", [2**53 + 1, 1]),
         ([2**64 - 1, 2.0], "uint64", [2**64 - 1, 2]),
+        ([np.array([2**53 + 1]), np.array([1.0])], "int64", [[2**53 + 1], [1]]),
+        ([np.array([2**64 - 1], np.uint64), np.array([1])], "uint64", [[2**64 - 1], [1]]),
         (((True, 2), [np.float16(0.5), np.array(3)]), "float32", [[1, 2], [0.5, 3]]),
         ([np.arange(2), np.ones(2)], "int8", [[0, 1], [1, 1]]),
         ([np.arange(2), ["-Infinity", 3]], "float16", [[0, 1], [-np.inf, 3]]),
@@ -38,6 +40,8 @@ def test_conversions(value, dtype, expected):
     [
         (np.array([2**63], np.uint64), "int64", "but got 9223372036854775808"),
         (np.array([2.0**63]), "int64", "which are whole"),
+        (np.array([2**53 + 1, 1.0]), "int64", "may have lost its last digits"),
+        ([1, -(2.0**53)], "int64", "may have lost its last digits"),
         (np.array([0, np.nan]), "int32", "but got nan"),
         (np.array([0.5], ml_dtypes.bfloat16), "int32", "but got 0.5"),
         ([8], ml_dtypes.int4, "from -8 to 7, but got 8"),

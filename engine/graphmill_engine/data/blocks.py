@@ -72,7 +72,13 @@ def sparse_rows(counts: Any, indices: Any, values: Any, dimension: int, dtype: n
 
 
 def to_float(values: Any, dtype: np.dtype[Any]) -> Array:
-    """As in CNTK, a number too large for the type becomes infinite."""
+    """As in CNTK, a number too large for the type becomes infinite.
+
+    Long doubles are slow, so where they are asked for, only values that hold one stay that wide.
+    """
+    if dtype.itemsize > 8:
+        values = np.asarray(values)
+        dtype = np.promote_types(values.dtype, np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(values, dtype)
 

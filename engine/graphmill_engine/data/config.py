@@ -111,5 +111,5 @@ class Config:
         return sorted(streams.items(), key=lambda item: item[0].lower().startswith("label"))
 
     def dtype(self, default: np.dtype[Any]) -> np.dtype[Any]:
-        precision = self.choice("precision", ("float", "double"), "double" if default == np.float64 else "float")
-        return np.dtype(np.float64 if precision == "double" else np.float32)
+        precision = self.choice("precision", ("float", "double"), "float" if default == np.float32 else "double")
+        return np.promote_types(default, np.float64) if precision == "double" else np.dtype(np.float32)

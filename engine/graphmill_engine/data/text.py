@@ -2,7 +2,12 @@
 
 import codecs
 import io
-from typing import IO
+import math
+from typing import IO, cast
+
+import numpy as np
+
+from graphmill_engine.values import EXACT_BELOW
 
 
 def shown(text: str | bytes) -> str:
@@ -12,10 +17,14 @@ def shown(text: str | bytes) -> str:
 
 
 def number(text: str) -> float:
-    """Raises ValueError with a cause that is fit for the user."""
+    """Raises ValueError with a cause that is fit for the user.
+
+    What may be a 64-bit integer with more digits than a float holds comes as a long double.
+    """
     try:
         if "_" not in text:
-            return float(text)
+            value = float(text)
+            return cast(float, np.longdouble(text.strip())) if EXACT_BELOW <= abs(value) <= 2**64 else value
     except ValueError:
         pass
     raise ValueError(f"expected a number, but got {shown(text)}")
@@ -24,7 +33,9 @@ def number(text: str) -> float:
 def numbers(texts: list[str]) -> list[float]:
     try:
         if "_" not in "".join(texts):
-            return list(map(float, texts))
+            values = list(map(float, texts))
+            if math.hypot(*values) < EXACT_BELOW:  # It bounds them all, and is quicker than `min` and `max`.
+                return values
     except ValueError:
         pass
     return [number(text) for text in texts]

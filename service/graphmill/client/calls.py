@@ -18,6 +18,7 @@ import graphmill_engine as gm
 from graphmill.client.errors import ServiceError
 from graphmill.wire import tensors
 from graphmill_engine.sparse import as_sparse
+from graphmill_engine.values import concatenated
 
 Value = TypeVar("Value")
 Document = dict[str, Any]
@@ -137,7 +138,7 @@ def _keys(part: gm.Options | gm.Reduction | gm.Gradients | Mapping[str, Any] | N
 def _arrays(value: Any, what: str) -> dict[str, Any]:
     """A value as arrays, by the kind of part that carries each. Plain lists have none: they travel as JSON."""
     if isinstance(value, gm.Sequences):
-        data = _arrays(value.data, what) or {"inputs": value.data}
+        data = _arrays(value.data, what) or {"inputs": concatenated([value.data])}
         return {**data, "lengths": np.asarray(value.lengths)}
     if (rows := as_sparse(value)) is not None:
         return {"indices": rows.indices, "values": rows.values, "starts": rows.starts}
@@ -148,7 +149,7 @@ def _arrays(value: Any, what: str) -> dict[str, Any]:
     value = [item if (rows := as_sparse(item)) is None else rows for item in value]
     sparse = all(isinstance(item, gm.Sparse) for item in value)
     try:
-        joined = gm.Sparse.concatenate(value) if sparse else np.concatenate(value)
+        joined = gm.Sparse.concatenate(value) if sparse else concatenated(value)
     except ValueError:
         shapes = sorted({tuple(item.shape[1:]) for item in value})
         raise gm.InputError(f"{what} needs one shape for the steps of all its sequences, but has {shapes}.") from None

@@ -9,6 +9,7 @@ import orjson
 from numpy.typing import NDArray
 
 from graphmill.problems import Refusal, past_limit
+from graphmill_engine.values import may_hold_rounded_integers
 
 try:
     import simdjson
@@ -103,6 +104,9 @@ class _Reader:
                 return None
             # The length that simdjson reports stops at 2**24 - 1.
             if len(shape) > 1 and flat.size != math.prod(shape):
+                return None
+            # One float among integers has made floats of them all. As Python's own numbers they keep every digit.
+            if dtype is np.float64 and may_hold_rounded_integers(flat):
                 return None
             self.arrays += arrays
             return flat.reshape(shape) if len(shape) > 1 else flat

@@ -10,14 +10,14 @@ from pydantic.alias_generators import to_camel
 
 import graphmill_engine as gm
 from graphmill_engine.errors import listing, suggestion
-from graphmill_engine.values import shown
+from graphmill_engine.values import EXACT_BELOW, shown
 
 REDUCTIONS = ["Sum", "LogSum", "Mean", "Max", "Min", "Prod", "All", "Any", "Argmax", "Argmin"]
 
 
 def whole(value: Any) -> Any:
-    """JSON has one kind of number, and some languages write the integer 2 as 2.0."""
-    return int(value) if type(value) is float and value.is_integer() else value
+    """JSON has one kind of number, and some languages write the integer 2 as 2.0. A large one may be rounded."""
+    return int(value) if type(value) is float and value.is_integer() and abs(value) < EXACT_BELOW else value
 
 
 # Tensors are checked by `wire.tensors`, far faster than item by item, so here they are only described.

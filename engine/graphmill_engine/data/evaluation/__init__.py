@@ -32,6 +32,7 @@ from graphmill_engine.data.writers import Writer, write_blocks
 from graphmill_engine.data.writers.text import json_lines
 from graphmill_engine.errors import DataError, InputError
 from graphmill_engine.graph.graph import Graph
+from graphmill_engine.graph.variables import Variable
 from graphmill_engine.limits import Cancellation, Limits
 from graphmill_engine.loading import load
 from graphmill_engine.program import compile
@@ -67,8 +68,7 @@ class Evaluation:
         hints = Hints(
             {key: tuple(size or 0 for size in shape) for key, shape in shapes.items()},
             roles.size(prediction) if prediction else None,
-            # float32 would round the large values of a 32-bit integer too.
-            dtype=np.dtype(np.float32 if all(np.can_cast(v.dtype, np.float32) for v in roles.inputs) else np.float64),
+            dtype=_dtype_of_text(graph.inputs),
             # A stream that is not used, such as labels sorted by class, must not fail on a late, large index.
             open_ended=True,
         )
@@ -125,6 +125,13 @@ class Evaluation:
             skipped=dict(source.skipped),
             warnings=[*plan.notes, *source.errors],
         )
+
+
+def _dtype_of_text(inputs: Sequence[Variable]) -> np.dtype[Any]:
+    """The float in which readers of text can hold every value of these inputs."""
+    if any(variable.dtype in (np.int64, np.uint64) for variable in inputs):
+        return np.dtype(np.longdouble)
+    return np.dtype(np.float32 if all(np.can_cast(variable.dtype, np.float32) for variable in inputs) else np.float64)
 
 
 def _empty(source: Source) -> DataError:

@@ -59,7 +59,7 @@ def read_ctf(config: Config, source: Source) -> Iterator[Block]:
     for chunk in itertools.chain([first], chunks):
         for text, count in _pieces(chunk, most_lines):
             source.cancellation.check()
-            lines = parse_quickly(text, wanted, dtype == np.float64) or parse(text, wanted, source, name, line_number)
+            lines = parse_quickly(text, wanted, dtype != np.float32) or parse(text, wanted, source, name, line_number)
             rows = {}
             for (key, stream), (at, fields) in zip(streams.items(), lines.streams, strict=True):
                 source.reserve(0 if stream.sparse else len(at) * stream.dim * dtype.itemsize, name)

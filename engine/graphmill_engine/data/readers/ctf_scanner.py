@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphmill_engine.data.blocks import Array
+from graphmill_engine.values import may_hold_rounded_integers
 
 _LARGEST_POWER = 280
 _POWERS = np.array([float(10**exponent) for exponent in range(_LARGEST_POWER + 1)])
@@ -263,4 +264,6 @@ def scan(text: bytes, starts: Array, kind: Kind, exact: bool = False) -> Fields 
     arrays = (array.ctypes.data for array in (indices, values, ends[1:], _POWERS))
     bounds = (2**53, 22) if exact else (10**18, _LARGEST_POWER)
     total = _compiled()[0](text, starts.ctypes.data, len(starts), kind, capacity, *arrays, *bounds)
-    return None if total < 0 else Fields(np.diff(ends), indices[:total].copy(), values[:total])
+    if total < 0 or (exact and may_hold_rounded_integers(values[:total])):
+        return None
+    return Fields(np.diff(ends), indices[:total].copy(), values[:total])

@@ -19,6 +19,7 @@ from graphmill_engine.data.writers import binary, speech, text
 from graphmill_engine.data.writers.staging import StagedFiles
 from graphmill_engine.errors import DataError, listing
 from graphmill_engine.sparse import Sparse
+from graphmill_engine.values import concatenated
 
 Writer = Mapping[str, Any] | str | os.PathLike[str]
 """A configuration, or a path that stands for `{"file": path}`."""
@@ -55,7 +56,10 @@ def _streams(sequence: Any, position: int) -> dict[str, Rows]:
     """Copies, since sequences wait in a block, and the caller may fill the same array again."""
     with suppress(ValueError):  # Ragged lists.
         if isinstance(sequence, Mapping) and sequence and all(isinstance(name, str) for name in sequence):
-            streams = {name: deepcopy(s) if isinstance(s, Sparse) else np.array(s) for name, s in sequence.items()}
+            streams = {
+                name: deepcopy(rows) if isinstance(rows, Sparse) else concatenated([rows])
+                for name, rows in sequence.items()
+            }
             if all(rows.shape and width(rows) and rows.dtype.kind in "biuf" for rows in streams.values()):
                 return streams
     raise DataError(f"Sequence {position}: expected a map from names to arrays of numbers, with the steps first.")

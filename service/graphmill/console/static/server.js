@@ -21,7 +21,7 @@ export async function call(path, options = {}) {
 
 /** JSON.parse, but whole numbers that a double would round keep their digits, where the browser can do that. */
 export function parse(text) {
-  if (!JSON.rawJSON || !/[^.\d]\d{16}/.test(text)) return JSON.parse(text);
-  const rounded = (value, source) => /^-?\d+$/.test(source) && !Number.isSafeInteger(value);
+  if (!JSON.rawJSON || !/[^.\d]\d{16}|\d{14}[eE]\+?1\d/.test(text)) return JSON.parse(text);
+  const rounded = (value, source) => Number.isInteger(value) && !Number.isSafeInteger(value) && /[\d.]{16}/.test(source);
   return JSON.parse(text, (_, value, { source }) => (rounded(value, source) ? JSON.rawJSON(source) : value));
 }
