@@ -1,3 +1,4 @@
+import itertools
 import logging
 import re
 import struct
@@ -56,6 +57,7 @@ def test_every_format_however_it_was_saved(name, tmp_path):
         "a,b\n1.5,\u22122\n3.25,4E+03\n",
         "Results of 2024\n\nfirst width;second width\n1,5;-2\n3,25;4000\n",
         "Results, final,,\nfirst,second,,\n1.5,-2,,\n3.25,4000,,\n",
+        "Results\n=======\n# ----\na,b\n-----\n1.5,-2\n3.25,4000\n",
         "sep=;\na;b\n1,5;-2\n3,25;4000\n",
         "#TYPE System.Object\na,b\n1.5,-2\n3.25,4000\n",
         "a,id,b\nm,,kg\n1.5,7,-2\n3.25,8,4000\n",
@@ -68,6 +70,88 @@ def test_every_format_however_it_was_saved(name, tmp_path):
 )
 def test_tables_as_people_save_them(read, text):
     assert read("d", d=text) == [{"features": [[1.5, -2]]}, {"features": [[3.25, 4000]]}]
+
+
+MARKS = ["NA", "N/A", "n/a", "#N/A", "#DIV/0!", "null", "None", "<NA>", "?", "-", ".", "\\N", "-1.#IND", "fehlt", "$5"]
+DAMAGED_ROWS = [
+    *([mark] * 3 for mark in MARKS),
+    ["NA", "?", "null"],
+    ["NA", "NA", "3"],
+    ["NA", "oops", "3"],
+    ["1", "NA", "NA"],
+    ["NA", "NA"],
+    ["NA"],
+    ["", "", "3"],
+    ["", "NA", ""],
+    ["", "0", "1"],
+]
+
+
+def rows_and_counts(folder, text, max_errors=0):
+    (folder / "d").write_text(text)
+    reading = gm.data.read("d", root=folder, max_errors=max_errors)
+    return {int(reading.key): sequence["features"][0, 0] for sequence in reading}, reading.skipped
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t", "|", " "])
+@pytest.mark.parametrize("top", [[], [["a", "b", "c"]], [["Results"], ["a", "b", "c"]]], ids=len)
+def test_a_row_with_missing_values_is_never_taken_for_a_heading(tmp_path, top, delimiter):
+    good = [["4", "5", "6"], ["7", "8", "9"]]
+    for row, place, times in itertools.product(DAMAGED_ROWS, range(3), (1, 2)):
+        rows = [*good[:place], *[row] * times, *good[place:], *good]
+        text = "".join(delimiter.join(cells) + "\n" for cells in [*top, *rows])
+        with pytest.raises(gm.DataError, match=f"line {len(top) + place + 1}:"):
+            rows_and_counts(tmp_path, text)
+        if row == ["", "0", "1"] and not top:
+            continue  # It may be the header that pandas writes, which only the user can say.
+        found, skipped = rows_and_counts(tmp_path, text, max_errors=2)
+        assert found == {at: int(cells[0]) for at, cells in enumerate(rows) if cells in good}, text
+        assert skipped == {"damaged records": times} | ({"title rows of d": 1} if len(top) == 2 else {}), text
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("a,b,c\nx1,oops,bad\n4,5,6\n", 2),
+        ("a,b,c\noops\n4,5,6\n", 2),
+        ("x\nNA\n4\n5\n", 2),
+        ("NA\n4\n5\n", 1),
+        ("id,a\nAnn,oops\nBob,5\n", 2),
+        ("id,a,b\nAnn,,\nBob,5,6\n", 2),
+        ("Ann,,\nBob,5,6\nEve,7,8\n", 1),
+        ("Ann,NA,NA\nBob,5,6\nEve,7,8\n", 1),
+        ("a,b\nm,kg\nNA,NA\n4,5.5\n", 3),
+        ('"1,234.5","2,345.6"\n4.5,5.5\n6.5,7.5\n', 1),
+        ("|x NA NA\n|x 1 2\n", 1),
+        ("NA 1:NA\n1 1:2\n0 1:3\n", 1),
+        ("a [\nNA NA\n1 2 ]\n", 1),
+    ],
+)
+def test_other_damaged_first_rows(read, text, line):
+    with pytest.raises(gm.DataError, match=f"line {line}:"):
+        read("d", d=text)
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize("top", ["", "a,b,c\n"])
+@pytest.mark.parametrize("place", range(3))
+def test_a_row_of_empty_cells_is_counted_and_shifts_no_key(tmp_path, place, top, delimiter):
+    rows = ["4,5,6\n", "7,8,9\n"]
+    rows.insert(place, ",,\n")
+    found, skipped = rows_and_counts(tmp_path, (top + "\n".join(rows)).replace(",", delimiter))
+    assert found == {at: int(row[0]) for at, row in enumerate(rows) if at != place}
+    assert skipped == {"empty rows of d": 1}
+
+
+def test_first_rows_that_only_look_like_headings_are_read(tmp_path):
+    found, skipped = rows_and_counts(tmp_path, "NaN,nan,NaN\n4,5,6\n")
+    assert np.isnan(found[0]) and found[1] == 4 and not skipped
+    assert rows_and_counts(tmp_path, "name,a,b,label\n#one,1,2,0\ntwo,3,4,1\n")[0] == {0: 1, 1: 3}
+
+
+@pytest.mark.parametrize("header", ["Na,Mg,Al", "NA,EU,Asia", "name,2020,weight", "a,a,b", "a,b,c\ncm,cm,cm", "m,s,g"])
+def test_headers_that_only_look_like_data(tmp_path, header):
+    assert rows_and_counts(tmp_path, f"{header}\n4,5,6\n")[0] == {0: 4}
 
 
 def test_configured_tables(read):

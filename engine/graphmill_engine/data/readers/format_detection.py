@@ -9,7 +9,7 @@ from typing import Any
 from graphmill_engine.data.readers.binary import CBF_MAGIC, FILE_MAGIC, UNFINISHED_MAGIC
 from graphmill_engine.data.readers.kaldi import BINARY_START, plain_path
 from graphmill_engine.data.readers.source import Source
-from graphmill_engine.data.readers.table_dialect import is_number
+from graphmill_engine.data.readers.table_cells import is_number
 from graphmill_engine.data.text import as_text
 from graphmill_engine.errors import DataError, listing
 

@@ -8,16 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from graphmill_engine.data.config import Config
+from graphmill_engine.data.readers.table_cells import is_amount, is_number
+from graphmill_engine.data.readers.table_headings import Headings
 from graphmill_engine.data.text import shown
 from graphmill_engine.errors import DataError
 
 WHITE_SPACE = " "
-LABEL_NAME = re.compile(r"labels?|targets?|class(es)?|category|y", re.IGNORECASE)
-KEY_NAME = re.compile(r"key|id|index|unnamed: 0", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?((\d+([.,]\d+|\.)?|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-# A column of these, such as $5 or 1 250 kg, holds numbers that cannot be read: it must not pass for labels or notes.
-_AMOUNT = re.compile(r"\W{0,3}\d[\d.,'\s]{0,40}[^\d\s]{0,3}\s?")
 
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
@@ -28,7 +25,7 @@ class Dialect:
     delimiter: str
     decimal: str
     first_line: int
-    """The first line of data."""
+    """The line at which the data starts."""
     above: int
     """How many rows come before it."""
     names: list[str] | None
@@ -38,20 +35,16 @@ class Dialect:
     """For each column, whether it mostly holds numbers."""
 
 
-def is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell.strip()) is not None
-
-
 def split(lines: Iterable[tuple[int, str]], delimiter: str, name: str) -> Iterator[Row]:
-    """Rows, without the empty cells at their ends, and without empty rows."""
+    """Rows, without the empty cells at their ends. A blank line is no row, but a line such as `,,` is one."""
     if delimiter == WHITE_SPACE:
         yield from ((line_number, cells) for line_number, line in lines if (cells := line.split()))
         return
-    numbers: list[int] = []
+    taken: list[tuple[int, str]] = []  # The lines of the row that is being read.
 
     def texts() -> Iterator[str]:
         for line_number, line in lines:
-            numbers.append(line_number)
+            taken.append((line_number, line))
             # The csv module takes spaces after a closing quote for damage.
             yield re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line) if '" ' in line else line
 
@@ -59,18 +52,20 @@ def split(lines: Iterable[tuple[int, str]], delimiter: str, name: str) -> Iterat
         for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True):
             while cells and not cells[-1].strip():
                 cells.pop()
-            if cells:
-                yield numbers[0], cells
-            numbers.clear()
+            first_number, first_text = taken[0]
+            if first_text.strip() or delimiter in first_text:
+                yield first_number, cells
+            taken.clear()
     except csv.Error as error:
-        raise DataError(f"{name}, line {numbers[0]}: the quotes or cells are damaged ({error}).") from None
+        raise DataError(f"{name}, line {taken[0][0]}: the quotes or cells are damaged ({error}).") from None
 
 
 def _sample(lines: list[tuple[int, str]], delimiter: str) -> list[Row]:
+    """The rows that are not empty."""
     rows: list[Row] = []
     # The sample may end inside a quoted cell. Real damage is reported when the rows are read.
     with suppress(DataError):
-        rows.extend(split(lines, delimiter, ""))
+        rows.extend(row for row in split(lines, delimiter, "") if row[1])
     return rows
 
 
@@ -131,15 +126,19 @@ def _unclear(name: str, line_number: int, cell: str, mark: str) -> DataError:
     )
 
 
-def _is_heading(cells: list[str], numeric: list[bool]) -> bool:
-    """Whether a row above the data is a title or a header. A row with a few bad cells is damaged data instead."""
-    if cells[0].lstrip().startswith("#"):
-        return True
-    marks = [is_number(cell) for cell in cells if cell.strip()]
-    if len(cells) == len(numeric):
-        marks = [is_number(cell) for cell, is_numeric in zip(cells, numeric, strict=True) if is_numeric]
-        return not any(marks) or (not marks[0] and 2 * sum(marks) < len(marks))
-    return not any(marks) or (numeric[0] and not marks[0] and 2 * sum(marks) <= len(marks))
+def _has_numbered_columns(rows: list[Row], usual: list[list[str]], name: str) -> bool:
+    """pandas numbers the columns that have no names, after an empty cell if it also writes the index."""
+    first = [cell.strip() for cell in rows[0][1]]
+    if len(rows) < 2 or len(first) < 2:
+        return False
+    counting = [str(column) for column in range(len(first))]
+    if first == ["", *counting[:-1]]:
+        index = [cells[0].strip() for _, cells in rows[1:]]
+        if index == [str(row) for row in range(len(index))] or not any(map(is_number, index)):
+            return True
+    elif first != counting or not all(re.search("[.,]", cells[0] + cells[1]) for cells in usual[1:]):
+        return False
+    raise DataError(f"{name}, line {rows[0][0]}: 0, 1, ... may be a header or data. Set 'header' to say which.")
 
 
 def sniff(lines: list[tuple[int, str]], config: Config, name: str, width: int | None) -> Dialect:
@@ -161,33 +160,16 @@ def sniff(lines: list[tuple[int, str]], config: Config, name: str, width: int | 
         list(split(lines, delimiter, name))
         raise DataError(f"{name}, line {lines[0][0]}: expected rows of numbers, but got {shown(lines[0][1].strip())}.")
     columns = zip(*usual[-50:], strict=True)
-    numeric = [2 * sum(is_number(c) or bool(_AMOUNT.fullmatch(c)) for c in cells) >= len(cells) for cells in columns]
-    header = config.find("header", bool)
-    above = 0
-    if header is not False and any(numeric):
-        above = next((index for index, (_, cells) in enumerate(rows) if not _is_heading(cells, numeric)), 0)
-    # pandas numbers the columns that have no names, after an empty cell if it also writes the index.
-    first = [cell.strip() for cell in rows[above][1]]
-    counting = [str(column) for column in range(len(first))]
-    if header is None and not above and len(rows) > 1 and len(first) > 1:
-        header = first == ["", *counting[:-1]] or None
-        if first == counting and all(re.search("[.,]", cells[0] + cells[1]) for cells in usual[1:]):
-            raise DataError(f"{name}, line {rows[0][0]}: 0, 1, ... may be a header or data. Set 'header' to say which.")
-    if header and not above:
+    numeric = [2 * sum(map(is_amount, cells)) >= len(cells) for cells in columns]
+    headings, header = Headings(numeric, spaced=delimiter == WHITE_SPACE), config.find("header", bool)
+    above = headings.count([cells for _, cells in rows]) if header is not False and any(numeric) else 0
+    if not above and (header or (header is None and _has_numbered_columns(rows, usual, name))):
         above = 1
     data = rows[above:]
     if not (sample := [cells for _, cells in data if len(cells) == len(numeric)]):
         raise DataError(f"{name}: there are no rows of data below the header.")
-    names = _names([cells for _, cells in rows[:above]], len(numeric), delimiter)
-    return Dialect(delimiter, decimal or _decimal(data, delimiter, name), data[0][0], above, names, sample, numeric)
-
-
-def _names(headings: list[list[str]], width: int, delimiter: str) -> list[str] | None:
-    """The header is the lowest row that covers the columns, unless that gives units and one above has known names."""
-    rows = [
-        [cell[:200].strip("#\"' \t") for cell in cells if cell != "#" or delimiter != WHITE_SPACE] for cells in headings
-    ]
-    # Empty cells at the end of a row are lost, so a header may be longer than the rows.
-    rows = [row for row in rows if len(row) == width or (len(row) > width and delimiter != WHITE_SPACE)]
-    known = [row for row in rows if any(LABEL_NAME.fullmatch(cell) or KEY_NAME.fullmatch(cell) for cell in row)]
-    return (known or rows)[-1] if rows else None
+    names = headings.names([cells for _, cells in rows[:above]])
+    # Empty rows just above the first full one are among the data.
+    last_heading = rows[above - 1][0] if above else 0
+    first_line = next(line_number for line_number, _ in split(lines, delimiter, name) if line_number > last_heading)
+    return Dialect(delimiter, decimal or _decimal(data, delimiter, name), first_line, above, names, sample, numeric)

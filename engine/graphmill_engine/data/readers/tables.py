@@ -10,7 +10,8 @@ from typing import Any
 from graphmill_engine.data.blocks import Block, Column, to_float
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Source
-from graphmill_engine.data.readers.table_dialect import KEY_NAME, LABEL_NAME, WHITE_SPACE, Dialect, sniff, split
+from graphmill_engine.data.readers.table_cells import KEY_NAME, LABEL_NAME
+from graphmill_engine.data.readers.table_dialect import WHITE_SPACE, Dialect, sniff, split
 from graphmill_engine.data.text import number, numbers, shown
 from graphmill_engine.errors import DataError, listing, suggestion
 from graphmill_engine.sparse import Sparse
@@ -71,12 +72,12 @@ def read_table(config: Config, source: Source) -> Iterator[Block]:
     start: list[tuple[int, str]] = []
     characters = 0
     for line in lines:
-        if start or line[1].strip():
+        if start or line[1].strip(" \n"):
             start.append(line)
             characters += len(line[1])
         if len(start) >= (_SAMPLE_LINES if characters < _SAMPLE_CHARACTERS else 8):
             break
-    if not start:
+    if not any(text.strip() for _, text in start):
         return
     configured = config.streams("start", "columns", "label_type", "label_dim", "label_mapping", "label_mapping_file")
     needed = [(c.count("start", 0) or 0) + (c.count("dim") or 1) for c in configured.values()]
@@ -97,6 +98,10 @@ def read_table(config: Config, source: Source) -> Iterator[Block]:
     while group := list(itertools.islice(rows, step)):
         keys, parsed = [], []
         for position, (line_number, cells) in group:
+            if not cells:
+                # A spreadsheet's spare row, or a sample with no values. It keeps its position, so no key shifts.
+                source.skipped[f"empty rows of {name}"] += 1
+                continue
             try:
                 if not fewest <= len(cells) <= len(dialect.names or dialect.numeric):
                     raise ValueError(f"expected {width} columns, but got {len(cells)}")
@@ -105,7 +110,8 @@ def read_table(config: Config, source: Source) -> Iterator[Block]:
                 parsed.append([stream.parse(cells, dialect.decimal) for stream in streams.values()])
                 keys.append(str(position) if key_column is None else cells[key_column].strip())
             except ValueError as cause:
-                source.reject(f"{name}, line {line_number}", cause)
+                hint = "" if position or dialect.above else "; if this row names the columns, set 'header'"
+                source.reject(f"{name}, line {line_number}", f"{cause}{hint}")
         columns = {
             key: Column.singles(Sparse.one_hot(values, stream.classes) if stream.classes else to_float(values, dtype))
             for (key, stream), values in zip(streams.items(), zip(*parsed, strict=True), strict=False)
