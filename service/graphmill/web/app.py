@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -18,7 +18,7 @@ from graphmill.service import Service
 from graphmill.settings import Settings
 from graphmill.store import StoreError, UnknownModelError
 from graphmill.telemetry import logs
-from graphmill.web import openapi, routes_console, routes_data, routes_v1, routes_v2
+from graphmill.web import openapi, queries, routes_console, routes_data, routes_v1, routes_v2
 from graphmill.web.access import Access
 from graphmill.web.exchange import Exchange
 from graphmill.web.gateway import Gateway, failure
@@ -60,6 +60,7 @@ def create_api(lifespan: Callable[[FastAPI], AbstractAsyncContextManager[None]] 
     """The routes that go through FastAPI, and the OpenAPI document of all the routes."""
     api = FastAPI(
         lifespan=lifespan,
+        dependencies=[Depends(queries.check_query)],
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,

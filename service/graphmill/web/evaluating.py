@@ -1,9 +1,11 @@
-"""The routes that evaluate. They are plain functions that the gateway calls ahead of FastAPI, for speed."""
+"""The routes that evaluate. They are plain functions that the gateway calls ahead of FastAPI, for speed.
+
+Each takes the exchange, then the parameters in its path, and as keywords those in its query.
+"""
 
 import re
 import time
 from collections.abc import Awaitable, Callable
-from urllib.parse import parse_qs
 
 import graphmill_engine as gm
 from graphmill.problems import Refusal, past_limit
@@ -35,9 +37,7 @@ async def evaluate_graph(exchange: Exchange) -> Reply:
         service.inline.trim()
 
 
-async def evaluate_model(exchange: Exchange, name: str) -> Reply:
-    query = exchange.scope["query_string"]
-    version = parse_qs(query.decode("latin-1"), keep_blank_values=True).get("version", [None])[-1] if query else None
+async def evaluate_model(exchange: Exchange, name: str, *, version: str | None = None) -> Reply:
     if version is not None and not (version.isascii() and version.isdigit()):
         raise gm.InputError(f"The version should be a number from 1 up, but is {version[:40]!r}.")
     model = await _find(exchange, name, version)

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from graphmill.problems import Refusal, refusal_for
 from graphmill.service import Service
 from graphmill.telemetry import logs
-from graphmill.web import evaluating
+from graphmill.web import evaluating, queries
 from graphmill.web.access import PROBES, Access
 from graphmill.web.exchange import Exchange, Reply
 from graphmill.wire import json_text
@@ -62,8 +62,11 @@ class Gateway:
         if found:
             if scope["method"] != "POST":
                 raise Refusal(405, f"This route takes POST, not {scope['method']}.", headers={"allow": "POST"})
+            route, handler, arguments = found
+            query = scope["query_string"]
+            keywords = queries.keywords_for(handler, query) if query and route.startswith("/v1") else {}
             exchange.supervise()
-            return await found[1](exchange, *found[2])
+            return await handler(exchange, *arguments, **keywords)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

@@ -47,7 +47,7 @@ _ERRORS = {
     409: "The model is unloaded.",
     413: "The request passes one of the server's limits.",
     415: "The body's type or encoding is not supported.",
-    422: "The graph, an input or an option is wrong.",
+    422: "The graph, an input, an option or a query parameter is wrong.",
     429: "The server is busy. Try again after Retry-After seconds.",
     503: "A device or the store is unavailable. Try again after Retry-After seconds.",
     507: "The store is full.",
@@ -179,6 +179,8 @@ def _complete(operation: dict[str, Any], method: str, path: str) -> None:
     if scope == "admin":
         operation["description"] += "\n\nNeeds an admin key."
         statuses.add(507)
+    if path.startswith("/v1"):
+        statuses.add(422)  # For an unknown query parameter.
     if "{" in path:
         statuses |= {404, 409, 422}
     if "requestBody" in operation:

@@ -14,7 +14,6 @@ from graphmill.registry import Registry, ServedModel
 from graphmill.store import NAME_PATTERN, Record, Version
 from graphmill.web.exchange import Exchange, ServiceDependency
 from graphmill.wire import schemas
-from graphmill_engine.errors import listing
 
 router = APIRouter()
 
@@ -66,14 +65,10 @@ async def describe_model(
 @router.delete("/v1/models/{name}", tags=["models"], status_code=204, response_class=Response)
 async def delete_model(
     name: Name,
-    request: Request,
     service: ServiceDependency,
     version: Annotated[int | None, Query(ge=1, description="By default all of them.")] = None,
 ) -> None:
     """Remove a model, or one version. Evaluations in progress finish."""
-    # A mistyped `version` must not remove them all.
-    if (given := [key for key, _ in request.query_params.multi_items()]) not in ([], ["version"]):
-        raise gm.InputError(f"The only query parameter here is one 'version', but the request has {listing(given)}.")
     await service.registry.remove(name, version)
 
 
