@@ -27,6 +27,7 @@ def onnx_model(text):
     return onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21]>' + text).SerializeToString()
 
 
+WITH_DEFAULT = onnx_model("g(float[N,1] x, float[N,1] w) => (float[N,1] y) <float[1,1] w = {10}> {y = Add(x, w)}")
 DROPOUT = graph([{"name": "x", "shape": [64]}], node("y", "Dropout", "x", dropoutRate=0.5, rngSeed=7))
 
 

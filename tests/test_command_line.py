@@ -15,7 +15,7 @@ import graphmill_engine as gm
 from graphmill import cli, server, service
 from graphmill.settings import Settings
 from graphmill_engine.backends.cuda import cards
-from graphs import SEQUENCE, X, Z, embedding, graph, node, scaled, upload, values
+from graphs import SEQUENCE, WITH_DEFAULT, X, Z, embedding, graph, node, scaled, upload, values
 from servers import EXAMPLES
 
 AFFINE_FILE = EXAMPLES / "affine.json"
@@ -184,3 +184,19 @@ def test_a_server_with_cupy_but_no_card_says_that_it_uses_the_cpu(tmp_path, monk
         monkeypatch.setattr(service, "find_spec", {"cupy": installed}.get)
         service.Service(Settings(device=device, store=tmp_path / "store"), tmp_path).pool.close()
         assert ("Serving from the CPU. Cannot use cuda:0. The driver is missing." in caplog.text) == warns
+
+
+def test_an_input_with_a_default_is_left_at_it(graphmill, monkeypatch):
+    Path("m.onnx").write_bytes(WITH_DEFAULT)
+    assert json.loads(graphmill("run", "m.onnx", "-i", "[[1]]"))["outputs"]["y"]["data"] == [11]
+    assert json.loads(graphmill("run", "m.onnx", "-i", "[[1]]", "-i", "w=[[2]]"))["outputs"]["y"]["data"] == [3]
+    printed = graphmill("inspect", "m.onnx")
+    assert re.search(r"optional\n +x .*\]\n +w .* yes\n", printed) and """-d '{"inputs": {"x": [[0]]}}'""" in printed
+    assert [each["optional"] for each in json.loads(graphmill("inspect", "m.onnx", "--json"))["inputs"]] == [
+        False,
+        True,
+    ]
+    fed = set()
+    monkeypatch.setattr(gm.Program, "run", lambda program, inputs, outputs: fed.update(inputs))
+    graphmill("bench", "m.onnx", "--seconds", 0)
+    assert fed == {"x"}

@@ -13,6 +13,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from drawn_graphs import HOSTILE_NAMES, chain, graph, layers
+from graphs import WITH_DEFAULT
 from servers import EXAMPLES, start_server
 
 expect.set_options(timeout=30_000)
@@ -111,6 +112,21 @@ def test_edit_send_and_copy(page, server, tmp_path):
     page.press("#editor", "Control+Enter")
     expect(page.locator("td")).to_have_text(["4.5", "4.5", "9"])
     assert run_copied_command(page, tmp_path)["reductions"]["it's"]["data"] == [9]
+
+
+def test_an_input_with_a_default_is_left_at_it(page, server):
+    server.client.put("/v1/models/defaulted", content=WITH_DEFAULT).raise_for_status()
+    visit(page, server, "defaulted")
+    assert list(json.loads(page.input_value("#editor"))["inputs"]) == ["x"]
+
+
+@pytest.mark.parametrize("number", ["9007199254740993", "9007199254740993.0", "9.007199254740993e15"])
+def test_a_large_number_is_passed_on_as_it_was_written(page, server, number):
+    visit(page, server, "affine")
+    page.fill("#editor", f'{{"inputs": {{"x": [[{number}, 2, 3]]}}}}')
+    with page.expect_request("**/evaluate?*") as sent:
+        box(page, "Times").click()
+    assert f"[{number}," in sent.value.post_data
 
 
 def test_a_large_input_travels_as_a_file(page, server, tmp_path):

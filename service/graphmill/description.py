@@ -5,7 +5,7 @@ from typing import Any
 
 import graphmill_engine as gm
 from graphmill.wire import schemas
-from graphmill.wire.tensors import dtype_name
+from graphmill.wire.tensors import dtype_name, is_optional
 
 
 def describe_variable(graph: gm.Graph, variable: gm.Variable, key: str | None = None) -> schemas.Variable:
@@ -17,6 +17,7 @@ def describe_variable(graph: gm.Graph, variable: gm.Variable, key: str | None = 
         shape=None if variable.shape is None else list(variable.shape),
         dynamic_axes=list(variable.dynamic_axes),
         sparse=variable.sparse,
+        optional=is_optional(variable),
         op=(owner.attributes.get("blockOpName") or owner.op) if (owner := variable.owner) else None,
     )
 

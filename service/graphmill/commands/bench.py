@@ -47,7 +47,7 @@ def bench(
 ) -> None:
     """Time a model, and show which nodes take the time.
 
-    Inputs that are not given are made up.
+    Inputs that are not given are made up, unless they have a default.
     """
     settings, console = local_settings(device=device, threads=threads), Console(highlight=False)
     device, started = first_device(settings), time.perf_counter()

@@ -20,7 +20,7 @@ InputsOption = Annotated[
         "--input",
         "-i",
         metavar="NAME=VALUE",
-        help="An .npy file, a JSON file or JSON itself. Repeats. NAME= may be left out if there is one input.",
+        help="An .npy file, a JSON file or JSON itself. Repeats. NAME= may be left out if one input is required.",
     ),
 ]
 LengthsOption = Annotated[
@@ -45,13 +45,13 @@ def read_inputs(
 
 def named_values(arguments: Texts, graph: gm.Graph) -> list[tuple[str, str]]:
     """Each argument as the name of an input, and JSON or a file's name."""
-    pairs = []
+    pairs, inputs = [], tensors.main_inputs(graph)
     for argument in arguments or ():
         name, equals, value = argument.partition("=")
-        if not equals and len(graph.inputs) != 1:
+        if not equals and len(inputs) != 1:
             keys = ", ".join(repr(graph.key(variable)) for variable in graph.inputs[:20]) or "none"
             raise InputError(f"{argument[:80]!r} needs NAME= before it. The model's inputs are: {keys}.")
-        pairs.append((name, value) if equals else (graph.key(graph.inputs[0]), argument))
+        pairs.append((name, value) if equals else (graph.key(inputs[0]), argument))
     return pairs
 
 

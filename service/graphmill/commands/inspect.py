@@ -20,7 +20,7 @@ from graphmill.commands.arguments import ModelArgument, load_model, local_settin
 from graphmill.console.drawing import Drawing
 from graphmill.description import count_parameters, describe_graph, describe_variable, node_outputs
 from graphmill.wire import schemas
-from graphmill.wire.tensors import is_sequence
+from graphmill.wire.tensors import is_optional, is_sequence
 
 _MOST_NODES = 40
 _STEPS = 3
@@ -66,7 +66,7 @@ def example_commands(graph: gm.Graph, model: Path) -> list[str]:
     """Shell commands that send the model one sample of zeros: as JSON if that is short, and else as .npy files."""
     values: dict[str, Any] = {}
     lines, parts = [], []
-    for index, variable in enumerate(graph.inputs):
+    for index, variable in enumerate(each for each in graph.inputs if not is_optional(each)):
         sequence = is_sequence(variable) and not _takes_plain_batches(graph, variable)
         key, shape = graph.key(variable), _example_shape(variable, sequence)
         dtype = variable.dtype
@@ -126,6 +126,7 @@ def _cells(variable: schemas.Variable) -> dict[str, str]:
         "dtype": f"{variable.dtype}{' sparse' * variable.sparse}",
         "shape": "?" if variable.shape is None else f"[{sizes}]",
         "dynamic axes": ", ".join(variable.dynamic_axes),
+        "optional": "yes" * variable.optional,
         "op": variable.op or "",
     }
 

@@ -20,7 +20,7 @@ from graphmill.web.exchange import Exchange, ServiceDependency, compute
 from graphmill.web.routes_v1 import Name
 from graphmill.wire import inference, json_text, schemas
 from graphmill.wire import inference_schemas as documents
-from graphmill.wire.tensors import is_sequence
+from graphmill.wire.tensors import is_optional, is_sequence
 from graphmill_engine.errors import listing
 
 router = APIRouter(prefix="/v2", tags=["inference"])
@@ -103,13 +103,13 @@ async def check_version_ready(name: Name, version: VersionPath, service: Service
 @router.get("/models/{name}/config")
 async def get_model_config(name: Name, service: ServiceDependency) -> documents.ModelConfig:
     """The newest version, described as a Triton model configuration."""
-    return _config(await _metadata(service, await service.registry.get(name)))
+    return await _config(service, await service.registry.get(name))
 
 
 @router.get("/models/{name}/versions/{version}/config")
 async def get_version_config(name: Name, version: VersionPath, service: ServiceDependency) -> documents.ModelConfig:
     """One version, described as a Triton model configuration."""
-    return _config(await _metadata(service, await service.registry.get(name, version_number(name, version))))
+    return await _config(service, await service.registry.get(name, version_number(name, version)))
 
 
 @router.get("/models/{name}/stats")
@@ -209,21 +209,23 @@ async def _metadata(service: Service, model: ServedModel) -> documents.ModelMeta
     )
 
 
-def _config(metadata: documents.ModelMetadata) -> documents.ModelConfig:
+async def _config(service: Service, model: ServedModel) -> documents.ModelConfig:
     """Triton leaves the batch axis out of `dims`, provided that every tensor has the same one."""
+    metadata = await _metadata(service, model)
+    with_default = {model.graph.key(each) for each in model.graph.inputs if is_optional(each)}
     tensors = (*metadata.inputs, *metadata.outputs)
     batched = all(tensor.shape[:1] == [-1] and not tensor.name.endswith(inference.LENGTHS) for tensor in tensors)
 
-    def configured(tensor: documents.TensorMetadata) -> documents.TensorConfig:
-        data_type = "TYPE_" + tensor.datatype
-        return documents.TensorConfig(name=tensor.name, data_type=data_type, dims=tensor.shape[batched:])
+    def configured(tensor: documents.TensorMetadata, optional: bool = False) -> documents.TensorConfig:
+        data_type, dims = "TYPE_" + tensor.datatype, tensor.shape[batched:]
+        return documents.TensorConfig(name=tensor.name, data_type=data_type, dims=dims, optional=optional)
 
     return documents.ModelConfig(
         name=metadata.name,
         platform=metadata.platform,
         backend="graphmill",
         max_batch_size=_ANY_BATCH_SIZE if batched else 0,
-        input=[configured(tensor) for tensor in metadata.inputs],
+        input=[configured(tensor, tensor.name in with_default) for tensor in metadata.inputs],
         output=[configured(tensor) for tensor in metadata.outputs],
     )
 

@@ -167,9 +167,9 @@ def _nulls_as_nan(data: list[Any]) -> list[Any]:
 
 
 def _raw_input(body: memoryview, graph: gm.Graph) -> dict[str, Array]:
-    if len(graph.inputs) != 1:
-        raise gm.InputError(f"A body without JSON is one tensor, but the model has {len(graph.inputs)} inputs.")
-    variable = graph.inputs[0]
+    if len(inputs := tensors.main_inputs(graph)) != 1:
+        raise gm.InputError(f"A body without JSON is one tensor, but the model takes {len(inputs)} inputs.")
+    (variable,) = inputs
     name, shape = graph.key(variable), full_shape(variable)
     if variable.dynamic_axes or (shape[:1] == [-1] and shape.count(-1) > 1):
         shape[0] = 1

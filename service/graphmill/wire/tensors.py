@@ -35,6 +35,16 @@ def is_sequence(variable: gm.Variable) -> bool:
     return len(variable.dynamic_axes) > 1
 
 
+def is_optional(variable: gm.Variable) -> bool:
+    """Whether it is an input with a default."""
+    return variable.kind == "input" and variable.value is not None
+
+
+def main_inputs(graph: gm.Graph) -> list[gm.Variable]:
+    """Those that a value with no name could be meant for: the required ones, or if there are none, the optional."""
+    return [variable for variable in graph.inputs if not is_optional(variable)] or list(graph.inputs)
+
+
 def decode_value(value: Any, variable: gm.Variable | None, what: str) -> Any:
     """A value in any of its JSON forms, as the engine takes it. The variable supplies what the JSON leaves out."""
     dtype = np.dtype(variable.dtype) if variable else DTYPES["float64"]

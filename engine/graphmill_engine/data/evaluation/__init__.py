@@ -71,6 +71,7 @@ class Evaluation:
             dtype=_dtype_of_text(graph.inputs),
             # A stream that is not used, such as labels sorted by class, must not fail on a late, large index.
             open_ended=True,
+            optional={graph.key(variable): size for variable in roles.optional if (size := roles.size(variable))},
         )
         probe = dataclasses.replace(source, hints=hints)
         if not (start := list(itertools.islice(read_blocks(readers, probe), 2))):

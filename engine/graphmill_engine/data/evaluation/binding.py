@@ -76,13 +76,14 @@ class Binding:
         roles = self.roles
         for text, name in given.items():
             if (variable := roles.graph.find(text)) not in roles.graph.inputs:
-                raise InputError(f"{text!r} is not an input. The inputs are {listing(v.label for v in roles.inputs)}.")
+                known = listing(each.label for each in roles.graph.inputs)
+                raise InputError(f"{text!r} is not an input. The inputs are {known}.")
             self.fed[variable] = self.stream(name)
         if isinstance(labels, str) and len(roles.predictions) == 1:
             self.fed.setdefault(next(iter(roles.predictions)), self.stream(labels))
         inputs = [variable for variable in roles.inputs if labels or variable not in roles.predictions]
         for spell in str, str.casefold:
-            for variable in inputs:
+            for variable in (*inputs, *roles.optional):
                 named = [s for s in self._free() if spell(s.name) in (spell(variable.name), spell(variable.uid))]
                 if variable not in self.fed and len(named) == 1:
                     self.fed[variable] = named[0]

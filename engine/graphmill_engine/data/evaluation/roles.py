@@ -28,6 +28,8 @@ class Roles:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.inputs = [variable for variable in graph.inputs if variable.value is None]
+        self.optional = [variable for variable in graph.inputs if variable.value is not None]
+        """The inputs with a default. Only a stream that has their name, or is bound to them, takes its place."""
         self._users: dict[Variable, list[Variable]] = defaultdict(list)
         for function in graph.functions:
             for index, operand in enumerate(function.operands):

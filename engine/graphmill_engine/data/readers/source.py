@@ -33,6 +33,8 @@ class Hints:
     dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.float32))
     open_ended: bool = False
     """Whether a sparse dimension that is not known stays unbounded, rather than be set by the start of the file."""
+    optional: dict[str, int] = field(default_factory=dict)
+    """The dimension of each input with a default, which `inputs` leaves out."""
 
 
 @dataclass

@@ -173,16 +173,17 @@ def _arrange(config: Config, dialect: Dialect, source: Source, name: str) -> tup
     """With no configured streams: the column of keys, if any, and the streams that the header and the model suggest."""
     names, free = dialect.names or [], list(range(len(dialect.numeric)))
     dims = {key: math.prod(shape) for key, shape in source.hints.inputs.items()}
+    all_dims = dims | source.hints.optional
     label = _column(config.options["label_column"], dialect, name) if "label_column" in config else None
     free = [column for column in free if column != label]
     key_column = None
     keyed = [
-        c for c in free if names and names[c] not in dims and (KEY_NAME.fullmatch(names[c]) or not (c or names[c]))
+        c for c in free if names and names[c] not in all_dims and (KEY_NAME.fullmatch(names[c]) or not (c or names[c]))
     ]
     if keyed and len(free) > 1:
         free.remove(key_column := keyed[0])
     streams = {}
-    for key, dim in dims.items():
+    for key, dim in all_dims.items():
         named = [c for c in free if names and re.fullmatch(rf"{re.escape(key)}([ _.]?\d+|\[\d+\])?", names[c], re.I)]
         if len(named) == dim:
             streams[key] = _Stream(named)

@@ -9,12 +9,12 @@ let model;
 /** Inputs too large to edit travel as .npy files: by key, { file, shape }, where only a made-up file has a shape. */
 let attachments = new Map();
 
-/** Fill the editor with one made-up sample of each input. */
+/** Fill the editor with one made-up sample of each input that has no default. */
 export function start(described) {
   model = described;
   attachments = new Map();
   const lines = [];
-  for (const input of model.inputs) {
+  for (const input of model.inputs.filter(({ optional }) => !optional)) {
     const shape = sampleShape(input);
     let value;
     if (input.sparse && input.dynamicAxes.length) {
