@@ -1,15 +1,18 @@
 """Storing models: versions, restarts, replicas, crashes and a full disk."""
 
+import errno
 import hashlib
+import itertools
 import json
 import os
 import resource
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from graphmill.store import Store, StoreError
+from graphmill.store import Store, StoreError, Upload
 from graphs import AFFINE, evaluate, graph, node, problem, scaled, upload
 from servers import eventually, spawn_server, start_server
 
@@ -197,3 +200,138 @@ def test_a_full_disk_at_any_step_leaves_a_whole_store(tmp_path, monkeypatch, fai
     assert [store.content(version) for version in versions] in ([b"old"], [b"old", b"new"])
     assert len(os.listdir(tmp_path / "blobs")) == len(versions)
     assert os.listdir(tmp_path / "incoming") == []
+
+
+def record_path(folder, name):
+    return folder / "models" / f"{hashlib.sha256(name.encode()).hexdigest()}.json"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: b"",
+        lambda text: text[:-40],
+        lambda text: b"\xff" * len(text),
+        lambda text: b'{"name": "m", "versions": [], "last": 1}',
+        lambda text: text.replace(b'"m"', b'"other"'),
+    ],
+)
+def test_a_model_with_a_damaged_record_can_only_be_removed_whole(tmp_path, damage):
+    with start_server(tmp_path) as server:
+        client, record = server.client, record_path(server.store, "m")
+        for number in 2, 3:
+            upload(client, "m", scaled(number))
+        record.write_bytes(damaged := damage(record.read_bytes()))
+        for reply in (
+            client.get("/v1/models/m"),
+            client.put("/v1/models/m", json=scaled(4)),
+            client.delete("/v1/models/m?version=1"),
+        ):
+            assert "DELETE /v1/models/m with no version" in problem(reply, 503)
+        assert record.read_bytes() == damaged and len(os.listdir(server.store / "blobs")) == 2
+        assert client.delete("/v1/models/m").status_code == 204
+        assert factor(client, "m") == 404 and os.listdir(server.store / "blobs") == []
+        assert upload(client, "m", scaled(5))["version"] == 1 and factor(client, "m") == 5
+
+
+def test_no_blob_goes_while_another_damaged_record_may_list_it(tmp_path):
+    store = Store(tmp_path)
+    version = put(store, "restored", b"shared")
+    put(store, "removed", b"shared")
+    backup = record_path(tmp_path, "restored").read_bytes()
+    for name in "restored", "removed":
+        record_path(tmp_path, name).write_bytes(b"")
+    store.remove("removed")
+    store.sweep()
+    record_path(tmp_path, "restored").write_bytes(backup)
+    assert store.record("restored").versions == (version,) and store.content(version) == b"shared"
+
+
+@pytest.mark.parametrize("state", ["damaged", "missing"])
+def test_a_version_with_a_bad_blob_can_be_removed(tmp_path, state):
+    store = Store(tmp_path / "store")
+    versions = [put(store, "m", json.dumps(scaled(number)).encode()) for number in (2, 3)]
+    blob = store.folder / "blobs" / versions[1].sha256
+    blob.write_bytes(b"?") if state == "damaged" else blob.unlink()
+    with start_server(tmp_path) as server:
+        assert f"is {state}" in problem(server.client.get("/v1/models/m"), 503)
+        assert server.client.delete("/v1/models/m?version=2").status_code == 204
+        assert factor(server.client, "m") == 2 and not blob.exists()
+        shutil.rmtree(blob.parent)
+        assert server.client.delete("/v1/models/m").status_code == 204
+        assert upload(server.client, "m", scaled(4))["version"] == 1
+
+
+def fill_disk(monkeypatch, folder, frees):
+    """From now on nothing can be written: for ever, or if deleting `frees` space, until a blob has gone."""
+    blobs, write = len(os.listdir(folder / "blobs")), Upload.write
+
+    def limited(upload, data):
+        if not frees or len(os.listdir(folder / "blobs")) >= blobs:
+            raise StoreError("Cannot write the model store: No space left on device.", errno.ENOSPC)
+        write(upload, data)
+
+    monkeypatch.setattr(Upload, "write", limited)
+
+
+def numbers_on_disk(folder):
+    """As a release that knows nothing of marks reads them."""
+    return [version["number"] for version in json.loads(record_path(folder, "m").read_bytes())["versions"]]
+
+
+@pytest.mark.parametrize("frees", [True, False])
+def test_a_version_can_be_removed_from_a_full_disk(tmp_path, monkeypatch, frees):
+    with start_server(tmp_path) as server:
+        client, replica = server.client, Store(server.store)
+        for number in 10, 20, 30:
+            upload(client, "m", scaled(number))
+        assert replica.record("m").version(None).number == 3
+        with monkeypatch.context() as patch:
+            fill_disk(patch, server.store, frees)
+            problem(client.put("/v1/models/m", json=scaled(40)), 507)
+            for number in 3, 1:
+                assert client.delete(f"/v1/models/m?version={number}").status_code == 204
+            assert [factor(client, "m", version=number) for number in (1, 2, 3)] == [404, 20, 404]
+            assert replica.record("m").version(None).number == 2 and len(os.listdir(server.store / "blobs")) == 1
+            assert numbers_on_disk(server.store) == ([2] if frees else [1, 2, 3])
+        assert upload(client, "m", scaled(40))["version"] == 4
+        replica.sweep()
+        assert numbers_on_disk(server.store) == [2, 4] and not list(server.store.glob("*.removed"))
+
+
+def test_a_mark_does_not_outlast_its_model(tmp_path, monkeypatch):
+    store = Store(tmp_path)
+    for content in b"one", b"two":
+        put(store, "m", content)
+    with monkeypatch.context() as patch:
+        fill_disk(patch, tmp_path, frees=False)
+        store.remove("m", 1)
+    record_path(tmp_path, "m").unlink()
+    version = put(store, "m", b"again")
+    assert Store(tmp_path).record("m").versions == (version,)
+
+
+def test_a_crash_at_any_step_of_removing_from_a_full_disk_leaves_a_whole_store(tmp_path, monkeypatch):
+    """Each copy is what a crash would leave, just before a change to the folder."""
+    store, copies = Store(tmp_path / "store"), []
+    for content in b"old", b"new":
+        put(store, "m", content)
+
+    def copying_first(change):
+        def changed(*arguments, **options):
+            copies.append(shutil.copytree(store.folder, tmp_path / str(len(copies))))
+            return change(*arguments, **options)
+
+        return changed
+
+    with monkeypatch.context() as patch:
+        fill_disk(patch, store.folder, frees=True)
+        for change in "fsync", "unlink", "replace":
+            patch.setattr(os, change, copying_first(getattr(os, change)))
+        store.remove("m", 2)
+    found = []
+    for survivor in map(Store, [*copies, store.folder]):
+        found.append([survivor.content(version) for version in survivor.record("m").versions])
+        survivor.sweep()
+        assert len(os.listdir(survivor.folder / "blobs")) == len(numbers_on_disk(survivor.folder)) == len(found[-1])
+    assert [state for state, _ in itertools.groupby(found)] == [[b"old", b"new"], [b"old"]]

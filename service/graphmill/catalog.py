@@ -6,6 +6,7 @@ all the workers see when it is unloaded or removed. Once its name gets an upload
 
 import hashlib
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from filelock import FileLock
 
 import graphmill_engine as gm
 from graphmill.settings import Settings
-from graphmill.store import Record, Store, Upload, Version, check_name, unknown_model
+from graphmill.store import Record, Store, StoreError, Upload, Version, check_name, unknown_model
 
 
 class Catalog:
@@ -79,7 +80,8 @@ class Catalog:
         return version
 
     def remove(self, name: str, number: int | None) -> None:
-        self.record(name)
+        with suppress(StoreError):  # A model whose record cannot be read can still be removed.
+            self.record(name)
         self._holder(name).remove(name, number)
 
     def set_unloaded(self, name: str, unloaded: bool) -> None:

@@ -1,6 +1,5 @@
 """The one place where errors become HTTP statuses."""
 
-import errno
 from collections.abc import Mapping
 from http import HTTPStatus
 
@@ -53,7 +52,7 @@ def refusal_for(error: BaseException) -> Refusal:
         return past_limit(error.limit, str(error))
     if isinstance(error, gm.BusyError):
         return overloaded("max_queue", str(error))
-    if isinstance(error, StoreError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, StoreError) and error.full:
         return Refusal(507, str(error), "store")
     if isinstance(error, MemoryError):
         return Refusal(503, "The server is out of memory.", "busy")

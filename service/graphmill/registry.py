@@ -104,6 +104,7 @@ class Registry:
     async def add(self, name: str, chunks: AsyncIterable[bytes]) -> ServedModel:
         """Store a file as the model's next version, but only once it has compiled."""
         check_name(name)
+        self.catalog.find(name)  # A damaged record refuses the upload, which should not be sent and compiled first.
         if self._uploads >= self._settings.max_queue:
             raise overloaded("max_queue", "Too many uploads are in progress.")
         self._uploads += 1

@@ -5,11 +5,13 @@
     models/<sha256>.json   the record of one model, named by the hash of its name
     incoming/              files on their way in
     lock                   held while a record changes
+    <sha256>.*.removed     an empty mark for a removed version, until its record can be written without it
 
 A file is written under incoming/, synced and renamed into place, and a blob before the record that lists it. So a
 reader needs no lock, and a crash leaves either the old state or the new.
 """
 
+import errno
 import hashlib
 import os
 import re
@@ -24,12 +26,14 @@ from typing import BinaryIO, Literal
 
 import orjson
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 import graphmill_engine as gm
 from graphmill_engine.errors import listing, suggestion
 
 _FORMAT, _FORMAT_VERSION = "graphmill-store", 1
+_FOLDERS = ("blobs", "models", "incoming")
+_MARK = re.compile(r"[0-9a-f]{64}\.[-0-9.]+\.removed")
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
 
 
@@ -39,6 +43,10 @@ class StoreError(Exception):
     def __init__(self, message: str, errno: int | None = None) -> None:
         super().__init__(message)
         self.errno = errno
+
+    @property
+    def full(self) -> bool:
+        return self.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UnknownModelError(Exception):
@@ -98,8 +106,7 @@ class Upload:
 
     def move(self, target: Path) -> None:
         self.sync()
-        # Readers know a record by its time, and the file system's own clock is too coarse for that.
-        os.utime(self.path, ns=(time.time_ns(),) * 2)
+        _stamp(self.path)
         os.replace(self.path, target)
         _sync_folder(target.parent)
 
@@ -113,14 +120,14 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self._models = str(self.folder / "models") + os.sep
-        self._cache: dict[str, tuple[tuple[int, int], Record]] = {}
+        self._cache: dict[str, tuple[tuple[int, ...], Record | None]] = {}
         self._ready = False
         with _explained("open"):
             self._check_format()
 
     def find(self, name: str) -> Record | None:
         """The record as it is on disk now. This costs one `stat`, so every request can afford it."""
-        return self._read(_record_file(name))
+        return self._read(_record_file(name), name)
 
     def record(self, name: str) -> Record:
         if record := self.find(name):
@@ -129,7 +136,7 @@ class Store:
 
     def names_seen(self) -> list[str]:
         """The models as of the last look at each, which is good enough for a suggestion."""
-        return [record.name for _, record in list(self._cache.values())]
+        return [record.name for _, record in list(self._cache.values()) if record]
 
     def records(self) -> list[Record]:
         """The records that can be read. A damaged one does not hide the others."""
@@ -143,10 +150,14 @@ class Store:
         return [record for record in records if record]
 
     def content(self, version: Version) -> bytes:
-        with _explained("read"):
+        content = None
+        with _explained("read"), suppress(FileNotFoundError):
             content = (self.folder / "blobs" / version.sha256).read_bytes()
-        if hashlib.sha256(content).hexdigest() != version.sha256:
-            raise StoreError(f"The store's file blobs/{version.sha256} is damaged. Upload the model again.")
+        if content is None or hashlib.sha256(content).hexdigest() != version.sha256:
+            raise StoreError(
+                f"The store's file blobs/{version.sha256} is {'missing' if content is None else 'damaged'}. "
+                f"Upload the model again, or delete its version {version.number}."
+            )
         return content
 
     @contextmanager
@@ -181,17 +192,17 @@ class Store:
             self._write(Record(name=name, versions=(version,), last=version.number))
 
     def remove(self, name: str, number: int | None = None) -> None:
-        """Remove one version, or all. Removing all needs no free space."""
-        self.record(name)
-        with self._changing():
-            record = self.record(name)
-            gone = record.versions if number is None else (record.version(number),)
-            if kept := tuple(version for version in record.versions if version not in gone):
-                self._write(record.model_copy(update={"versions": kept}))
-            else:
-                os.unlink(self._models + _record_file(name))
-                _sync_folder(self.folder / "models")
-            self._drop_unlisted_blobs()
+        """Remove one version, or all. Neither needs free space, and removing all needs no readable record."""
+        path = Path(self._models + _record_file(name))
+        with _explained("write"):
+            if not path.exists():
+                raise unknown_model(name, self.names_seen())
+            with self._locked():
+                if number is None or not self._remove_one_of_several(self.record(name), number):
+                    path.unlink(missing_ok=True)
+                    _sync_folder(path.parent)
+                self._drop_unlisted_blobs()
+                self._apply_marks()
 
     def set_unloaded(self, name: str, unloaded: bool) -> None:
         if self.record(name).unloaded != unloaded:
@@ -204,27 +215,71 @@ class Store:
             return
         with suppress(StoreError), self._changing():
             self._drop_unlisted_blobs()
+            self._apply_marks()
             for stem in {path.with_suffix("") for path in (self.folder / "incoming").iterdir()}:
                 with suppress(Timeout), FileLock(stem.with_suffix(".lock"), timeout=0):
                     stem.with_suffix(".part").unlink(missing_ok=True)
                     with suppress(OSError):
                         stem.with_suffix(".lock").unlink()
 
-    def _read(self, file: str) -> Record | None:
+    def _remove_one_of_several(self, record: Record, number: int) -> bool:
+        """Does nothing, and says so, if the version is the only one."""
+        version = record.version(number)
+        if not (kept := tuple(other for other in record.versions if other != version)):
+            return False
+        try:
+            self._write(record.model_copy(update={"versions": kept}))
+        except StoreError as error:
+            if not error.full:
+                raise
+            # An empty file takes no space. Once it is on disk the version has gone, so its blob may make room.
+            (self.folder / _mark(record, version)).touch()
+            _sync_folder(self.folder)
+            _stamp(Path(self._models + _record_file(record.name)))
+        return True
+
+    def _apply_marks(self) -> None:
+        """Write the records without their marked versions. A mark stays while there is no room for that."""
+        for mark in self._marks():
+            file = mark.partition(".")[0] + ".json"
+            self._cache.pop(file, None)  # After a crash, the record's time may not show the mark.
+            with suppress(StoreError):
+                if record := self._read(file):
+                    self._write(record)
+                else:
+                    Path(self._models + file).unlink(missing_ok=True)
+                (self.folder / mark).unlink()
+
+    def _marks(self) -> set[str]:
+        return {file for file in os.listdir(self.folder) if _MARK.fullmatch(file)}
+
+    def _read(self, file: str, name: str | None = None) -> Record | None:
+        """The record without its marked versions. `name` is the model's, if it is known."""
         try:
             status = os.stat(self._models + file)
-            stamp = status.st_mtime_ns, status.st_ino
+            stamp = status.st_mtime_ns, status.st_ino, status.st_size
             cached = self._cache.get(file)
             if cached is None or cached[0] != stamp:
-                cached = self._cache[file] = stamp, Record.model_validate_json(Path(self._models + file).read_bytes())
+                cached = self._cache[file] = stamp, self._parse(file)
         except FileNotFoundError:
             self._cache.pop(file, None)
             return None
         except OSError as error:
             raise StoreError(f"Cannot read the model store: {error.strerror}.", error.errno) from error
-        except ValidationError as error:
-            raise StoreError(f"The store's file models/{file} is damaged. Restore it, or delete it.") from error
+        except ValueError:
+            raise StoreError(
+                f"The store's file models/{file} is damaged, so the model's versions are unknown. Restore the file, "
+                f"or remove the whole model: delete the file, or send DELETE /v1/models/{name or 'NAME'} with no version."
+            ) from None
         return cached[1]
+
+    def _parse(self, file: str) -> Record | None:
+        marks = self._marks()  # Before the record, since a mark goes only after that has been written without it.
+        record = Record.model_validate_json(Path(self._models + file).read_bytes())
+        if _record_file(record.name) != file:
+            raise ValueError("It is another model's record.")
+        kept = tuple(version for version in record.versions if not marks or _mark(record, version) not in marks)
+        return record.model_copy(update={"versions": kept}) if kept else None
 
     def _record_files(self) -> list[str]:
         with _explained("read"), suppress(FileNotFoundError):
@@ -245,7 +300,7 @@ class Store:
         except StoreError:
             return  # A record that cannot be read may list any of them.
         listed = {version.sha256 for record in records if record for version in record.versions}
-        for blob in (self.folder / "blobs").iterdir():
+        for blob in (self.folder / "blobs").glob("*"):
             if blob.name not in listed and re.fullmatch(r"[0-9a-f]{64}", blob.name):
                 blob.unlink(missing_ok=True)
 
@@ -257,6 +312,7 @@ class Store:
         file = None
         try:
             with _explained("write"):
+                path.parent.mkdir(exist_ok=True)
                 lock.acquire()
                 file = path.open("xb")
             yield Upload(path, file)
@@ -273,14 +329,20 @@ class Store:
     def _changing(self) -> Iterator[None]:
         with _explained("write"):
             self._create()
-            with FileLock(self.folder / "lock"):
+            with self._locked():
                 yield
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with FileLock(self.folder / "lock"):
+            self._check_format()
+            yield
 
     def _create(self) -> None:
         self._check_format()  # Before every change, since a later release may have taken over a shared store.
-        if self._ready and (self.folder / "incoming").is_dir():
+        if self._ready and all((self.folder / part).is_dir() for part in _FOLDERS):
             return
-        for part in ("blobs", "models", "incoming"):
+        for part in _FOLDERS:
             (self.folder / part).mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / "lock"):
             if not (self.folder / "format.json").exists():
@@ -312,6 +374,16 @@ def unknown_model(name: str, known: list[str]) -> UnknownModelError:
 @lru_cache(maxsize=1024)
 def _record_file(name: str) -> str:
     return hashlib.sha256(name.encode(errors="replace")).hexdigest() + ".json"
+
+
+def _mark(record: Record, version: Version) -> str:
+    """It has the time too, since a model that is removed and uploaded again uses the same numbers."""
+    return f"{_record_file(record.name).removesuffix('json')}{version.number}.{version.created:%Y%m%d%H%M%S%f}.removed"
+
+
+def _stamp(path: Path) -> None:
+    """Readers know a record by its time, and the file system's own clock is too coarse for that."""
+    os.utime(path, ns=(time.time_ns(),) * 2)
 
 
 @contextmanager
