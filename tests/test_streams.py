@@ -19,7 +19,8 @@ def served():
 
 
 async def send(streams, served, identifier, steps, start=False, end=False):
-    outcome = await streams.evaluate(*served, gm.Request({"x": [steps]}), identifier, start=start, end=end)
+    request = gm.Request({"x": [steps]})
+    outcome = await streams.evaluate(*served, request, identifier, owner=id(served[1]), start=start, end=end)
     return outcome.result.outputs["h"][0]
 
 
@@ -59,7 +60,7 @@ def test_a_failed_chunk_changes_nothing_and_a_new_start_resets(served):
 
 
 def test_a_chunk_runs_on_the_device_that_it_names(served):
-    chunk = Streams().evaluate(*served, gm.Request({"x": [STEPS]}), 1, start=True, end=True, device="cuda:7")
+    chunk = Streams().evaluate(*served, gm.Request({"x": [STEPS]}), 1, owner=0, start=True, end=True, device="cuda:7")
     with pytest.raises(gm.InputError, match="no device 'cuda:7'"):
         asyncio.run(chunk)
 

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import graphmill_engine as gm
 from graphmill.problems import overloaded
@@ -14,35 +15,46 @@ _MOST_BYTES = 512 << 20
 _NODE_BYTES = 2048
 
 
+@dataclass(eq=False)
+class _Entry:
+    loading: Future[gm.PooledModel]
+    was_resident: bool = False
+
+
 class InlineGraphs:
     """Belongs to the event loop."""
 
     def __init__(self, settings: Settings, pool: gm.Pool) -> None:
         self._settings = settings
         self._pool = pool
-        self._entries: OrderedDict[bytes, Future[tuple[gm.PooledModel, int]]] = OrderedDict()
+        self._most_bytes = min(_MOST_BYTES, max(device.memory_budget for device in pool.status()))
+        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
         self._loader = ThreadPoolExecutor(2, "graphmill-inline")
 
     async def get(self, content: bytes) -> gm.PooledModel:
         """The graph in a model file of any format. Call `trim` after using it."""
         key = _digest(content) if len(content) < 1 << 20 else await asyncio.to_thread(_digest, content)
-        loading = self._entries.get(key)
-        if loading is None:
-            if sum(not other.done() for other in self._entries.values()) >= self._settings.max_queue:
+        if key not in self._entries:
+            if sum(not other.loading.done() for other in self._entries.values()) >= self._settings.max_queue:
                 raise overloaded("max_queue", "Too many graphs are waiting to be loaded.")
-            loading = self._entries[key] = self._loader.submit(self._load, content)
+            self._entries[key] = _Entry(self._loader.submit(self._load, content))
         self._entries.move_to_end(key)
-        return (loading.result() if loading.done() else await asyncio.shield(asyncio.wrap_future(loading)))[0]
+        loading = self._entries[key].loading
+        return loading.result() if loading.done() else await asyncio.shield(asyncio.wrap_future(loading))
 
     def trim(self) -> None:
-        """Forget the graphs that failed to load, and the least recently used of those that do not fit."""
+        """Forget the graphs that failed to load or were evicted, and the least recently used that do not fit."""
         count = total = 0
-        for key, loading in reversed(list(self._entries.items())):
-            if not loading.done():
+        for key, entry in reversed(list(self._entries.items())):
+            if not entry.loading.done():
                 continue
-            if not loading.exception():
-                model, size = loading.result()
-                if count < _MOST_GRAPHS and total + size <= _MOST_BYTES:
+            if not entry.loading.exception():
+                model = entry.loading.result()
+                resident_bytes = self._pool.memory_of(model)
+                entry.was_resident |= resident_bytes is not None
+                evicted = entry.was_resident and resident_bytes is None
+                size = (resident_bytes or model.weight_bytes) + _NODE_BYTES * len(model.graph.functions)
+                if not evicted and count < _MOST_GRAPHS and total + size <= self._most_bytes:
                     count, total = count + 1, total + size
                     continue
                 self._pool.remove(model)
@@ -51,11 +63,8 @@ class InlineGraphs:
     def close(self) -> None:
         self._loader.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self, content: bytes) -> tuple[gm.PooledModel, int]:
-        """The model, and about how much memory it keeps."""
-        graph = gm.load(content, limits=self._settings.limits)
-        model = self._pool.add(graph, transient=True)
-        return model, model.weight_bytes + _NODE_BYTES * len(graph.functions)
+    def _load(self, content: bytes) -> gm.PooledModel:
+        return self._pool.add(gm.load(content, limits=self._settings.limits), transient=True)
 
 
 def _digest(content: bytes) -> bytes:

@@ -1,19 +1,24 @@
-"""The models that this process has loaded, kept in step with the catalog."""
+"""The models that this process knows, kept in step with the catalog.
+
+The registry does not own a model. The devices that hold it do, and the requests that use it. So a model that is evicted
+from its last device is freed, and its next request loads it from the catalog again.
+"""
 
 import asyncio
 import logging
 import time
+import weakref
 from collections.abc import AsyncIterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import graphmill_engine as gm
 from graphmill.catalog import Catalog
-from graphmill.problems import Refusal, overloaded
+from graphmill.problems import Refusal, overloaded, refusal_for
 from graphmill.settings import Settings
 from graphmill.store import Record, StoreError, Upload, Version, check_name
 from graphmill.telemetry.metrics import Metrics, ModelMetrics
+from graphmill_engine.pool.failures import without_frames
 
 logger = logging.getLogger("graphmill")
 
@@ -21,13 +26,17 @@ _OLD_VERSION_SECONDS = 60
 _RETRY_SECONDS = 10
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ServedModel:
+    """A version that is in memory. It stays there for as long as this is kept."""
+
     name: str
     version: Version
     pooled: gm.PooledModel
     metrics: ModelMetrics
     warnings: list[str]
+    identity: object
+    """The same after an eviction, but not after the version has been unloaded or removed."""
 
     @property
     def graph(self) -> gm.Graph:
@@ -36,13 +45,22 @@ class ServedModel:
 
 @dataclass(eq=False)
 class _Entry:
-    loading: "Future[ServedModel]"
-    started: float = field(default_factory=time.monotonic)
+    """What is known of a version, whether or not it is in memory."""
+
+    name: str
+    version: Version
     used: float = field(default_factory=time.monotonic)
+    loading: "asyncio.Task[ServedModel | Exception] | None" = None
+    pooled: "weakref.ref[gm.PooledModel] | None" = None
+    """None until it has been loaded once."""
+    warnings: list[str] = field(default_factory=list)
+    error: Exception | None = None
+    """Why the last load failed."""
+    retry_at: float = 0.0
 
     @property
-    def error(self) -> BaseException | None:
-        return self.loading.exception() if self.loading.done() else None
+    def evicted(self) -> bool:
+        return self.pooled is not None and self.pooled() is None
 
 
 class Registry:
@@ -54,7 +72,7 @@ class Registry:
     def __init__(self, settings: Settings, catalog: Catalog, pool: gm.Pool, metrics: Metrics) -> None:
         self.catalog = catalog
         self.warm = False
-        """Whether the models that were there at the start have been loaded."""
+        """Whether the models that were there at the start have been loaded, as far as they fit."""
         self.released = False
         """Set when a model has gone, for whoever gives its memory back."""
         self._settings = settings
@@ -68,28 +86,31 @@ class Registry:
         """Load the files that the server was started with, and raise the error of one that is bad."""
         for name, path in self.catalog.files.items():
             if (record := self.catalog.find(name)) and not record.unloaded:
+                entry = self._entry(name, record.version(None))
                 try:
-                    self._entry(name, record.version(None)).loading.result()
+                    self._keep(entry, *self._read_and_compile(entry))
                 except gm.GraphmillError as error:
                     raise gm.GraphmillError(f"{path}: {error}") from error
 
     async def get(self, name: str, number: int | None = None, *, even_unloaded: bool = False) -> ServedModel:
         """A version of a model, by default the newest. Waits while it is being compiled."""
-        record = self.catalog.record(name)
-        version = record.version(number)
-        if record.unloaded and not even_unloaded:
-            detail = f"The model {name!r} is unloaded. POST /v2/repository/models/{name}/load brings it back."
-            raise Refusal(409, detail, "unloaded")
-        entry = self._entry(name, version)
-        entry.used = time.monotonic()
-        try:
-            if entry.loading.done():
-                return entry.loading.result()
-            return await asyncio.shield(asyncio.wrap_future(entry.loading))
-        except (gm.GraphmillError, StoreError) as error:
-            if self.catalog.record(name).version(number) != version:
-                return await self.get(name, number, even_unloaded=even_unloaded)  # It was replaced meanwhile.
-            raise Refusal(503, f"The stored model {name!r} cannot be loaded. {error}", "store") from None
+        entry = self._find(name, number, even_unloaded)
+        if entry.pooled and (pooled := entry.pooled()):
+            return self._served(entry, pooled)
+        loaded = entry.error if entry.error and time.monotonic() < entry.retry_at else await self._load(entry)
+        if isinstance(loaded, ServedModel):
+            return loaded
+        if self._find(name, number, even_unloaded) is not entry:
+            return await self.get(name, number, even_unloaded=even_unloaded)  # It was replaced meanwhile.
+        if isinstance(loaded, gm.GraphmillError | StoreError):
+            raise Refusal(503, f"The stored model {name!r} cannot be loaded. {loaded}", "store")
+        raise refusal_for(loaded)
+
+    async def check_ready(self, name: str, number: int | None = None) -> None:
+        """Raise what a request for this version would. Probes come often, so an evicted one is not brought back."""
+        entry = self._find(name, number, even_unloaded=False)
+        if entry.error or not entry.pooled:
+            await self.get(name, number)
 
     def state(self, record: Record, version: Version) -> tuple[str, str]:
         """One of "ready", "loading", "unloaded" and "failed", with the reason for the last."""
@@ -98,8 +119,8 @@ class Registry:
             return "unloaded", ""
         if entry and entry.error:
             return "failed", str(entry.error)
-        # A version that is not in memory is loaded by its first request.
-        return "loading" if entry and not entry.loading.done() else "ready", ""
+        # A version that is not in memory is loaded by its next request.
+        return "loading" if entry and entry.loading and not entry.pooled else "ready", ""
 
     async def add(self, name: str, chunks: AsyncIterable[bytes]) -> ServedModel:
         """Store a file as the model's next version, but only once it has compiled."""
@@ -117,18 +138,15 @@ class Registry:
                         await asyncio.to_thread(upload.write, pending)
                         pending = bytearray()
                 await asyncio.to_thread(upload.write, pending)
-                loading = self._loader.submit(self._admit, name, upload)
-                model = await asyncio.wrap_future(loading)
+                version, pooled, warnings = await asyncio.wrap_future(self._loader.submit(self._admit, name, upload))
         except Exception:
             self.released = True
             raise
         finally:
             self._uploads -= 1
-        key = name, model.version.number, model.version.sha256
-        if key in self._entries:
+        if (key := (name, version.number, version.sha256)) in self._entries:
             self._drop(key, keep_metrics=True)
-        self._entries[key] = _Entry(loading)
-        return model
+        return self._keep(self._entry(name, version), pooled, warnings)
 
     async def remove(self, name: str, number: int | None = None) -> None:
         await asyncio.to_thread(self.catalog.remove, name, number)
@@ -139,8 +157,9 @@ class Registry:
         self._drop_unwanted()
 
     async def load(self, name: str) -> None:
-        for key in [key for key, entry in self._entries.items() if key[0] == name and entry.error]:
-            self._drop(key)
+        for entry in self._entries.values():
+            if entry.name == name:
+                entry.retry_at = 0.0
         await asyncio.to_thread(self.catalog.set_unloaded, name, False)
         await self.get(name)
 
@@ -149,36 +168,72 @@ class Registry:
         records = await asyncio.to_thread(self.catalog.records)
         self._drop_unwanted()
         for record in records:
-            if not record.unloaded:
-                version = record.version(None)
-                known = (record.name, version.number, version.sha256) in self._entries
-                # One at a time, so that a request for some other model does not wait behind them all.
-                if not known and self.catalog.find(record.name) == record:
-                    with suppress(Exception):  # `_load` has logged it.
-                        await asyncio.shield(asyncio.wrap_future(self._entry(record.name, version).loading))
+            if not record.unloaded and self._is_due(record) and self.catalog.find(record.name) == record:
+                # Once the devices are full, each further model of the start would only evict an earlier one.
+                full = not self.warm and any(entry.evicted for entry in self._entries.values())
+                entry = self._entry(record.name, record.version(None))
+                if not full:
+                    # One at a time, so that a request for some other model does not wait behind them all.
+                    await self._load(entry)
         self.warm = True
 
     def close(self) -> None:
         self._loader.shutdown(wait=False, cancel_futures=True)
 
-    def _entry(self, name: str, version: Version) -> _Entry:
-        key = name, version.number, version.sha256
-        entry = self._entries.get(key)
-        if entry is None:
-            entry = self._entries[key] = _Entry(self._loader.submit(self._load, name, version))
+    def _is_due(self, record: Record) -> bool:
+        """Whether its newest version is new here, or failed because of the store, which may have been mended since."""
+        version = record.version(None)
+        entry = self._entries.get((record.name, version.number, version.sha256))
+        return entry is None or (isinstance(entry.error, StoreError) and time.monotonic() >= entry.retry_at)
+
+    def _find(self, name: str, number: int | None, even_unloaded: bool) -> _Entry:
+        record = self.catalog.record(name)
+        version = record.version(number)
+        if record.unloaded and not even_unloaded:
+            detail = f"The model {name!r} is unloaded. POST /v2/repository/models/{name}/load brings it back."
+            raise Refusal(409, detail, "unloaded")
+        entry = self._entry(name, version)
+        entry.used = time.monotonic()
         return entry
 
-    def _load(self, name: str, version: Version) -> ServedModel:
-        try:
-            pooled, warnings = self._compile(self.catalog.graph(name, version), f"{name}/{version.number}")
-        except Exception as error:
-            if name not in self.catalog.files or self.warm:
-                expected = isinstance(error, gm.GraphmillError | StoreError)
-                logger.error("Cannot load version %d of %r: %s", version.number, name, error, exc_info=not expected)
-            raise
-        return ServedModel(name, version, pooled, self._metrics.model(name, version.number), warnings)
+    def _entry(self, name: str, version: Version) -> _Entry:
+        key = name, version.number, version.sha256
+        return self._entries.get(key) or self._entries.setdefault(key, _Entry(name, version))
 
-    def _admit(self, name: str, upload: Upload) -> ServedModel:
+    def _served(self, entry: _Entry, pooled: gm.PooledModel) -> ServedModel:
+        metrics = self._metrics.model(entry.name, entry.version.number)
+        return ServedModel(entry.name, entry.version, pooled, metrics, entry.warnings, identity=entry)
+
+    def _keep(self, entry: _Entry, pooled: gm.PooledModel, warnings: list[str]) -> ServedModel:
+        entry.pooled, entry.warnings, entry.error = weakref.ref(pooled), warnings, None
+        weakref.finalize(pooled, setattr, self, "released", True)
+        return self._served(entry, pooled)
+
+    async def _load(self, entry: _Entry) -> ServedModel | Exception:
+        """The model, or why it cannot be loaded. Callers share one load, which goes on if they leave."""
+        entry.loading = entry.loading or asyncio.create_task(self._load_once(entry))
+        return await asyncio.shield(entry.loading)
+
+    async def _load_once(self, entry: _Entry) -> ServedModel | Exception:
+        try:
+            pooled, warnings = await asyncio.wrap_future(self._loader.submit(self._read_and_compile, entry))
+        except Exception as error:
+            expected = isinstance(error, gm.GraphmillError | StoreError)
+            number = entry.version.number
+            logger.error("Cannot load version %d of %r: %s", number, entry.name, error, exc_info=not expected)
+            without_frames(error)
+            entry.error, entry.retry_at, self.released = error, time.monotonic() + _RETRY_SECONDS, True
+            return error
+        finally:
+            entry.loading = None
+        if entry not in self._entries.values():  # It was dropped meanwhile.
+            self._pool.remove(pooled)
+        return self._keep(entry, pooled, warnings)
+
+    def _read_and_compile(self, entry: _Entry) -> tuple[gm.PooledModel, list[str]]:
+        return self._compile(self.catalog.graph(entry.name, entry.version), f"{entry.name}/{entry.version.number}")
+
+    def _admit(self, name: str, upload: Upload) -> tuple[Version, gm.PooledModel, list[str]]:
         pooled, warnings = self._compile(gm.load(upload.path.read_bytes(), limits=self._settings.limits), name)
         try:
             version = self.catalog.add(name, upload)
@@ -186,7 +241,7 @@ class Registry:
             self._pool.remove(pooled)
             raise
         pooled.name = f"{name}/{version.number}"
-        return ServedModel(name, version, pooled, self._metrics.model(name, version.number), warnings)
+        return version, pooled, warnings
 
     def _compile(self, graph: gm.Graph, label: str) -> tuple[gm.PooledModel, list[str]]:
         pooled = self._pool.add(graph, name=label)
@@ -212,19 +267,12 @@ class Registry:
                 continue
             if not record or not any(v.number == number and v.sha256 == digest for v in record.versions):
                 self._drop(key)
-            elif (
-                record.unloaded
-                or (number != record.version(None).number and now - entry.used > old_version_seconds)
-                or (entry.error and now - entry.started > _RETRY_SECONDS)
-            ):
+            elif record.unloaded or (number != record.version(None).number and now - entry.used > old_version_seconds):
                 self._drop(key, keep_metrics=True)
 
     def _drop(self, key: tuple[str, int, str], keep_metrics: bool = False) -> None:
-        def free(loading: "Future[ServedModel]") -> None:
-            if not loading.cancelled() and not loading.exception():
-                self._pool.remove(loading.result().pooled)
-            self.released = True
-
-        self._entries.pop(key).loading.add_done_callback(free)
+        entry = self._entries.pop(key)
+        if entry.pooled and (pooled := entry.pooled()):
+            self._pool.remove(pooled)
         if not keep_metrics and not any(other[:2] == key[:2] for other in self._entries):
             self._metrics.forget(*key[:2])

@@ -81,6 +81,7 @@ class Service:
         while True:
             try:
                 await self.registry.refresh()
+                self.inline.trim()
                 self.measure()
                 if self.registry.released:
                     self.registry.released = False

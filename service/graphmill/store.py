@@ -269,7 +269,8 @@ class Store:
         except ValueError:
             raise StoreError(
                 f"The store's file models/{file} is damaged, so the model's versions are unknown. Restore the file, "
-                f"or remove the whole model: delete the file, or send DELETE /v1/models/{name or 'NAME'} with no version."
+                f"or remove the whole model: delete the file, or send DELETE /v1/models/{name or 'NAME'} "
+                "with no version."
             ) from None
         return cached[1]
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -43,14 +42,17 @@ class Streams:
         request: gm.Request,
         sequence_id: int | str,
         *,
+        owner: Hashable,
         start: bool,
         end: bool,
         device: str | None = None,
     ) -> gm.Outcome:
-        """Evaluate a stream's next chunk, after those that came before it. A chunk that fails changes nothing."""
+        """Evaluate a stream's next chunk, after those that came before it. A chunk that fails changes nothing.
+
+        `owner` stands for the model's version, whose state means nothing to another. It must not hold the model.
+        """
         self._expire()
-        # Not the model's name, since another version's state means nothing. Weak, since the model may be removed.
-        key = (weakref.ref(model), sequence_id)
+        key = (owner, sequence_id)
         stream = self._streams.get(key) or self._open(key, sequence_id, start)
         if stream.chunks > _MOST_WAITING:
             detail = f"{_MOST_WAITING} chunks of the sequence {_shown(sequence_id)} are already waiting."

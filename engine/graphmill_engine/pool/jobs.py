@@ -7,9 +7,10 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 
-from graphmill_engine.errors import CancelledError
+from graphmill_engine.errors import CancelledError, GraphmillError
 from graphmill_engine.limits import Cancellation
 from graphmill_engine.pool.batching import describe
+from graphmill_engine.pool.failures import without_frames
 from graphmill_engine.pool.models import PooledModel
 from graphmill_engine.request import Request, Result
 
@@ -69,6 +70,8 @@ class Job:
 
     def settle(self, answer: Outcome | BaseException) -> None:
         """Deliver the answer, from any thread. The first answer wins."""
+        if isinstance(answer, GraphmillError):  # A bug keeps its traceback, for whoever has to find it.
+            answer = without_frames(answer)
         if threading.get_ident() == self.thread or not isinstance(self.future, asyncio.Future):
             self._deliver(answer)
         else:

@@ -23,7 +23,7 @@ class PooledModel:
     def __init__(self, graph: Graph, name: str, transient: bool) -> None:
         self.graph = graph
         self.name = name
-        stored = (*graph.parameters, *graph.constants)
+        stored = (*graph.parameters, *graph.constants, *graph.inputs)  # An input may have a default.
         self.weight_bytes: int = sum(getattr(variable.value, "nbytes", 0) for variable in stored)
         self._transient = transient
         self._removed = False

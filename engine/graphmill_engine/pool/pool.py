@@ -79,8 +79,16 @@ class Pool:
             return [lane.status(self._scheduler.closed) for lane in self._lanes]
 
     def add(self, graph: Graph, *, name: str = "", transient: bool = False) -> PooledModel:
-        """Make a graph known. A small `transient` one is interpreted the first time, and compiled if it comes again."""
+        """Make a graph known. A small `transient` one is interpreted the first time, and compiled if it comes again.
+
+        The pool holds a model only while a device does or a request waits for it. After that it is the caller's alone.
+        """
         return PooledModel(graph, name, transient)
+
+    def memory_of(self, model: PooledModel) -> int | None:
+        """The bytes that its programs hold on all the devices, weights included; None if it is on no device."""
+        held = [resident.memory for lane in self._lanes if (resident := lane.residents.get(model))]
+        return sum(held) if held else None
 
     def prepare(self, model: PooledModel, *, device: str | None = None) -> None:
         """Load a model and compile its own outputs, on the named device or on the one that would get its work."""
@@ -105,6 +113,7 @@ class Pool:
             return future.result()
         finally:
             future.cancel()  # for a KeyboardInterrupt
+            del future  # An error's traceback holds this frame, which must not hold the error.
 
     async def evaluate_async(self, model: PooledModel, request: Request, *, device: str | None = None) -> Outcome:
         """Evaluate from an event loop. Cancelling the task stops the work.

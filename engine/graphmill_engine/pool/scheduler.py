@@ -121,10 +121,13 @@ class Scheduler:
         if deterministic:
             # Different kinds of device round differently, so the load must not choose between them.
             roomy = [lane for lane in roomy if lane.device.description == roomy[0].device.description]
-        return sorted(
-            roomy,
-            key=lambda lane: (lane.load // lane.workers, model not in lane.residents, lane.load, lane.memory_used > 0),
-        )
+
+        def drawbacks(lane: Lane) -> tuple[int, bool, bool, int, bool]:
+            absent, used = model not in lane.residents, lane.memory_used
+            evicts = absent and used + model.weight_bytes > lane.budget
+            return lane.load // lane.workers, absent, evicts, lane.load, used > 0
+
+        return sorted(roomy, key=drawbacks) if len(roomy) > 1 else roomy
 
     def _enqueue(self, job: Job, bounded: bool = True) -> None:
         lanes = self._candidates(job.model, job.device, job.deterministic)
@@ -249,7 +252,7 @@ class Scheduler:
         """Take a device out, and give its work to the others."""
         with self._lock:
             if not lane.error:
-                log.error("The device %s has failed, and is taken out of the pool: %s", lane.device.name, error)
+                log.error("The device %s has failed, and is taken out of the pool: %s", lane.device.name, str(error))
             lane.error = lane.error or str(error) or type(error).__name__
             waiting = list(lane.queue)
             lane.queue.clear()

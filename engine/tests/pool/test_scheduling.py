@@ -3,6 +3,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -335,3 +336,45 @@ def test_an_inline_error_stays_with_its_request(inline):
     assert str(failed) == "The first one's own."
     for seed, outcome in enumerate(others, 1):
         assert_same(outcome.result.outputs, expected(model.graph, seed))
+
+
+def test_a_model_goes_where_it_evicts_nothing():
+    with gm.Pool([FakeDevice("first", memory=2500), FakeDevice("second", memory=2500)]) as pool:
+        models = [pool.add(dense(100), name=name) for name in "abcd"]  # 1,200 bytes each
+        assert pool.memory_of(models[0]) is None
+        for model in models:
+            pool.prepare(model)
+        assert [pool.memory_of(model) for model in models] == [1200] * 4
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("way", ["evaluate", "submit", "evaluate_async"])
+@pytest.mark.parametrize("error", [None, gm.InputError, MemoryError, gm.DeviceError])
+def test_nothing_is_left_of_a_request_or_an_evicted_model(no_collector, way, error):
+    async def awaited(model, asked):
+        with suppress(gm.GraphmillError):
+            await pool.evaluate_async(model, asked)
+
+    device = FakeDevice(memory=2000)
+    with gm.Pool([device]) as pool:
+        model, asked = pool.add(dense(100)), request()
+        references = weakref.ref(model), weakref.ref(asked.inputs["x"])
+        device.errors = [error(), error()] if error else []
+        with suppress(gm.GraphmillError):
+            if way == "evaluate_async":
+                asyncio.run(awaited(model, asked))
+            elif way == "submit":
+                pool.submit(model, asked).exception()
+            else:
+                pool.evaluate(model, asked)
+        device.errors.clear()
+        if pool.ready:
+            pool.prepare(pool.add(dense(100)))
+        del model, asked
+        wait_until(lambda: not any(reference() is not None for reference in references))

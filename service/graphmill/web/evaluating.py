@@ -66,6 +66,7 @@ async def infer(exchange: Exchange, name: str, version: str | None = None) -> Re
             model.pooled,
             request,
             asked.sequence_id,
+            owner=model.identity,
             start=asked.sequence_start,
             end=asked.sequence_end,
             device=asked.device,

@@ -138,6 +138,7 @@ class Exchange:
             self._timer.cancel()
         if self._listener:
             self._listener.cancel()
+        self._timer = self._listener = None  # They refer to this exchange, which holds the model and the results.
 
     def _look(self, task: "asyncio.Task[Any]") -> None:
         left = self.started + self.service.settings.timeout - time.monotonic()

@@ -15,6 +15,7 @@ from graphmill.web import evaluating, queries
 from graphmill.web.access import PROBES, Access
 from graphmill.web.exchange import Exchange, Reply
 from graphmill.wire import json_text
+from graphmill_engine.pool.failures import without_frames
 
 if TYPE_CHECKING:
     from graphmill.telemetry.traces import Traces
@@ -125,6 +126,7 @@ def failure(exchange: Exchange, error: BaseException) -> Reply:
     exchange.detail = refusal.detail
     if status == 500:
         logger.error("A request met a bug.", exc_info=error, extra={"request_id": request_id})
+    without_frames(error)
     headers = [(name.lower().encode(), value.encode()) for name, value in refusal.headers.items()]
     if exchange.scope["path"].startswith("/v2"):
         # Triton answers 400 to whatever is wrong with a request's content, and its clients expect that.

@@ -32,7 +32,7 @@ async def check_query(request: Request) -> None:
 
 def _is_list(annotation: Any) -> bool:
     """Whether it is a list, or a choice of types with one."""
-    return list in map(get_origin, (annotation, *get_args(annotation)))
+    return any(get_origin(choice) is list for choice in (annotation, *get_args(annotation)))
 
 
 @cache

@@ -89,14 +89,14 @@ async def get_version_metadata(name: Name, version: VersionPath, service: Servic
 @router.get("/models/{name}/ready")
 async def check_model_ready(name: Name, service: ServiceDependency) -> documents.ModelReadiness:
     """200 if the newest version can be evaluated."""
-    await service.registry.get(name)
+    await service.registry.check_ready(name)
     return documents.ModelReadiness(name=name, ready=True)
 
 
 @router.get("/models/{name}/versions/{version}/ready")
 async def check_version_ready(name: Name, version: VersionPath, service: ServiceDependency) -> documents.ModelReadiness:
     """200 if the version can be evaluated."""
-    await service.registry.get(name, version_number(name, version))
+    await service.registry.check_ready(name, version_number(name, version))
     return documents.ModelReadiness(name=name, ready=True)
 
 

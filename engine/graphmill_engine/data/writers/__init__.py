@@ -10,8 +10,6 @@ from copy import deepcopy
 from pathlib import Path, PurePath
 from typing import Any
 
-import numpy as np
-
 from graphmill_engine.data.blocks import Block, Record, Rows, gather, width
 from graphmill_engine.data.cntk_names import resolve_type
 from graphmill_engine.data.config import Config
