@@ -31,16 +31,18 @@ def top(client, model):
 
 
 class Watched:
-    """Weak references to each model and request that the pool has been given."""
+    """Weak references to each model, its weights, and each input that the pool has been given."""
 
     def __init__(self):
-        self.models, self.graphs, self.requests = [], [], []
+        self.models, self.weights, self.requests = [], [], []
 
     def alive(self):
         return [model.name for reference in self.models if (model := reference())]
 
     def settles_at(self, names):
-        eventually(lambda: self.alive() == names and all(each() is None for each in self.requests), 10)
+        eventually(lambda: self.alive() == names, 10)
+        orphans = [each for model, own in zip(self.models, self.weights, strict=True) if not model() for each in own]
+        eventually(lambda: all(array() is None for array in (*orphans, *self.requests)), 10)
 
 
 @pytest.fixture
@@ -50,7 +52,7 @@ def watched(monkeypatch):
     def watched_add(pool, graph, **options):
         model = add(pool, graph, **options)
         found.models.append(weakref.ref(model))
-        found.graphs.append(weakref.ref(graph))
+        found.weights.append([weakref.ref(parameter.value) for parameter in graph.parameters])
         return model
 
     def watched_evaluate(pool, model, request, **options):
@@ -59,7 +61,6 @@ def watched(monkeypatch):
 
     monkeypatch.setattr(gm.Pool, "add", watched_add)
     monkeypatch.setattr(gm.Pool, "evaluate_async", watched_evaluate)
-    monkeypatch.setattr("graphmill.allocator.release_memory", lambda: None)
     gc.disable()
     yield found
     gc.enable()
@@ -93,8 +94,6 @@ def test_an_evicted_model_is_freed_and_comes_back(tmp_path, watched, refreshes):
         assert top(client, "a") == top(client, "a") == 2
         watched.settles_at(["b/3", "a/1"])
         assert client.get("/v2/models/a/stats").json()["model_stats"][0]["inference_count"] == 3
-        gc.collect()
-        assert sum(reference() is not None for reference in watched.graphs) == 2
         for name in "ab":
             client.delete(f"/v1/models/{name}")
         watched.settles_at([])

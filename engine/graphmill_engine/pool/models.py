@@ -23,8 +23,7 @@ class PooledModel:
     def __init__(self, graph: Graph, name: str, transient: bool) -> None:
         self.graph = graph
         self.name = name
-        stored = (*graph.parameters, *graph.constants, *graph.inputs)  # An input may have a default.
-        self.weight_bytes: int = sum(getattr(variable.value, "nbytes", 0) for variable in stored)
+        self.weight_bytes = _weight_bytes(graph)
         self._transient = transient
         self._removed = False
         self._evaluated = False
@@ -43,6 +42,19 @@ class PooledModel:
             log.exception("The requests for %r could not be examined for batching.", self.name)
             merger = None
         return self._mergers.remember(signature, (merger,))[0]
+
+
+def _weight_bytes(graph: Graph) -> int:
+    """Of parameters, constants and inputs' defaults, and of the arrays inside the bodies of branches and loops."""
+    total = 0
+    pending = [variable.value for variable in graph.variables]
+    pending += [value for function in graph.functions for value in function.attributes.values()]
+    while pending:
+        value = pending.pop()
+        total += getattr(value, "nbytes", 0)
+        pending += getattr(value, "initializers", {}).values()
+        pending += [attribute.value for step in getattr(value, "steps", ()) for attribute in step.attributes.values()]
+    return total
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import graphmill_engine as gm
@@ -345,6 +346,14 @@ def test_a_model_goes_where_it_evicts_nothing():
         for model in models:
             pool.prepare(model)
         assert [pool.memory_of(model) for model in models] == [1200] * 4
+
+
+def test_weights_count_wherever_a_model_keeps_them():
+    text = """<ir_version: 10, opset_import: ["": 21]> g(bool c, float[1] x) => (float[N] y) <float[1] x = {1}> {
+        y = If(c) <then_branch = t() => (a) <float[2] w = {1, 2}> {a = Add(x, w)},
+                   else_branch = e() => (b) {v = Constant<value = float[4] {1, 2, 3, 4}>() b = Add(x, v)}>}"""
+    with gm.Pool(["numpy"]) as pool:
+        assert pool.add(gm.load(onnx.parser.parse_model(text).SerializeToString())).weight_bytes == 4 * (1 + 2 + 4)
 
 
 @pytest.fixture
