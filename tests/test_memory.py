@@ -15,8 +15,8 @@ from graphmill.store import Store
 from graphs import RUNNING_SUM, evaluate, graph, node, npy, onnx_model, problem, slow, steps, upload
 from servers import eventually, start_server
 
-WEIGHTS = 400_000
-TWO_MODELS = 1_000_000
+WEIGHTS = 5_000_000
+TWO_MODELS = 12_000_000
 ONE = {"inputs": {"x": [[1]]}, "outputs": [], "reductions": [{"name": "top", "of": "y", "op": "Max"}]}
 
 
@@ -40,9 +40,10 @@ class Watched:
         return [model.name for reference in self.models if (model := reference())]
 
     def settles_at(self, names):
-        eventually(lambda: self.alive() == names, 10)
-        orphans = [each for model, own in zip(self.models, self.weights, strict=True) if not model() for each in own]
-        eventually(lambda: all(array() is None for array in (*orphans, *self.requests)), 10)
+        eventually(lambda: self.alive() == names and all(array() is None for array in self.requests), 10)
+
+    def weights_settle_at(self, count):
+        eventually(lambda: sum(array() is not None for array in self.weights) == count, 10)
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def watched(monkeypatch):
     def watched_add(pool, graph, **options):
         model = add(pool, graph, **options)
         found.models.append(weakref.ref(model))
-        found.weights.append([weakref.ref(parameter.value) for parameter in graph.parameters])
+        found.weights += [weakref.ref(parameter.value) for parameter in graph.parameters]
         return model
 
     def watched_evaluate(pool, model, request, **options):
@@ -61,6 +62,7 @@ def watched(monkeypatch):
 
     monkeypatch.setattr(gm.Pool, "add", watched_add)
     monkeypatch.setattr(gm.Pool, "evaluate_async", watched_evaluate)
+    monkeypatch.setattr("graphmill.allocator.release_memory", lambda: None)
     gc.disable()
     yield found
     gc.enable()
@@ -93,6 +95,7 @@ def test_an_evicted_model_is_freed_and_comes_back(tmp_path, watched, refreshes):
         assert len(watched.models) == 4
         assert top(client, "a") == top(client, "a") == 2
         watched.settles_at(["b/3", "a/1"])
+        watched.weights_settle_at(2)
         assert client.get("/v2/models/a/stats").json()["model_stats"][0]["inference_count"] == 3
         for name in "ab":
             client.delete(f"/v1/models/{name}")
@@ -131,7 +134,7 @@ def test_a_stream_outlasts_an_eviction_but_not_an_unload(tmp_path, watched):
 
 
 def test_a_model_stays_while_any_device_holds_it(tmp_path, watched):
-    with start_server(tmp_path, device=["numpy", "cpu"], device_memory=WEIGHTS + 100_000) as server:
+    with start_server(tmp_path, device=["numpy", "cpu"], device_memory=WEIGHTS * 3 // 2) as server:
         upload(server.client, "a", heavy(1))
         evaluate(server.client, "a", device="cpu", **ONE)
         upload(server.client, "b", heavy(2))
@@ -193,6 +196,7 @@ def test_inline_graphs_keep_to_the_devices_budget(tmp_path, watched):
         for value in range(2):
             upload(client, "m", heavy(value))
         watched.settles_at(["m/1", "m/2"])
+        watched.weights_settle_at(2)
 
 
 def test_the_bound_on_inline_graphs_counts_their_programs(tmp_path, watched, monkeypatch):

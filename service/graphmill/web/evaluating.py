@@ -31,10 +31,8 @@ async def evaluate_graph(exchange: Exchange) -> Reply:
         raise Refusal(403, f"This server evaluates stored models only. Its setting is {spelled('inline_graphs')}.")
     exchange.metrics = service.metrics.inline
     parsed, large = await _parse(exchange, inline=True)
-    try:
-        return await _evaluate(exchange, await service.inline.get(parsed.graph or b""), parsed, large)
-    finally:
-        service.inline.trim()
+    async with service.inline.use(parsed.graph or b"") as model:
+        return await _evaluate(exchange, model, parsed, large)
 
 
 async def evaluate_model(exchange: Exchange, name: str, *, version: str | None = None) -> Reply:
