@@ -16,6 +16,7 @@ from graphmill import cli, server, service
 from graphmill.settings import Settings
 from graphmill_engine.backends.cuda import cards
 from graphs import SEQUENCE, WITH_DEFAULT, X, Z, embedding, graph, node, scaled, upload, values
+from onnx_models import normal, parse
 from servers import EXAMPLES
 
 AFFINE_FILE = EXAMPLES / "affine.json"
@@ -200,3 +201,11 @@ def test_an_input_with_a_default_is_left_at_it(graphmill, monkeypatch):
     monkeypatch.setattr(gm.Program, "run", lambda program, inputs, outputs: fed.update(inputs))
     graphmill("bench", "m.onnx", "--seconds", 0)
     assert fed == {"x"}
+
+
+def test_channels_that_the_graph_fixes_are_described_and_made_up(graphmill):
+    model = parse("(float[n, c, h, w] picture) => (float[] y) { y = Conv(picture, k) }", k=normal(2, 3, 5, 5))
+    Path("m.onnx").write_bytes(model.SerializeToString())
+    assert "convolution" in graphmill("bench", "m.onnx", "--seconds", 0, "--steps", 2)
+    printed = graphmill("inspect", "m.onnx")
+    assert "[?, 3, ?, ?]" in printed and "(1, 3, 64, 64)" in printed

@@ -1,7 +1,6 @@
 """Advice to glibc's allocator. Elsewhere these functions do nothing."""
 
 import ctypes
-import gc
 import platform
 
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -16,7 +15,6 @@ def reuse_large_buffers() -> None:
 
 
 def release_memory() -> None:
-    """Give the system what a removed model held. Compiling leaves cycles, which wait for the collector otherwise."""
-    gc.collect()
+    """Give the system what a removed model held."""
     if _LIBC:
         _LIBC.malloc_trim(0)

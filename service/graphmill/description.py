@@ -14,7 +14,7 @@ def describe_variable(graph: gm.Graph, variable: gm.Variable, key: str | None = 
         name=variable.name,
         uid=variable.uid,
         dtype=dtype_name(variable.dtype),
-        shape=None if variable.shape is None else list(variable.shape),
+        shape=None if (shape := graph.required_shape(variable)) is None else list(shape),
         dynamic_axes=list(variable.dynamic_axes),
         sparse=variable.sparse,
         optional=is_optional(variable),

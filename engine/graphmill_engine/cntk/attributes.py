@@ -9,7 +9,7 @@ import numpy as np
 
 from graphmill_engine.errors import ModelError, listing, suggestion
 from graphmill_engine.graph.reductions import NAMED_AXES
-from graphmill_engine.values import NON_FINITE
+from graphmill_engine.values import EXACT_BELOW, NON_FINITE
 
 REQUIRED: Any = object()
 """The default of an attribute that must be given."""
@@ -89,7 +89,7 @@ def integer(least: int = -_LARGEST, most: int = _LARGEST) -> Kind:
     def parse(value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, int | float | np.integer) or not least <= value <= most:
             raise ValueError
-        if value != int(value):
+        if value != int(value) or (isinstance(value, float) and abs(value) >= EXACT_BELOW):
             raise ValueError
         return int(value)
 

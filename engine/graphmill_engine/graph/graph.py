@@ -13,6 +13,7 @@ from graphmill_engine.graph.guesses import Guesses
 from graphmill_engine.graph.links import unlink
 from graphmill_engine.graph.lowering import Lowering, Mode
 from graphmill_engine.graph.ordering import components
+from graphmill_engine.graph.tensor import Tensor
 from graphmill_engine.graph.variables import Function, Variable
 from graphmill_engine.limits import Limits
 
@@ -50,6 +51,13 @@ def feeding(variables: Iterable[Variable]) -> list[Variable]:
             found.update(dict.fromkeys(new))
             pending += new
     return list(found)
+
+
+def _likely_batch(variable: Variable, tensor: Tensor) -> list[Node]:
+    """The size of an input's batch, if it has one: its dynamic axis, a dimension so named, or its first free one."""
+    named = zip(variable.dimension_names, tensor.sample_shape, strict=False)
+    sizes = (*(size for name, size in named if "batch" in (name or "").lower()), *tensor.node.shape)
+    return list(nodes_in(sizes))[:1]
 
 
 class Graph:
@@ -134,11 +142,11 @@ class Graph:
     def example_shapes(self, batch: int = 1, size: int = 1) -> dict[Variable, tuple[int, ...]]:
         """For each input, a shape without free dimensions that passes the checks on sizes, where one is easy to find.
 
-        Axis 0 of an input without dynamic axes is taken for the batch. Other free dimensions are the nearest to `size`.
+        The batch is `batch`, and other free dimensions are as near to `size` as they can be.
         """
         tensors = self._inference.inputs
-        sizes = {tensor.node.shape[0]: batch for tensor in tensors.values() if tensor.node.shape}
-        chosen = {node: count for node, count in sizes.items() if isinstance(node, Node)} | self._fixed_sizes
+        batches = [node for pair in tensors.items() for node in _likely_batch(*pair)]
+        chosen = dict.fromkeys(batches, batch) | self._fixed_sizes
         free = [node for tensor in tensors.values() for node in nodes_in(tensor.sample_shape) if node not in chosen]
         # Together first, since a picture's height and width may be checked only by their product.
         for group in free, *([node] for node in free):

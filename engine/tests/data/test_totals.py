@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+import graphmill_engine as gm
 from graphmill_engine.data.blocks import Column
 from graphmill_engine.data.evaluation.totals import Total
 
@@ -57,3 +58,11 @@ def test_log_sum_has_the_same_bits_for_any_batches(scale):
 )
 def test_edges(op, values, expected, batch):
     np.testing.assert_equal(total(op, np.array(values), batch), expected)
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_total_of_integers_is_exact_or_refused(batch):
+    assert total("Sum", np.array([2**62, 2**62, -(2**62), 1]), batch) == 2**62 + 1
+    for op in "Sum", "Prod":
+        with pytest.raises(gm.InputError, match="does not fit in int64"):
+            total(op, np.array([2**62, 2**62, 5]), batch)

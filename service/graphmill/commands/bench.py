@@ -76,12 +76,7 @@ def bench(
 
 def _made_up(variable: gm.Variable, program: gm.Program, batch: int, length: int) -> Any:
     """Normal numbers; ones for integers, which suits both token ids and masks; one-hot rows if it is sparse."""
-    random, shape = np.random.default_rng(0), list(variable.shape or ())
-    if not variable.dynamic_axes and None in shape:
-        names = [name or "" for name in variable.dimension_names]
-        named = (axis for axis, name in enumerate(names) if "batch" in name.lower() and shape[axis] is None)
-        shape[next(named, shape.index(None))] = batch
-    sample = [length if size is None else size for size in shape]
+    random, sample = np.random.default_rng(0), list(program.graph.example_shapes(batch, length).get(variable, ()))
     steps = 1 if program.accepts_plain_batch(variable) else length
     rows = [batch * steps] if variable.dynamic_axes else []
     data: Any

@@ -68,7 +68,7 @@ def example_commands(graph: gm.Graph, model: Path) -> list[str]:
     lines, parts = [], []
     for index, variable in enumerate(each for each in graph.inputs if not is_optional(each)):
         sequence = is_sequence(variable) and not _takes_plain_batches(graph, variable)
-        key, shape = graph.key(variable), _example_shape(variable, sequence)
+        key, shape = graph.key(variable), _example_shape(graph, variable, sequence)
         dtype = variable.dtype
         if variable.sparse and variable.dynamic_axes:
             values[key] = {"indices": [0] * _STEPS, "lengths": [_STEPS]} if sequence else {"indices": [0]}
@@ -94,12 +94,10 @@ def _takes_plain_batches(graph: gm.Graph, variable: gm.Variable) -> bool:
         return False
 
 
-def _example_shape(variable: gm.Variable, sequence: bool) -> tuple[int, ...]:
-    sample = variable.shape if variable.shape is not None else (1,)
+def _example_shape(graph: gm.Graph, variable: gm.Variable, sequence: bool) -> tuple[int, ...]:
     # A free size that is not the batch's is often an image's, which must survive several poolings.
-    free = 64 if len(sample) > 2 else 1
-    first = 0 if variable.dynamic_axes else 1
-    sizes = [size if size is not None else 1 if axis < first else free for axis, size in enumerate(sample)]
+    has_images = any(len(other.shape or ()) > 2 for other in graph.inputs)
+    sizes = graph.example_shapes(size=64 if has_images else 1).get(variable, (1,))
     return (*[1] * bool(variable.dynamic_axes), *[_STEPS] * sequence, *sizes)
 
 

@@ -192,7 +192,7 @@ async def _metadata(service: Service, model: ServedModel) -> documents.ModelMeta
 
     def described(key: str, variable: gm.Variable, lengths: bool) -> Iterable[documents.TensorMetadata]:
         datatype = inference.datatype_of(variable.dtype)
-        yield documents.TensorMetadata(name=key, datatype=datatype, shape=inference.full_shape(variable))
+        yield documents.TensorMetadata(name=key, datatype=datatype, shape=inference.full_shape(graph, variable))
         if lengths:
             yield documents.TensorMetadata(name=key + inference.LENGTHS, datatype="INT64", shape=[-1])
 

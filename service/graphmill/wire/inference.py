@@ -56,11 +56,11 @@ def datatype_of(dtype: Any) -> str:
     return _DATATYPES[tensors.widened(np.zeros(0, dtype)).dtype]
 
 
-def full_shape(variable: gm.Variable) -> list[int]:
+def full_shape(graph: gm.Graph, variable: gm.Variable) -> list[int]:
     """The shape as it travels: the dynamic axes are one axis, and -1 is a size that may vary."""
-    if variable.shape is None:
+    if (shape := graph.required_shape(variable)) is None:
         return [-1]
-    return [-1] * bool(variable.dynamic_axes) + [-1 if size is None else size for size in variable.shape]
+    return [-1] * bool(variable.dynamic_axes) + [-1 if size is None else size for size in shape]
 
 
 def json_length(header: bytes | None) -> int | None:
@@ -170,7 +170,7 @@ def _raw_input(body: memoryview, graph: gm.Graph) -> dict[str, Array]:
     if len(inputs := tensors.main_inputs(graph)) != 1:
         raise gm.InputError(f"A body without JSON is one tensor, but the model takes {len(inputs)} inputs.")
     (variable,) = inputs
-    name, shape = graph.key(variable), full_shape(variable)
+    name, shape = graph.key(variable), full_shape(graph, variable)
     if variable.dynamic_axes or (shape[:1] == [-1] and shape.count(-1) > 1):
         shape[0] = 1
     try:
@@ -264,7 +264,7 @@ def _classes(wanted: Wanted, array: Array, graph: gm.Graph) -> Array:
     if array.dtype.kind == "c":
         raise gm.InputError(f"Classification needs real numbers, but {wanted.name!r} has none.")
     variable = graph.find(wanted.source)
-    batched = bool(variable.dynamic_axes) or (array.ndim > 1 and full_shape(variable)[0] == -1)
+    batched = bool(variable.dynamic_axes) or (array.ndim > 1 and full_shape(graph, variable)[0] == -1)
     rows = tensors.widened(array).reshape((len(array), math.prod(array.shape[1:])) if batched else (1, array.size))
     # Inverting the bits reverses the order of integers without overflowing. NaN sorts last either way.
     floating = rows.dtype.kind == "f"

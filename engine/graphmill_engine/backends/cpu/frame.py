@@ -65,7 +65,10 @@ class KernelFunction(Function):
         self._values: dict[object, Value] = {}
 
     def source(self, result: Integer = 0) -> Source:
-        return Source(self.finish(result), tuple(self._numbers))
+        arguments = tuple(self._numbers)
+        # Its values refer back to it, so it waits for the collector. The weights among its arguments must not.
+        self._numbers, self._values = {}, {}
+        return Source(self.finish(result), arguments)
 
     def number(self, argument: Argument) -> int:
         return self._numbers.setdefault(argument, len(self._numbers))

@@ -318,47 +318,51 @@ def _is_aligned(use: _Use) -> bool:
     return wanted[-1:] == own[-1:] and all(pair[1] == 1 or pair in own for pair in wanted)
 
 
-def _finish(group: _Group) -> Kernel:
-    """Number the terms, each after those that it needs."""
-    outer = [axis for axis in range(len(group.shape)) if axis not in group.inner]
-    numbers = {axis: number for number, axis in enumerate(outer + group.inner)}
-    terms: dict[Term, int] = {}
-    done: dict[_Use, int] = {}
+class _Numbering:
+    """Numbers a group's terms, each after those that it needs."""
 
-    def renumber(index: Index) -> Index:
+    def __init__(self, group: _Group, axes: Sequence[int]) -> None:
+        self.terms: dict[Term, int] = {}
+        self._group = group
+        self._variables = {axis: number for number, axis in enumerate(axes)}
+        self._done: dict[_Use, int] = {}
+
+    def index(self, index: Index) -> Index:
         for variable, _ in index.steps:
-            if variable not in numbers:
-                use, size = group.lookups[~variable]
-                lookup = Term("lookup", INT64, (number(use),), size)
-                numbers[variable] = ~terms.setdefault(lookup, len(terms))
-        return index.renumbered(numbers)
+            if variable not in self._variables:
+                use, size = self._group.lookups[~variable]
+                lookup = Term("lookup", INT64, (self.term(use),), size)
+                self._variables[variable] = ~self.terms.setdefault(lookup, len(self.terms))
+        return index.renumbered(self._variables)
 
-    def recipe(use: _Use) -> tuple[Term, Sequence[_Use]]:
-        found = group.recipes[use]
+    def recipe(self, use: _Use) -> tuple[Term, Sequence[_Use]]:
+        found = self._group.recipes[use]
         while isinstance(found, _Use):
-            found = group.recipes[found]
+            found = self._group.recipes[found]
         return found
 
-    def number(use: _Use) -> int:
+    def term(self, use: _Use) -> int:
         # The recursion is bounded by the size of a kernel.
-        if use not in done:
-            term, operands = recipe(use)
-            if term.op in ("load", "index"):
-                term = term._replace(
-                    detail=term.detail.mapped(renumber) if term.op == "load" else renumber(term.detail)
-                )
-            term = term._replace(operands=tuple([number(operand) for operand in operands]))
-            done[use] = terms.setdefault(term, len(terms))
-        return done[use]
+        if use not in self._done:
+            term, operands = self.recipe(use)
+            term = term.with_indices(self.index)._replace(operands=tuple([self.term(x) for x in operands]))
+            self._done[use] = self.terms.setdefault(term, len(self.terms))
+        return self._done[use]
 
+
+def _finish(group: _Group) -> Kernel:
     assert group.value
-    store = Access(group.root, renumber(group.position))
-    operands = tuple(recipe(use)[0].detail.mapped(renumber) for use in group.operands)
-    value = number(group.value)
-    listed = list(terms)
-    if value != len(listed) - 1:
-        listed.append(Term("cast", listed[value].dtype, (value,)))
+    outer = [axis for axis in range(len(group.shape)) if axis not in group.inner]
+    numbering = _Numbering(group, outer + group.inner)
+    store = Access(group.root, numbering.index(group.position))
+    operands = tuple(numbering.recipe(use)[0].detail.mapped(numbering.index) for use in group.operands)
+    value = numbering.term(group.value)
+    # A group and its uses refer to each other. Left so, they would keep the weights until the collector came by.
+    group.value, group.operands, group.lookups, group.recipes = None, (), [], {}
+    terms = list(numbering.terms)
+    if value != len(terms) - 1:
+        terms.append(Term("cast", terms[value].dtype, (value,)))
     outer_shape, inner_shape = (tuple(group.shape[axis] for axis in axes) for axes in (outer, group.inner))
     members = tuple(group.members)
-    kernel = Kernel(outer_shape, inner_shape, tuple(listed), store, group.combine, group.anchor, operands, members)
+    kernel = Kernel(outer_shape, inner_shape, tuple(terms), store, group.combine, group.anchor, operands, members)
     return kernel.simplified() if group.anchor is None or group.anchor.op is CONTRACT else kernel

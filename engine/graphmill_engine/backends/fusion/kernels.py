@@ -87,6 +87,11 @@ class Term(NamedTuple):
     def indices(self) -> Iterator[Index]:
         return self.detail.indices() if self.op == "load" else iter([self.detail] if self.op == "index" else [])
 
+    def with_indices(self, function: Callable[[Index], Index]) -> Term:
+        if self.op == "load":
+            return self._replace(detail=self.detail.mapped(function))
+        return self._replace(detail=function(self.detail)) if self.op == "index" else self
+
     def needs(self) -> list[int]:
         """Its operands, and the terms that its indices use."""
         return [*self.operands, *(~variable for index in self.indices() for variable, _ in index.steps if variable < 0)]
@@ -165,15 +170,9 @@ class Kernel:
         return replace(self.with_indices(lambda index: index.renumbered(numbers)), outer=outer, inner=inner)
 
     def with_indices(self, function: Callable[[Index], Index]) -> Kernel:
-        def convert(term: Term) -> Term:
-            if term.op == "load":
-                return term._replace(detail=term.detail.mapped(function))
-            return term._replace(detail=function(term.detail)) if term.op == "index" else term
-
+        terms = tuple(term.with_indices(function) for term in self.terms)
         operands = tuple(access.mapped(function) for access in self.operands)
-        return replace(
-            self, terms=tuple(map(convert, self.terms)), store=self.store.mapped(function), operands=operands
-        )
+        return replace(self, terms=terms, store=self.store.mapped(function), operands=operands)
 
 
 def atoms_of(polynomials: Iterable[Size]) -> list[Node]:

@@ -165,11 +165,29 @@ class _Position:
         return self.positions
 
 
+@dataclass
+class _WholeTotal:
+    """A sum or product of integers, beside the same in floats, which shows whether it has wrapped."""
+
+    wrapped: _Folded
+    estimate: _Folded
+
+    def merged(self, later: "_WholeTotal", offset: int) -> "_WholeTotal":
+        return _WholeTotal(self.wrapped.merged(later.wrapped, offset), self.estimate.merged(later.estimate, offset))
+
+    def value(self) -> Array:
+        total = self.wrapped.value()
+        if (np.abs(self.estimate.value() - total) >= 2.0**63).any():
+            raise InputError(f"A sum or product over the data set does not fit in {total.dtype}.")
+        return total
+
+
 def _state(op: str, matrix: Array, owners: Array, within: int) -> _State:
     """The matrix has `within` rows for each of `owners`, which number the samples or sequences."""
     folds: dict[str, np.ufunc] = {"Max": np.maximum, "Min": np.minimum, "All": np.logical_and, "Any": np.logical_or}
-    if matrix.dtype.kind in "biu":
-        folds |= {"Sum": np.add, "Prod": np.multiply}
+    if matrix.dtype.kind in "biu" and op in ("Sum", "Prod"):
+        fold = np.add if op == "Sum" else np.multiply
+        return _WholeTotal(_Folded(fold, fold.reduce(matrix)), _Folded(fold, fold.reduce(matrix, dtype=np.float64)))
     if op in folds:
         return _Folded(folds[op], folds[op].reduce(matrix != 0 if op in ("All", "Any") else matrix, axis=0))
     if op in ("Argmax", "Argmin"):
