@@ -12,6 +12,9 @@ from graphmill_engine.backends.cpu.ir import CACHE_LINE, POINTER, WORD, Function
 from graphmill_engine.backends.cpu.operations import element_of
 from graphmill_engine.core.node import DType
 
+LONGEST_RUN = 1 << 16
+"""The most steps that are summed without a look at the cancellation."""
+
 
 class Variant(NamedTuple):
     dtype: DType
@@ -25,6 +28,8 @@ class Variant(NamedTuple):
     prefetches: bool
     left_step: int | None
     """In bytes, if the left operand is contiguous. It is then part of the instructions' addresses."""
+    interruptible: bool
+    """Whether the sum may be longer than LONGEST_RUN."""
 
 
 class Walk(NamedTuple):
@@ -39,11 +44,13 @@ class Walk(NamedTuple):
     column_step: Integer
     ahead_step: Integer
     """How far prefetching moves on with each step: at most two cache lines."""
+    cancelled: Integer
+    """The address of the word that says whether to stop. Only an interruptible variant is given it."""
 
 
 @cache
 def micro_kernel(variant: Variant, rows: int) -> str:
-    """`(row addresses, right, tile, columns left, address to prefetch from, walk)`"""
+    """`(row addresses, right, tile, columns left, address to prefetch from, walk)`; returns 1 if it was cancelled."""
     function = Function(POINTER, POINTER, POINTER, WORD, POINTER, POINTER)
     addresses, right, tile, columns, ahead, words = function.parameters
     walk = Walk(*(function.field(words, number) for number in range(len(Walk._fields))))
@@ -85,8 +92,15 @@ def micro_kernel(variant: Variant, rows: int) -> str:
                 count = count - variant.unroll
                 return count.compare("ne", 0), [function.word(moved), at, ahead, count, *totals]
 
+            def run(left: Value, at: Value, ahead: Value, count: Value, *carried: Value) -> tuple[Value, list[Value]]:
+                flag = function.field(words, Walk._fields.index("cancelled"), POINTER)
+                function.return_if(function.shared_word(flag).compare("ne", 0), 1)
+                now = function.word(function.least(count, LONGEST_RUN))
+                left, at, ahead, _, *totals = function.repeat(steps, [left, at, ahead, now, *carried])
+                return count > now, [left, at, ahead, count - now, *totals]
+
             first = [number * walk.left_segment, right + number * walk.right_segment, ahead, function.word(walk.length)]
-            _, _, ahead, _, *totals = function.repeat(steps, [*first, *carried])
+            _, _, ahead, _, *totals = function.repeat(run if variant.interruptible else steps, [*first, *carried])
             number = number + 1
             return number < walk.segments, [number, ahead, *totals]
 

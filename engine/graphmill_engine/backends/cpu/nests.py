@@ -59,7 +59,8 @@ class _Nest:
         self.stores_inner = any(variable >= len(kernel.outer) for variable, _ in steps)
         self.last = len(kernel.terms) - 1
         self.has_long_rows = not _is_at_most(kernel.inner, 1023) and not self.inner
-        self.is_long = not _is_at_most(kernel.inner, _LONG_WORK)
+        self.is_long = False
+        """Whether one unit of work may take so long that its loops must look for a cancellation."""
 
     def write(self) -> Source:
         kernel, function, axis = self.kernel, self.function, self.start.axis
@@ -73,6 +74,9 @@ class _Nest:
         nested = self.outer[-1:] if len(self.outer) > 1 and not _is_at_most(self._sizes(self.outer[:-1]), 7) else []
         flat = self.outer[: len(self.outer) - len(nested)]
         shape = [*(self.shape[other] for other in flat), pieces]
+        across = [] if by_rows or axis is None else [min(known_count([kernel.shape[axis]]) or piece, piece)]
+        one_pass = not kernel.combine and _is_at_most(kernel.inner, _MOST_UNROLLED)
+        self.is_long = not one_pass and not _is_at_most([*self._sizes(nested), *across, *kernel.inner], _LONG_WORK)
         begin, end = function.share(math.prod(shape), 0 if kernel.combine else cycles)
         for size in kernel.shape if self.stores_inner else kernel.outer:
             if not isinstance(size, int):  # Terms are hoisted out of loops, and could read an empty buffer.

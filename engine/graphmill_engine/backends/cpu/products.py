@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from graphmill_engine.backends.cpu.cells import gate_position
 from graphmill_engine.backends.cpu.frame import Argument, Header, KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.backends.cpu.ir import CACHE_LINE, POINTER, WORD, Integer, Type, Value
-from graphmill_engine.backends.cpu.micro_kernel import Variant, Walk, micro_kernel
+from graphmill_engine.backends.cpu.micro_kernel import LONGEST_RUN, Variant, Walk, micro_kernel
 from graphmill_engine.backends.cpu.target import Target
 from graphmill_engine.backends.cpu.terms import Point, cycles_of
 from graphmill_engine.backends.fusion.kernels import Access, Index, Kernel
@@ -60,7 +60,7 @@ class _Product:
         self.height = 6 if vectors == 4 or target.vector_registers == 16 else 8
         contiguous = self.right.position.step(self.column) == 1 or kernel.outer[-1] == 1
         length = kernel.inner[-1] if kernel.inner else 1
-        weights = known_count(kernel.shape[self.column :])
+        weights, depth = known_count(kernel.shape[self.column :]), known_count(kernel.inner)
         self.is_small = weights is not None and weights * self.dtype.itemsize <= _SMALL_WEIGHTS_BYTES
         self.variant = Variant(
             self.dtype,
@@ -72,6 +72,7 @@ class _Product:
             left_step=self.dtype.itemsize if self.depth and self.left.position.step(self.depth[-1]) == 1 else None,
             accumulates=len(self.depth) > 2,
             prefetches=self.packed and not (self.is_small and not self.batch),
+            interruptible=depth is None or depth > LONGEST_RUN,
         )
         self.tile = self.function.stack(self.height * self.width * self.dtype.itemsize)
         self.addresses = self.function.stack(self.height * 8)
@@ -99,6 +100,9 @@ class _Product:
             ]
         for number, word in enumerate([*words, self._bytes(self.right, self.column)]):
             self.function.set_field(self.walk, number, word)
+        if self.variant.interruptible:
+            flag = self.function.field(self.function.frame, Header.CANCELLED.value)
+            self.function.set_field(self.walk, Walk._fields.index("cancelled"), flag)
 
     def _divide(self, batches: Integer, tiles: Integer, depth: Integer) -> tuple[Integer, Integer, Integer, Integer]:
         """The counts of bands, of blocks of tiles in each, and of the panels taken outside and inside a block."""
@@ -123,6 +127,8 @@ class _Product:
     def write(self) -> Source:
         function, shape = self.function, self.shape
         rows, depth = (math.prod(shape[axis] for axis in axes) for axes in (self.rows, self.depth))
+        if isinstance(columns := shape[self.column], Value):  # Without columns, memory does not bound the rows.
+            function.return_if(columns < 1)
         if isinstance(depth, Value) and self.packed and not self.batch and self.gates == 1:
             with function.when(is_outer := depth.compare("eq", 1)):
                 self._outer_product(rows)
@@ -246,7 +252,9 @@ class _Product:
                     1,
                     lambda row: function.set_field(moved, row, function.field(self.addresses, row, POINTER) + left),
                 )
-            function.call(WORD, code, moved, right + further, self.tile, columns, right + ahead, self.walk)
+            stopped = function.call(WORD, code, moved, right + further, self.tile, columns, right + ahead, self.walk)
+            if self.variant.interruptible:
+                function.return_if(stopped.compare("ne", 0))
 
         calls = math.prod(shape[axis] for axis in beyond)
         function.loop(0, function.least(calls, depth), 1, call)
