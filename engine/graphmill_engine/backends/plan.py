@@ -8,12 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphmill_engine.budget import Budget
 from graphmill_engine.caching import Recent
-from graphmill_engine.core.node import Array, Node, Type, nodes_in
+from graphmill_engine.core.footprint import check_shape, freed_after
+from graphmill_engine.core.node import Array, Node, Type, map_nodes, nodes_in
+from graphmill_engine.errors import InputError
 from graphmill_engine.limits import Cancellation, Limits
 
 SizeOf = Callable[[Node], int]
 REMEMBERED_SIZES = 256
+_SPARE_FRACTION = 8
+"""Buffers that finished steps keep for the next run may take the memory limit divided by this."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ class Step(ABC):
     writes: tuple[Node, ...]
     fresh = False
     """Whether its results are new contiguous arrays, which a caller may keep."""
+    keeps_buffers = False
+    """Whether it may keep memory for its next run, which `trim` lets go of."""
 
     @abstractmethod
     def __call__(self, run: Run, *values: Array) -> Sequence[Array]: ...
@@ -76,7 +83,11 @@ class Step(ABC):
         return bytes_of(node, size_of)
 
     def scratch_bytes(self, size_of: SizeOf) -> int:
-        """The memory that it needs only while it runs."""
+        """The memory that it needs only while it runs, as far as the sizes tell. It may reserve more as it runs."""
+        return 0
+
+    def trim(self, most: int) -> int:
+        """Let go of the buffers that it keeps for the next run, if they take more than `most` bytes. Gives the rest."""
         return 0
 
     @property
@@ -105,6 +116,17 @@ def holds_a_size(node: Node) -> bool:
     return not node.shape and node.dtype.kind in "ib"
 
 
+class _Sizes(NamedTuple):
+    """What follows from the scalars that a phase is given."""
+
+    values: list[Array]
+    """What its sizing steps find."""
+    held: list[int]
+    """The bytes in use before each of its working steps."""
+    peak: int
+    """The most bytes in use at once, up to its end."""
+
+
 @dataclass(eq=False)
 class _Phase:
     """Arithmetic on sizes, then the steps on arrays for which that settles every size."""
@@ -115,10 +137,7 @@ class _Phase:
     """The slots of the scalars that the arithmetic so far starts from."""
     sized: slice
     """The slots that `sizing` writes."""
-    remembered: Recent[tuple[int, ...], tuple[list[Array], int]] = field(
-        default_factory=lambda: Recent(REMEMBERED_SIZES)
-    )
-    """By the given scalars: what `sizing` finds, and the peak memory up to the phase's end."""
+    remembered: Recent[tuple[int, ...], _Sizes] = field(default_factory=lambda: Recent(REMEMBERED_SIZES))
 
 
 def _split_into_phases(steps: Sequence[Step], outputs: Sequence[Node]) -> list[tuple[list[Step], list[Step]]]:
@@ -138,11 +157,18 @@ def _split_into_phases(steps: Sequence[Step], outputs: Sequence[Node]) -> list[t
     return phases
 
 
+def _unchanged(array: Array) -> Array:
+    return array
+
+
 class Plan:
     """Runs steps in order, dropping each value after its last use unless `keep_values` is set.
 
     Arithmetic on the sizes of the inputs runs first, so that the memory for the whole run is known before any
-    array is allocated. Where sizes depend on data, the rest is checked as soon as they are known.
+    array is allocated. Where sizes depend on data, the rest is checked as soon as they are known. What a
+    step reserves as it runs counts on top of the values that are alive then.
+
+    `copy` makes an output the caller's own. Without it, outputs may share memory with each other and the arguments.
     """
 
     def __init__(
@@ -152,10 +178,10 @@ class Plan:
         constants: dict[Node, Array],
         steps: Sequence[Step],
         *,
-        copy: Callable[[Array], Array],
+        copy: Callable[[Array], Array] | None,
         keep_values: bool = False,
     ) -> None:
-        self.parameters, self.outputs, self._copy = tuple(parameters), tuple(outputs), copy
+        self.parameters, self.outputs, self._copy = tuple(parameters), tuple(outputs), copy or _unchanged
         phases = _split_into_phases(steps, outputs)
         self.steps = tuple(step for sizing, working in phases for step in (*sizing, *working))
         written = [node for step in self.steps for node in step.writes]
@@ -169,11 +195,12 @@ class Plan:
             parts = ([instructions[step] for step in part] for part in (sizing, working))
             self._phases.append(_Phase(next(parts), next(parts), given, slice(first, first + len(sizing))))
             given = given + [self._slots[node] for step in working for node in step.writes if holds_a_size(node)]
+        self._freed = self._memory_freed()
         self._last = next((step for step in phases[-1][1][-1:] if step.writes == self.outputs), None)
         unclaimed = {node for step in steps if step.fresh for node in step.writes}
         self._results = []
         for node in outputs:
-            self._results.append((self._slots[node], node in unclaimed))
+            self._results.append((self._slots[node], copy is None or node in unclaimed))
             unclaimed.discard(node)
 
     def _instructions(self, keep_values: bool) -> dict[Step, _Instruction]:
@@ -189,6 +216,19 @@ class Plan:
             for step, released in releases.items()
         }
 
+    def _memory_freed(self) -> dict[int, list[Node]]:
+        """By the number of a working step, the values whose memory is free after it."""
+        working = [instruction for phase in self._phases for instruction in phase.working]
+        released = {slot: number for number, instruction in enumerate(working) for slot in instruction.releases}
+        last_uses = {node: released.get(slot, len(working)) for node, slot in self._slots.items()}
+        return freed_after(last_uses, [node for step, *_ in working if not step.fresh for node in step.writes])
+
+    def trim(self, most: int) -> int:
+        kept = 0
+        for step in self.steps:
+            kept += step.trim(most - kept)
+        return kept
+
     def explain(self) -> list[StepInfo]:
         return [info for step in self.steps for info in step.explain()]
 
@@ -199,18 +239,25 @@ class Plan:
     def run(self, arguments: Sequence[Array], run: Run) -> list[Array]:
         """The outputs, as arrays that belong to the caller."""
         values: list[Array] = [*arguments, *self._blank]
-        for phase in self._phases:
-            key = tuple([int(values[slot]) for slot in phase.given])
-            values[phase.sized], peak = phase.remembered.get(key) or self._work_out_sizes(phase, key, values, run)
-            if peak > run.limits.memory:
-                run.limits.check("memory", peak, "The number of bytes that this evaluation needs")
-            for step, reads, writes, releases in phase.working:
-                if run.cancellation:
-                    run.cancellation.check()
-                for slot, value in zip(writes, step(run, *[values[slot] for slot in reads]), strict=True):
-                    values[slot] = value
-                for slot in releases:
-                    values[slot] = None
+        check = run.cancellation.check if run.cancellation else None
+        with Budget(run.limits, check) as budget:
+            outside, spare = budget.held, run.limits.memory // _SPARE_FRACTION
+            for phase in self._phases:
+                key = tuple([int(values[slot]) for slot in phase.given])
+                values[phase.sized], held, peak = phase.remembered.get(key) or self._size_up(phase, key, values, run)
+                if outside + peak > run.limits.memory:
+                    run.limits.check("memory", outside + peak, "The number of bytes that this evaluation needs")
+                for number, (step, reads, writes, releases) in enumerate(phase.working):
+                    if check:
+                        check()
+                    budget.held = outside + held[number]
+                    for slot, value in zip(writes, step(run, *[values[slot] for slot in reads]), strict=True):
+                        values[slot] = value
+                    value = None  # It may be released below.
+                    for slot in releases:
+                        values[slot] = None
+                    if step.keeps_buffers and step is not self.steps[-1]:
+                        spare -= step.trim(spare)
         return [values[slot] if owned else self._copy(values[slot]) for slot, owned in self._results]
 
     def as_one_call(self, arguments: Sequence[Array]) -> OneCall | None:
@@ -222,7 +269,7 @@ class Plan:
         for phase in self._phases:
             if (known := phase.remembered.get(tuple([int(values[slot]) for slot in phase.given]))) is None:
                 return None
-            values[phase.sized] = known[0]
+            values[phase.sized] = known.values
             for step, reads, writes, _ in phase.working:
                 if step is self._last:
                     break
@@ -236,28 +283,46 @@ class Plan:
         launch, operands = found
         return OneCall(launch, [(node, values[self._slots[node]]) for node in operands], decided_by)
 
-    def _work_out_sizes(
-        self, phase: _Phase, key: tuple[int, ...], values: list[Array], run: Run
-    ) -> tuple[list[Array], int]:
+    def _size_up(self, phase: _Phase, key: tuple[int, ...], values: list[Array], run: Run) -> _Sizes:
         for step, reads, writes, _ in phase.sizing:
             (values[writes[0]],) = step(run, *[values[slot] for slot in reads])
-        peak = self._peak_bytes(phase, self._size_reader(values))
-        return phase.remembered.remember(key, (values[phase.sized], peak))
+        held, peak = self._measure(phase, self._size_reader(values))
+        return phase.remembered.remember(key, _Sizes(values[phase.sized], held, peak))
 
     def _size_reader(self, values: Sequence[Array]) -> SizeOf:
-        return lambda node: int(values[self._slots[node]])
+        """A size that a step finds along with its arrays reads as 0 until that step has run."""
+        return lambda node: int(values[self._slots[node]] or 0)
 
-    def _peak_bytes(self, last: _Phase, size_of: SizeOf) -> int:
-        held: dict[int, int] = {}
+    def _measure(self, last: _Phase, size_of: SizeOf) -> tuple[list[int], int]:
+        """The bytes in use before each of a phase's working steps, and the most at once up to its end."""
+        steps = [step for phase in self._phases[: self._phases.index(last) + 1] for step, *_ in phase.working]
+        kept: dict[Node, int] = {}
+        held = []
         live = peak = 0
-        for phase in self._phases[: self._phases.index(last) + 1]:
-            for step, _, writes, releases in phase.working:
-                for slot, node in zip(writes, step.writes, strict=True):
-                    held[slot] = step.kept_bytes(node, size_of)
-                    live += held[slot]
-                peak = max(peak, live + step.scratch_bytes(size_of))
-                live -= sum(held.pop(slot, 0) for slot in releases)
-        for node, (slot, owned) in zip(self.outputs, self._results, strict=True):
-            if not owned and slot in held and last is self._phases[-1]:
+        for number, step in enumerate(steps):
+            held.append(live)
+            for node in step.writes:
+                kept[node] = step.kept_bytes(node, size_of)
+                live += kept[node]
+                if not kept[node]:
+                    _check_shape_of(node, size_of)
+            peak = max(peak, live + step.scratch_bytes(size_of))
+            live -= sum(kept.pop(node, 0) for node in self._freed.get(number, ()))
+        for node, (_, owned) in zip(self.outputs, self._results, strict=True):
+            if not owned and node in kept and last is self._phases[-1]:
                 live += bytes_of(node, size_of)
-        return max(peak, live)
+        return held[len(steps) - len(last.working) :], max(peak, live)
+
+
+def _check_shape_of(node: Node, size_of: SizeOf) -> None:
+    try:
+        check_shape(map_nodes(node.shape, size_of))
+    except InputError as error:
+        raise blamed(error, node.origin) from None
+
+
+def blamed(error: InputError, origin: str) -> InputError:
+    """The error, naming the user's node unless it already names one."""
+    if origin and not str(error).startswith("Node "):
+        error.args = (f"Node {origin!r}: {error}",)
+    return error

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, bytes_of, holds_a_size
+from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, blamed, bytes_of, holds_a_size
+from graphmill_engine.budget import Budget
 from graphmill_engine.core.calls import RESULT, Body
 from graphmill_engine.core.elementwise import checked
+from graphmill_engine.core.footprint import is_view
 from graphmill_engine.core.node import INT64, PLACEHOLDER, Array, Node, Type, map_nodes, nodes_in
-from graphmill_engine.core.products import convolution
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.errors import InputError
 from graphmill_engine.limits import Cancellation, Limits
@@ -23,8 +24,6 @@ from graphmill_engine.passes.constants import ConstantFolder
 from graphmill_engine.passes.loops import LOOP, close_loops
 from graphmill_engine.request import Options
 from graphmill_engine.values import is_on_device
-
-_VIEWS = ("broadcast", "checked", "result", "slice", "transpose", "windows")
 
 
 @dataclass(frozen=True)
@@ -46,12 +45,17 @@ def op_name(node: Node) -> str:
     return "scan" if node.op is LOOP else node.op.name
 
 
+def recurrence_bytes(loop: Node, size_of: SizeOf) -> int:
+    """What a recurrence stores. Once it has run, each result that is picked counts for itself."""
+    return sum(bytes_of(Type(*result), size_of) for result in loop["results"])
+
+
 class ArrayStep(Step):
     """One node, by its array kernel on the module `xp`."""
 
     def __init__(self, node: Node, backend: str, xp: Any, bodies: dict[str, Plan]) -> None:
         self.node, self.backend, self.xp, self.bodies = node, backend, xp, bodies
-        self.reads, self.writes = node.needs, (node,)
+        self.reads, self.writes, self.keeps_buffers = node.needs, (node,), bool(bodies)
         self._sized = [name for name, value in node.attributes.items() if any(True for _ in nodes_in(value))]
 
     def __call__(self, run: Run, *values: Array) -> Sequence[Array]:
@@ -88,17 +92,16 @@ class ArrayStep(Step):
         return any(operand.shape for operand in self.node.inputs)
 
     def kept_bytes(self, node: Node, size_of: SizeOf) -> int:
-        if node.op is LOOP:
-            return sum(bytes_of(Type(*result), size_of) for result in node["results"])
-        return 0 if node.op.name in _VIEWS else bytes_of(node, size_of)
+        return 0 if is_view(node) else bytes_of(node, size_of)
 
     def scratch_bytes(self, size_of: SizeOf) -> int:
-        node = self.node
-        if node.op is convolution:  # Its kernel copies out every window.
-            x, weights = node.inputs
-            return bytes_of(Type(x.dtype, (*node.shape[:-1], *weights.shape[:-2], x.shape[-1])), size_of)
-        copies = node.op.name in ("matmul", "argsort", "argreduce", "gather", "host")
-        return sum(bytes_of(x, size_of) for x in node.inputs if x.op.name in _VIEWS) if copies else 0
+        return recurrence_bytes(self.node, size_of) if self.node.op is LOOP else 0
+
+    def trim(self, most: int) -> int:
+        kept = 0
+        for plan in self.bodies.values():
+            kept += plan.trim(most - kept)
+        return kept
 
     @property
     def held_bytes(self) -> int:
@@ -109,13 +112,6 @@ def _run_body(plan: Plan, run: Run, *arguments: Array) -> list[Array]:
     if run.cancellation:
         run.cancellation.check()
     return plan.run(arguments, run)
-
-
-def blamed(error: InputError, origin: str) -> InputError:
-    """The error, naming the user's node unless it already names one."""
-    if origin and not str(error).startswith("Node "):
-        error.args = (f"Node {origin!r}: {error}",)
-    return error
 
 
 class Backend:
@@ -134,15 +130,16 @@ class Backend:
 
     def plan(self, parameters: Sequence[Node], outputs: Sequence[Node], compilation: Compilation) -> Plan:
         """A plan that computes the outputs from values for the placeholders `parameters`."""
-        outputs = self.optimise(outputs, compilation)
-        steps = self.steps(outputs, compilation)
+        with Budget(compilation.limits, compilation.check):
+            outputs = self.optimise(outputs, compilation)
+            steps = self.steps(outputs, compilation)
         needed = dict.fromkeys((*outputs, *(node for step in steps for node in step.reads)))
         constants = {node: self.hold(node) for node in needed if node.is_constant}
         keep_values = not compilation.options.share_node_value_matrices
         return Plan(parameters, outputs, constants, steps, copy=self.copy, keep_values=keep_values)
 
     def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
-        return self.constants.fold(close_loops(clean_up(outputs)), compilation.check)
+        return self.constants.fold(close_loops(clean_up(outputs)))
 
     def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
         computed = [node for node in in_order(outputs) if not node.is_constant and node.op is not PLACEHOLDER]

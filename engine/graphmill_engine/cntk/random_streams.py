@@ -1,12 +1,16 @@
 """CNTK's random numbers: the 64-bit Mersenne Twister, and the distributions as its CPU code draws them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from graphmill_engine.budget import checkpoint, reserve
+from graphmill_engine.core.blocks import spans
+from graphmill_engine.core.footprint import check_shape
 
 Words = NDArray[np.uint64]
 Floats = NDArray[np.float64]
@@ -62,20 +66,25 @@ def _jump(state: Words, distance: int) -> Words:
     for bit in range(8):
         multiples += [multiple ^ (modulus << bit) for multiple in multiples]
     for digit in f"{distance:b}":
+        checkpoint()
         remainder = int("0".join(f"{remainder:b}"), 2) << int(digit)
         for shift in range((remainder.bit_length() - _DEGREE) // 8 * 8, -1, -8):
             remainder ^= multiples[remainder >> (_DEGREE + shift)] << shift
     chosen = [power for power, digit in enumerate(reversed(f"{remainder:b}")) if digit == "1"]
     nearby = np.lib.stride_tricks.sliding_window_view(_extend(state, _DEGREE), _SIZE)
-    jumped: Words = np.bitwise_xor.reduce(nearby[chosen], 0)
+    jumped = np.zeros(_SIZE, np.uint64)
+    for power in chosen:
+        jumped ^= nearby[power]
     return jumped
 
 
 def _state_at(seed: int, offset: int) -> Words:
     if (state := _recent.get((seed, offset))) is None:
         nearby = offset % _FARTHEST_WALK
-        start = _jump(_seeded(seed), offset - nearby) if offset > nearby else _seeded(seed)
-        state = _remember(seed, offset, _extend(start, nearby)[nearby:])
+        state = _jump(_seeded(seed), offset - nearby) if offset > nearby else _seeded(seed)
+        for span in spans(nearby):
+            state = _extend(state, span.stop - span.start)[-_SIZE:]
+        state = _remember(seed, offset, state)
     return state
 
 
@@ -167,11 +176,22 @@ def _ziggurat(words: Words, count: int) -> tuple[Floats, int] | None:
     return np.where(words[chosen] & _ONE, values[chosen], -values[chosen]), used
 
 
+def drawn_in_blocks(draw: Callable[[int], NDArray[Any]], shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    """`draw(count)` gives the next values. Drawing takes far more memory than they do, so it is asked for few."""
+    check_shape(shape)
+    reserve(math.prod(shape) * np.dtype(dtype).itemsize, "random numbers")
+    values = np.empty(math.prod(shape), dtype)
+    for span in spans(len(values)):
+        values[span] = draw(span.stop - span.start)
+    return values.reshape(shape)
+
+
 def uniform_parameter(shape: Sequence[int], limit: float, seed: int, dtype: DTypeLike) -> NDArray[Any]:
     """What CNTK's initialiser draws from [-limit, limit]."""
-    limit = float(np.asarray(limit, dtype))
-    return (Stream(seed).uniform(math.prod(shape)) * (2 * limit) - limit).astype(dtype).reshape(shape)
+    limit, stream = float(np.asarray(limit, dtype)), Stream(seed)
+    return drawn_in_blocks(lambda count: stream.uniform(count) * (2 * limit) - limit, shape, dtype)
 
 
 def normal_parameter(shape: Sequence[int], deviation: float, seed: int, dtype: DTypeLike) -> NDArray[Any]:
-    return (Stream(seed).normal(math.prod(shape)) * deviation).astype(dtype).reshape(shape)
+    stream = Stream(seed)
+    return drawn_in_blocks(lambda count: stream.normal(count) * deviation, shape, dtype)

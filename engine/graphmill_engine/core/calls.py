@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.budget import reserve
 from graphmill_engine.core.node import (
     INT64,
     PLACEHOLDER,
@@ -35,7 +36,10 @@ HOST = Op("host", lambda *operands, function, parameters: Type(SEVERAL, ()), _ca
 
 
 def _pick(xp: Any, results: Sequence[Array], index: int, dtype: DType, shape: tuple[int, ...]) -> Array:
-    array = xp.asarray(results[index], dtype)
+    found = results[index]
+    if getattr(found, "dtype", dtype) != dtype:
+        reserve(found.nbytes + found.size * dtype.itemsize, "a result in another data type")
+    array = xp.asarray(found, dtype)
     if array.shape != shape:  # Native code trusts shapes, so one that was only declared is checked here.
         raise InputError(f"Expected a result of shape {show_shape(shape)}, but got {show_shape(array.shape)}.")
     return array
@@ -60,6 +64,7 @@ def host_call(function: Callable[..., Any], *operands: Node, **parameters: Any) 
 
     This is for index bookkeeping and for sequential algorithms that are no composition of array ops.
     Parameters must be hashable; sizes among them arrive as integers. It has no gradient: see `with_gradient`.
+    The function reserves its results and its working memory, and reaches a checkpoint often: see `budget.py`.
     """
     return HOST(*operands, function=function, parameters=sorted(parameters.items()))
 

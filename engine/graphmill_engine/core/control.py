@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphmill_engine.budget import ARRAY_OVERHEAD, reservations, reserve
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import Body, enclose, result
 from graphmill_engine.core.elementwise import is_float
+from graphmill_engine.core.footprint import check_shape
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import full, reshape
 from graphmill_engine.core.node import (
@@ -29,11 +31,9 @@ from graphmill_engine.core.node import (
 )
 from graphmill_engine.core.walk import in_order, substitute
 from graphmill_engine.errors import InputError, UnsupportedError
-from graphmill_engine.limits import Limits
 
 Compiled = Callable[..., Sequence[Array]]
 Differentiate = Callable[[Node, Node, Sequence[Node]], list[Node]]
-_ARRAY_OVERHEAD = 128
 
 
 def _branch(xp: Any, condition: Array, *captured: Array, chosen: Compiled, otherwise: Compiled, split: int) -> Any:
@@ -72,24 +72,26 @@ def _repeat(
     carried: int,
     varying: tuple[tuple[int, int], ...],
     empty: tuple[tuple[DType, tuple[int, ...]], ...],
-    limits: Limits,
 ) -> list[Array]:
     values, captured = operands[:carried], operands[carried:]
     collected: list[list[Array]] = [[] for _ in empty]
-    held = 0
     for iteration in range(int(most)):
         if not bool(proceed):
             break
         own = [np.asarray(size, INT64) for size in (iteration, *(values[at].shape[axis] for at, axis in varying))]
-        proceed, *found = body(*own, *values, *captured)
+        # The run already counts the first iteration's values.
+        with reservations():
+            reserve(sum(value.nbytes for value in values) if iteration else 0, "the values that a loop carries")
+            proceed, *found = body(*own, *values, *captured)
         values = tuple(found[:carried])
         for parts, part in zip(collected, map(xp.asarray, found[carried:]), strict=True):
             if parts and part.shape != parts[0].shape:
                 shapes = f"{show_shape(parts[0].shape)} and then {show_shape(part.shape)}"
                 raise InputError(f"A loop collects values of one shape, but got {shapes}.")
             parts.append(part)
-            held += 2 * part.nbytes + _ARRAY_OVERHEAD  # Stacking copies them.
-        limits.check("memory", held, "The number of bytes that a loop has collected")
+            reserve(2 * part.nbytes + ARRAY_OVERHEAD, "what a loop has collected")  # Stacking copies them.
+    for parts in filter(None, collected):
+        check_shape((len(parts), *parts[0].shape))
     stacked = [
         xp.stack(parts) if parts else xp.empty(shape, dtype)
         for parts, (dtype, shape) in zip(collected, empty, strict=True)
@@ -119,12 +121,12 @@ def repeat(
     initials: Sequence[Node],
     advance: Callable[[Node, list[Node]], Iteration],
     outer: Sequence[Node],
-    limits: Limits,
+    limits: object = None,
 ) -> list[Node]:
     """The last carried values, then the collected ones, each stacked on a new first axis.
 
     `advance(number, carried)` builds the body on `outer`. If a carried value comes back with other dimensions, it
-    is called again with those free.
+    is called again with those free. `limits` is ignored: those of the run apply.
     """
     varying: dict[tuple[int, int], Node] = {}
     number = sizes.symbol()
@@ -152,7 +154,7 @@ def repeat(
     # The carried values are outputs too while the body is cut out, so that the sizes in their shapes are captured.
     body, captured = enclose(own, [*outer, *initials], [*outputs, *carried])
     body = Body(body.parameters, body.outputs[: len(outputs)])
-    attributes = {"body": body, "carried": len(carried), "varying": list(varying), "empty": empty, "limits": limits}
+    attributes = {"body": body, "carried": len(carried), "varying": list(varying), "empty": empty}
     call = REPEAT(as_node(most), proceed, *initials, *captured, **attributes)
     results = [result(call, at, x.dtype, steady[at]) for at, x in enumerate(carried)]
     for at, x in enumerate(found.collected, len(carried)):
@@ -205,7 +207,7 @@ def _through_loop(
     if call["varying"]:
         raise UnsupportedError(f"The loop {picked.origin!r} has no gradient, because its values change shape.")
     most, proceed, *operands = call.inputs
-    body, count, limits = call["body"], call["carried"], call["limits"]
+    body, count = call["body"], call["carried"]
     captured = operands[count:]
 
     def record(number: Node, carried: list[Node]) -> Iteration:
@@ -214,7 +216,7 @@ def _through_loop(
             proceed, [reshape(x, like.shape) for x, like in zip(found, carried, strict=False)], [*carried, number]
         )
 
-    *history, numbers = repeat(most, proceed, operands[:count], record, captured, limits)[count:]
+    *history, numbers = repeat(most, proceed, operands[:count], record, captured)[count:]
     wanted = [at for at, x in enumerate(operands) if is_float(x.dtype) and (at < count or x in reached)]
 
     def go_back(done: Node, totals: list[Node]) -> Iteration:
@@ -228,7 +230,7 @@ def _through_loop(
         return Iteration(constant(True), [reshape(x, like.shape) for x, like in zip(summed, totals, strict=True)])
 
     starts = [seed if at == index < count else full(operands[at].shape, 0, operands[at].dtype) for at in wanted]
-    totals = repeat(numbers.shape[0], constant(True), starts, go_back, [*captured, *history, numbers, seed], limits)
+    totals = repeat(numbers.shape[0], constant(True), starts, go_back, [*captured, *history, numbers, seed])
     return [(operands[at], total) for at, total in zip(wanted, totals, strict=True)]
 
 

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graphmill_engine.core import sizes
+from graphmill_engine.core.blocks import block_size, map_blocks
+from graphmill_engine.core.footprint import possible
 from graphmill_engine.core.node import BOOL, Array, DType, Node, Op, Type, as_node, is_scalar
 from graphmill_engine.errors import ModelError
 
@@ -23,7 +26,7 @@ def _infer(operands: Sequence[Node], same: Sequence[Node], dtype: DType | None =
         raise ModelError(f"Expected operands of one data type, but got {', '.join(str(x.dtype) for x in same)}.")
     checks: list[Node] = []
     shape = sizes.broadcast_shapes([operand.shape for operand in operands], checks)
-    return Type(same[0].dtype if dtype is None else dtype, shape, tuple(checks))
+    return Type(same[0].dtype if dtype is None else dtype, possible(shape), tuple(checks))
 
 
 def _op(
@@ -44,10 +47,15 @@ def _op(
         found = gradient(cotangent, node, *node.inputs)
         return [found] if isinstance(found, Node) else found
 
+    def in_blocks(xp: Any, *arrays: Array) -> Array:
+        if kernel:
+            return map_blocks(xp, partial(kernel, xp), arrays, block_size(xp))
+        return map_blocks(xp, getattr(xp, name), arrays, 8 * block_size(xp))  # It has no temporaries.
+
     return Op(
         name,
         lambda *operands: _infer(operands, operands, dtype),
-        kernel or (lambda xp, *arrays: getattr(xp, name)(*arrays)),
+        in_blocks,
         rule if gradient else None,
         simplify,
         elementwise=True,

@@ -3,7 +3,9 @@
 from typing import Any
 
 from graphmill_engine.core import sizes
+from graphmill_engine.core.blocks import Block, block_size, blocks, spans
 from graphmill_engine.core.elementwise import equal, select
+from graphmill_engine.core.footprint import possible
 from graphmill_engine.core.movement import broadcast, drop_axes, expand_axes, full, positions, replace, reshape
 from graphmill_engine.core.node import INT64, Array, Node, Op, Shape, Size, Type, as_node
 from graphmill_engine.core.reductions import reduce
@@ -16,9 +18,9 @@ def index_error(index: int, size: int) -> InputError:
     return InputError(f"Expected an index from 0 to {size - 1}, but got {index}.")
 
 
-def _check_indices(indices: Array, size: int) -> None:
-    if indices.size:
-        for index in int(indices.min()), int(indices.max()):
+def _check_indices(xp: Any, indices: Array, size: int) -> None:
+    for block in blocks(indices.shape, block_size(xp)):
+        for index in int(indices[block].min()), int(indices[block].max()):
             if not 0 <= index < size:
                 raise index_error(index, size)
 
@@ -31,12 +33,25 @@ def _infer_gather(x: Node, indices: Node, axis: int) -> Type:
     if not sizes.known_at_least(x.shape[axis], 1) and x.shape[axis] != sizes.product(indices.shape):
         empty = as_node(x.shape[axis]) < 1
         checks = sizes.require(~(empty & (as_node(sizes.product(indices.shape)) > 0)), EMPTY_AXIS)
-    return Type(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), checks)
+    return Type(x.dtype, possible((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])), checks)
 
 
 def _gather(xp: Any, x: Array, indices: Array, axis: int) -> Array:
-    _check_indices(indices, x.shape[axis])
-    return xp.take(x, indices, axis)
+    _check_indices(xp, indices, x.shape[axis])
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    # `take` first copies an operand that is not contiguous, and a broadcast may be vast.
+    if 0 not in shape and x.flags.c_contiguous and indices.flags.c_contiguous:
+        return xp.take(x, indices, axis)
+    result = xp.empty(shape, x.dtype)
+    for block in blocks(shape, block_size(xp)):
+        result[block] = x[_places(block, indices, axis)]
+    return result
+
+
+def _places(block: Block, indices: Array, axis: int) -> tuple[Any, ...]:
+    """Where a block of a gather's result comes from."""
+    after = axis + indices.ndim
+    return (*block[:axis], indices[block[axis:after]], *block[after:])
 
 
 def _gather_gradient(node: Node, g: Node) -> tuple[Node, None]:
@@ -70,12 +85,13 @@ def _infer_scatter(base: Node, indices: Node, updates: Node, axis: int, combine:
 
 
 def _scatter(xp: Any, base: Array, indices: Array, updates: Array, axis: int, combine: str, distinct: bool) -> Array:
-    _check_indices(indices, base.shape[axis])
-    result, where = base.copy(), (*[slice(None)] * axis, indices)
-    if combine == "replace":
-        result[where] = updates
-    else:
-        getattr(xp, combine).at(result, where, updates)
+    _check_indices(xp, indices, base.shape[axis])
+    result = base.copy()
+    for block in blocks(updates.shape, block_size(xp)):
+        if combine == "replace":
+            result[_places(block, indices, axis)] = updates[block]
+        else:
+            getattr(xp, combine).at(result, _places(block, indices, axis), updates[block])
     return result
 
 
@@ -109,10 +125,11 @@ def scatter(
 
 
 def _densify(xp: Any, rows: Array, columns: Array, values: Array, shape: tuple[int, int]) -> Array:
-    _check_indices(rows, shape[0])
-    _check_indices(columns, shape[1])
+    _check_indices(xp, rows, shape[0])
+    _check_indices(xp, columns, shape[1])
     dense = xp.zeros(shape, values.dtype)
-    xp.add.at(dense, (rows, columns), values)
+    for span in spans(len(values), block_size(xp)):
+        xp.add.at(dense, (rows[span], columns[span]), values[span])
     return dense
 
 

@@ -1,12 +1,14 @@
 """Ops that rearrange elements without looking at them."""
 
 from collections.abc import Sequence
-from itertools import product as combinations
 from typing import Any
 
 import numpy as np
 
+from graphmill_engine.budget import reserve
 from graphmill_engine.core import sizes
+from graphmill_engine.core.blocks import blocks
+from graphmill_engine.core.footprint import check_shape, possible
 from graphmill_engine.core.node import INT64, OPS, Array, Node, Op, Shape, Size, Type, as_node, as_size, constant
 from graphmill_engine.core.sizes import at_least, equal_sizes, require, require_shape, unify
 from graphmill_engine.errors import ModelError
@@ -19,7 +21,14 @@ iota = Op(
 
 def _infer_reshape(x: Node, shape: Shape) -> Type:
     fits = equal_sizes(sizes.product(x.shape), sizes.product(shape))
-    return Type(x.dtype, shape, require_shape(shape) + require(fits, "Cannot reshape {} to {}.", x.shape, shape))
+    checks = require_shape(shape) + require(fits, "Cannot reshape {} to {}.", x.shape, shape)
+    return Type(x.dtype, possible(shape), checks)
+
+
+def _reshape(xp: Any, x: Array, shape: tuple[int, ...]) -> Array:
+    if not x.flags.c_contiguous and [size for size in x.shape if size != 1] != [size for size in shape if size != 1]:
+        reserve(x.nbytes, "a copy in another order")
+    return xp.reshape(x, shape)
 
 
 def _simplify_reshape(x: Node, shape: Shape) -> Node | None:
@@ -34,7 +43,7 @@ def _simplify_reshape(x: Node, shape: Shape) -> Node | None:
 RESHAPE = Op(
     "reshape",
     _infer_reshape,
-    lambda xp, x, shape: xp.reshape(x, shape),
+    _reshape,
     lambda node, g: [reshape(g, node.inputs[0].shape)],
     _simplify_reshape,
 )
@@ -83,7 +92,7 @@ def _infer_broadcast(x: Node, shape: Shape) -> Type:
         if not any(option is True for option in options):
             unknown = [option for option in options if isinstance(option, Node)]
             checks += require(unknown[0] | unknown[-1] if unknown else False, message, x.shape, shape)
-    return Type(x.dtype, shape, checks)
+    return Type(x.dtype, possible(shape), checks)
 
 
 def _broadcast_gradient(node: Node, g: Node) -> list[Node]:
@@ -171,7 +180,7 @@ def slice_axis(x: Node, axis: int, start: Size, count: Size, step: int = 1) -> N
 
 def _infer_pad(x: Node, before: Shape, after: Shape, fill: float) -> Type:
     shape = tuple(sizes.total(parts) for parts in zip(before, x.shape, after, strict=True))
-    return Type(x.dtype, shape, require_shape(before) + require_shape(after))
+    return Type(x.dtype, possible(shape), require_shape(before) + require_shape(after))
 
 
 def _pad(xp: Any, x: Array, before: tuple[int, ...], after: tuple[int, ...], fill: float) -> Array:
@@ -216,7 +225,7 @@ def _infer_concatenate(*parts: Node, axis: int) -> Type:
             if index != axis:
                 shape[index] = unify(shape[index], size, checks, message, first.shape, part.shape)
     shape[axis] = sizes.total(part.shape[axis] for part in parts)
-    return Type(first.dtype, tuple(shape), tuple(checks))
+    return Type(first.dtype, possible(tuple(shape)), tuple(checks))
 
 
 def _concatenate_gradient(node: Node, g: Node) -> list[Node]:
@@ -262,15 +271,21 @@ def _infer_windows(x: Node, axes: Integers, window: Integers, strides: Integers,
     for axis, *geometry in zip(axes, window, strides, dilations, strict=True):
         shape[axis], fits = window_count(shape[axis], *geometry)
         checks += fits
-    return Type(x.dtype, (*shape, *window), tuple(checks))
+    return Type(x.dtype, possible((*shape, *window)), tuple(checks))
+
+
+def windows_along(size: int, window: int, stride: int, dilation: int) -> int:
+    return (size - (window - 1) * dilation - 1) // stride + 1
 
 
 def windows_view(xp: Any, x: Array, axes: Integers, window: Integers, strides: Integers, dilations: Integers) -> Array:
     shape, steps = list(x.shape), list(x.strides)
     for axis, size, stride, dilation in zip(axes, window, strides, dilations, strict=True):
-        shape[axis] = (x.shape[axis] - (size - 1) * dilation - 1) // stride + 1
-        steps[axis] *= stride
-        steps.append(x.strides[axis] * dilation)
+        shape[axis] = windows_along(x.shape[axis], size, stride, dilation)
+        # A step that is never taken may be too long for 64 bits.
+        steps[axis] *= stride if shape[axis] > 1 else 1
+        steps.append(x.strides[axis] * (dilation if size > 1 else 1))
+    check_shape((*shape, *window))
     if x.dtype.kind == "V":  # as_strided cannot describe the dtypes of ml_dtypes.
         return xp.lib.stride_tricks.as_strided(x.view(f"u{x.itemsize}"), (*shape, *window), steps).view(x.dtype)
     return xp.lib.stride_tricks.as_strided(x, (*shape, *window), steps)
@@ -302,7 +317,8 @@ def _fold(
     xp: Any, x: Array, shape: Integers, axes: Integers, window: Integers, strides: Integers, dilations: Integers
 ) -> Array:
     result = xp.zeros(shape, x.dtype)
-    for position in combinations(*map(range, window)):
+    for tap in blocks(window, 1) if x.size else ():
+        position = [span.start for span in tap]
         where = [slice(None)] * len(shape)
         for axis, offset, stride, dilation in zip(axes, position, strides, dilations, strict=True):
             where[axis] = _strided(offset * dilation, stride, x.shape[axis])

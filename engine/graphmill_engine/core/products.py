@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+from graphmill_engine.budget import reserve
 from graphmill_engine.core import sizes
-from graphmill_engine.core.elementwise import is_float
+from graphmill_engine.core.blocks import blocks
+from graphmill_engine.core.footprint import possible
 from graphmill_engine.core.movement import (
     Integers,
     fold,
@@ -14,8 +16,10 @@ from graphmill_engine.core.movement import (
     transpose,
     window_count,
     windows,
+    windows_along,
     windows_view,
 )
+from graphmill_engine.core.multiplying import multiply_matrices, tile_size
 from graphmill_engine.core.node import Array, Node, Op, Shape, Type
 from graphmill_engine.errors import ModelError
 
@@ -31,16 +35,7 @@ def _infer_matmul(left: Node, right: Node) -> Type:
     checks = list(sizes.require(min(left.rank, right.rank) >= 2, message, left.shape, right.shape))
     sizes.unify(left.shape[-1], right.shape[-2], checks, message, left.shape, right.shape)
     batch = sizes.broadcast_shapes([left.shape[:-2], right.shape[:-2]], checks)
-    return Type(left.dtype, (*batch, left.shape[-2], right.shape[-1]), tuple(checks))
-
-
-def _matmul(xp: Any, left: Array, right: Array) -> Array:
-    if is_float(left.dtype) and left.dtype.itemsize < 4:
-        return _matmul(xp, left.astype("float32"), right.astype("float32")).astype(left.dtype)
-    if right.ndim == 2 and left.ndim > 2:  # One large product, rather than a small one for each leading index.
-        rows = left.reshape(math.prod(left.shape[:-1]), left.shape[-1])
-        return xp.matmul(rows, right).reshape(*left.shape[:-1], right.shape[-1])
-    return xp.matmul(left, right)
+    return Type(left.dtype, possible((*batch, left.shape[-2], right.shape[-1])), tuple(checks))
 
 
 def as_matrix(x: Node) -> Node:
@@ -55,7 +50,7 @@ def _matmul_gradient(node: Node, g: Node) -> tuple[Node, Node]:
     return g @ swap_last_axes(right), swap_last_axes(left) @ g
 
 
-matmul = Op("matmul", _infer_matmul, _matmul, _matmul_gradient)
+matmul = Op("matmul", _infer_matmul, multiply_matrices, _matmul_gradient)
 """As in numpy, for operands with at least two axes."""
 
 
@@ -70,18 +65,29 @@ def _infer_convolution(x: Node, weights: Node, strides: Integers, dilations: Int
     checks = sizes.require(sizes.equal_sizes(x.shape[-1], depth * groups), message, depth * groups, x.shape[-1])
     counts = [window_count(*axis) for axis in zip(x.shape[1:-1], window, strides, dilations, strict=True)]  # type: ignore[arg-type]
     checks += tuple(check for _, fits in counts for check in fits)
-    return Type(x.dtype, (x.shape[0], *(count for count, _ in counts), features), checks)
+    return Type(x.dtype, possible((x.shape[0], *(count for count, _ in counts), features)), checks)
 
 
 def _convolution(xp: Any, x: Array, weights: Array, strides: Integers, dilations: Integers, groups: int) -> Array:
+    """A product of the weights with the windows, which are copied out for a block of places at a time."""
     *window, depth, features = weights.shape
-    spatial = len(window)
-    view = windows_view(xp, x, tuple(range(1, spatial + 1)), tuple(window), strides, dilations)
-    places, taps = view.shape[: spatial + 1], math.prod(window)
-    patches = xp.moveaxis(view, spatial + 1, -1).reshape(math.prod(places), taps, groups, depth)
-    patches = patches.transpose(2, 0, 1, 3).reshape(groups, math.prod(places), taps * depth)
+    spatial, taps = len(window), math.prod(window)
+    places = (len(x), *map(windows_along, x.shape[1:-1], window, strides, dilations))
+    if not (x.size and weights.size):
+        return xp.zeros((*places, features), x.dtype)
+    by_group = x.reshape(*x.shape[:-1], groups, depth)
+    view = windows_view(xp, by_group, tuple(range(1, spatial + 1)), tuple(window), strides, dilations)
+    view = xp.moveaxis(view, (spatial + 1, spatial + 2), (0, -1))  # (groups, *places, *window, depth)
+    each_place = taps * groups * depth + features
+    together = min(max(tile_size(xp) // each_place, 1), math.prod(places))
+    copied_weights = 0 if weights.flags.c_contiguous else weights.size
+    reserve((math.prod(places) * features + together * each_place + copied_weights) * x.itemsize, "a convolution")
     kernels = weights.reshape(taps * depth, groups, features // groups).transpose(1, 0, 2)
-    return _matmul(xp, patches, kernels).transpose(1, 0, 2).reshape(*places, features)
+    result = xp.empty((*places, features), x.dtype)
+    for block in blocks(places, together):
+        sums = multiply_matrices(xp, view[(slice(None), *block)].reshape(groups, -1, taps * depth), kernels)
+        result[block] = sums.transpose(1, 0, 2).reshape(result[block].shape)
+    return result
 
 
 def _geometry(weights: Node, strides: Integers, dilations: Integers) -> dict[str, Any]:

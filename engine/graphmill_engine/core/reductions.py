@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from graphmill_engine.core import sizes
+from graphmill_engine.core.blocks import Block, block_size, blocks
 from graphmill_engine.core.elementwise import cast, equal, is_float, select
 from graphmill_engine.core.movement import broadcast, replace, reshape, slice_axis
-from graphmill_engine.core.node import BOOL, INT64, Array, DType, Node, Op, Shape, Size, Type
+from graphmill_engine.core.node import BOOL, FLOAT64, INT64, Array, DType, Node, Op, Shape, Size, Type
+from graphmill_engine.core.sorting import ascending
 from graphmill_engine.errors import ModelError
 
 COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -32,13 +34,36 @@ def _infer_reduce(x: Node, kind: str, axes: tuple[int, ...]) -> Type:
     return Type(x.dtype, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
 
 
-def _reduce(xp: Any, x: Array, kind: str, axes: tuple[int, ...]) -> Array:
-    if not x.size:
-        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        return xp.full(shape, identity_of(kind, x.dtype), x.dtype)
+def _pass_size(xp: Any) -> int:
+    """The elements in a block that is only read."""
+    return 32 * block_size(xp)
+
+
+def reduce_array(xp: Any, x: Array, kind: str, axes: tuple[int, ...]) -> Array:
+    """The kernel of `reduce`. `x` may be a broadcast or windows, with far more elements than memory."""
+    if 0 < x.size <= block_size(xp):
+        return _reduce_at_once(xp, x, kind, axes).astype(x.dtype, copy=False)
+    shape = tuple([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    result = xp.full(shape, identity_of(kind, x.dtype), x.dtype)
+    summed_as = FLOAT64 if kind == "sum" and is_float(x.dtype) else x.dtype
+    combine = getattr(xp, COMBINERS[kind])
+
+    def whole_along_axes(block: Block) -> Block:
+        return tuple([slice(None) if axis in axes else span for axis, span in enumerate(block)])
+
+    for kept in blocks(shape, block_size(xp)):
+        part, totals = x[whole_along_axes(kept)], result[kept].astype(summed_as)
+        for block in blocks(part.shape, _pass_size(xp)):
+            place = whole_along_axes(block)
+            totals[place] = combine(totals[place], _reduce_at_once(xp, part[block], kind, axes))
+        result[kept] = totals
+    return result
+
+
+def _reduce_at_once(xp: Any, x: Array, kind: str, axes: tuple[int, ...]) -> Array:
     if kind == "sum" and is_float(x.dtype):
-        return xp.sum(x, axes, "float64", keepdims=True).astype(x.dtype)
-    return getattr(xp, kind)(x, axes, keepdims=True).astype(x.dtype, copy=False)
+        return x.sum(axes, FLOAT64, keepdims=True)
+    return getattr(x, kind)(axes, keepdims=True).astype(x.dtype, copy=False)
 
 
 def _reduce_gradient(node: Node, g: Node) -> list[Node]:
@@ -53,7 +78,7 @@ def _reduce_gradient(node: Node, g: Node) -> list[Node]:
     return [g * select(zero, select(equal(zeros, 1), rest, 0), node / x)]
 
 
-REDUCE = Op("reduce", _infer_reduce, _reduce, _reduce_gradient)
+REDUCE = Op("reduce", _infer_reduce, reduce_array, _reduce_gradient)
 
 
 def reduce(x: Node, kind: str, axes: Iterable[int]) -> Node:
@@ -76,11 +101,22 @@ def _infer_argreduce(x: Node, kind: str, axis: int) -> Type:
     return Type(INT64, replace(x.shape, axis, 1), checks)
 
 
-argreduce = Op(
-    "argreduce",
-    _infer_argreduce,
-    lambda xp, x, kind, axis: getattr(xp, "arg" + kind)(x, axis, keepdims=True).astype(INT64, copy=False),
-)
+def _argreduce(xp: Any, x: Array, kind: str, axis: int) -> Array:
+    find, size = getattr(xp, "arg" + kind), 4 * block_size(xp)  # numpy copies what it searches.
+    if 0 < x.size <= size:
+        return find(x, axis, keepdims=True).astype(INT64, copy=False)
+    result = xp.empty(replace(x.shape, axis, 1), INT64)
+    lines, found = xp.moveaxis(x, axis, -1), xp.moveaxis(result, axis, -1)
+    for *block, span in blocks(lines.shape, size):
+        chosen, places = lines[(*block, ...)], found[(*block, ...)]
+        best = find(chosen[..., span], -1, keepdims=True) + span.start
+        # A line that is cut into several blocks is alone in them. Of equals, the earlier stays.
+        if not span.start or find(xp.stack([chosen[..., at.item()] for at in (places, best)])):
+            places[...] = best
+    return result
+
+
+argreduce = Op("argreduce", _infer_argreduce, _argreduce)
 """`argreduce(x, kind="max" or "min", axis=)` is the index of the first extreme, or of the first NaN."""
 
 
@@ -91,16 +127,7 @@ def _infer_argsort(x: Node, axis: int, count: Size) -> Type:
 
 
 def _argsort(xp: Any, x: Array, axis: int, count: int) -> Array:
-    x, size = xp.moveaxis(x, axis, -1), x.shape[axis]
-    if xp is not np or x.dtype.kind not in "fiu" or not 0 < 16 * count <= size:
-        return xp.moveaxis(xp.argsort(x, -1, kind="stable")[..., :count].astype(INT64, copy=False), -1, axis)
-    # Only what is not above a row's `count`-th value needs sorting.
-    rows = x.reshape(-1, size)
-    bounds = np.partition(rows, count - 1)[:, count - 1 : count]
-    owners, places = np.divmod(np.flatnonzero(~(rows > bounds)), size)
-    places = places[np.lexsort((rows[owners, places], owners))]
-    chosen = places[owners.searchsorted(np.arange(len(rows)))[:, None] + np.arange(count)]
-    return np.moveaxis(chosen.reshape(*x.shape[:-1], count), -1, axis)
+    return xp.moveaxis(ascending(xp.moveaxis(x, axis, -1), count, xp), -1, axis)
 
 
 ARGSORT = Op("argsort", _infer_argsort, _argsort)
@@ -118,6 +145,6 @@ def flip(x: Node, axis: int) -> Node:
 cumulative_sum: Op = Op(
     "cumulative_sum",
     lambda x, axis: Type(x.dtype, x.shape),
-    lambda xp, x, axis: xp.cumsum(x, axis, x.dtype),
+    lambda xp, x, axis: xp.cumsum(x, axis, x.dtype) if x.size else x,
     lambda node, g: [flip(cumulative_sum(flip(g, node["axis"]), axis=node["axis"]), node["axis"])],
 )

@@ -1,13 +1,17 @@
 """Traversal and rewriting. Nothing here recurses, so a graph may be as deep as it is large."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 
+from graphmill_engine.budget import require_room, reservations, reserve
+from graphmill_engine.core.footprint import check_shape, is_view
 from graphmill_engine.core.node import Array, Node, made_for, map_nodes, show_shape
+
+CONSTANTS = "the values that follow from its constants"
 
 
 def in_order(
@@ -76,18 +80,30 @@ def rewrite(outputs: Sequence[Node], rule: Callable[[Node, Node], Node | None]) 
     return [replaced[output] for output in outputs]
 
 
-def apply(node: Node, xp: Any, value_of: Callable[[Node], Array]) -> Array:
-    """Run a node's array kernel."""
-    attributes = {name: map_nodes(value, lambda size: int(value_of(size))) for name, value in node.attributes.items()}
-    return node.op.kernel(xp, *map(value_of, node.inputs), **attributes)
+def apply(node: Node, value_of: Callable[[Node], Array]) -> tuple[Array, int]:
+    """Run a node's numpy kernel outside a plan. Gives the value, and the bytes that were allocated for it."""
+
+    def size_of(size: Node) -> int:
+        return int(value_of(size))
+
+    count = 0
+    if node.shape and not node.is_constant:
+        shape = map_nodes(node.shape, size_of)
+        check_shape(shape)
+        count = 0 if is_view(node) else math.prod(shape) * node.dtype.itemsize
+        require_room(count, CONSTANTS)
+    attributes = {name: map_nodes(value, size_of) for name, value in node.attributes.items()}
+    with reservations():
+        return node.op.kernel(np, *map(value_of, node.inputs), **attributes), count
 
 
 def evaluate(node: Node, given: Mapping[Node, Array] | None = None) -> Array:
     """A node's value by the numpy kernels, with no plan. For constants and tests; it cannot run loops."""
     values = dict(given or {})
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), reservations():
         for step in in_order([node], lambda step: step not in values):
-            values[step] = apply(step, np, values.__getitem__)
+            values[step], count = apply(step, values.__getitem__)
+            reserve(count, CONSTANTS)
     return np.asarray(values[node])
 
 

@@ -35,7 +35,7 @@ class Initializer:
         draw, spread = (uniform_parameter, "range") if uniform else (normal_parameter, "stdDev")
         with np.errstate(all="ignore"):
             value: NDArray[Any] = draw(self.shape, self.fields[spread], seed, self.dtype)
-        if not np.isfinite(value).all():
+        if not np.isfinite([value.min(), value.max()]).all():
             raise ModelError(f"Values drawn with the {spread} {self.fields[spread]} overflow {self.dtype}.")
         return value
 

@@ -2,18 +2,25 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from graphmill_engine.budget import checkpoint, release, reservations, reserve, room
 from graphmill_engine.buffers import carve
 from graphmill_engine.core.calls import Body
+from graphmill_engine.core.footprint import check_shape, freed_after
 from graphmill_engine.core.node import SEVERAL, Array, Node, constant
 from graphmill_engine.core.sizes import known_count
-from graphmill_engine.core.walk import apply, in_order, substitute, users_of
+from graphmill_engine.core.walk import CONSTANTS, apply, in_order, substitute
 
 _FREE_ELEMENTS = 1 << 16
 _MOST_GROWTH = 16
+_ROOM_FOR_WEIGHTS = 5
+"""Preparing weights may take this many times their size as float32, even where that is above the memory limit.
+
+They belong to the model rather than to one request, and Winograd's form alone is four times their size.
+"""
 
 
 def _foldable(order: Sequence[Node]) -> set[Node]:
@@ -43,37 +50,46 @@ class ConstantFolder:
         with self._lock:
             return sum(node.value.nbytes for node in self._folded.values())
 
-    def fold(self, outputs: Sequence[Node], check: Callable[[], None]) -> list[Node]:
-        """`check` is called between kernels, and may raise."""
+    def fold(self, outputs: Sequence[Node]) -> list[Node]:
         order = in_order(outputs)
         foldable = _foldable(order)
         used = [*outputs, *(need for node in order if node not in foldable for need in node.needs)]
         wanted = [node for node in dict.fromkeys(used) if node in foldable and node.needs and node.dtype != SEVERAL]
         with self._lock:
             found = {node: known for node in wanted if (known := self._folded.get(node)) is not None}
-        computed = _compute([node for node in wanted if node not in found], check)
+        with reservations():
+            computed = _compute([node for node in wanted if node not in found])
         with self._lock:
             self._folded.update(computed)
         return substitute(outputs, found | computed)
 
 
-def _compute(wanted: Sequence[Node], check: Callable[[], None]) -> dict[Node, Node]:
+def _compute(wanted: Sequence[Node]) -> dict[Node, Node]:
     order = in_order(wanted)
-    users = users_of(order)
+    weights = sum(node.value.size * max(node.dtype.itemsize, 4) for node in order if node.is_constant)
+    release(max(_ROOM_FOR_WEIGHTS * weights - room(), 0))
+    for node in wanted:
+        check_shape(node.shape)
     counts = [(known_count(node.shape) or 0) * node.dtype.itemsize for node in wanted]
+    reserve(sum(counts), CONSTANTS)
     memory = dict(zip(wanted, carve(counts, huge=True), strict=True))
+    last_uses = {need: number for number, node in enumerate(order) for need in (node, *node.needs)}
+    freed = freed_after(last_uses, order)
     values: dict[Node, Array] = {}
+    temporary: dict[Node, int] = {}
     results = {}
-    with np.errstate(all="ignore"):
-        for node in order:
-            check()
-            values[node] = apply(node, np, values.__getitem__)
-            if node in memory:
-                array = memory[node].view(node.dtype).reshape(np.shape(values[node]))
-                array[...] = values[node]
-                results[node] = constant(array)
-            for done in {need for need in node.needs if users[need][-1] is node}:
-                del values[done]
-            if not users[node]:
-                del values[node]
+    for number, node in enumerate(order):
+        checkpoint()
+        with np.errstate(all="ignore"):
+            values[node], count = apply(node, values.__getitem__)
+        if node in memory:
+            array = memory[node].view(node.dtype).reshape(np.shape(values[node]))
+            array[...] = values[node]
+            values[node], results[node] = array, constant(array)
+        else:
+            temporary[node] = count
+            reserve(count, CONSTANTS)
+        for done in {need for need in (node, *node.needs) if last_uses[need] == number}:
+            del values[done]
+        release(sum(temporary.pop(done, 0) for done in freed[number]))
     return results

@@ -5,12 +5,14 @@ rows: those of the sequences that are still running. No work is done on padding.
 steps, which makes a state just an earlier block of its own update.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from graphmill_engine.budget import reserve
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import enclose, host_call, result
 from graphmill_engine.core.indexing import GATHER, gather
@@ -30,12 +32,15 @@ from graphmill_engine.core.node import (
     placeholder,
 )
 from graphmill_engine.core.sequences import SCAN, Recurrence, check_lengths
+from graphmill_engine.core.sorting import ascending, inverted
 from graphmill_engine.core.walk import in_order, rebuild, substitute, users_of
 from graphmill_engine.errors import UnsupportedError
 
 
 def _schedule(lengths: Array, rows: int, reverse: bool) -> tuple[Array, ...]:
     """Each step's first row (then `rows`, repeated), the rows in order of time, and that order's inverse."""
+    arrays_of_rows = 2 if len(lengths) == 1 else 5
+    reserve((arrays_of_rows * rows + 3 * len(lengths)) * INT64.itemsize, "the order of a recurrence's steps")
     check_lengths(lengths, rows)
     counting = np.arange(rows + 1)
     if len(lengths) == 1:
@@ -45,7 +50,8 @@ def _schedule(lengths: Array, rows: int, reverse: bool) -> tuple[Array, ...]:
     starts = np.bincount(steps + 1, minlength=rows + 1).cumsum()
     if reverse:
         steps = (lengths - 1).repeat(lengths) - steps
-    inverse = starts[steps] + (-lengths).argsort(kind="stable").argsort().repeat(lengths)
+    inverse = starts[steps]
+    inverse += inverted(ascending(-lengths)).repeat(lengths)
     order = np.empty(rows, INT64)
     order[inverse] = counting[:rows]
     return starts, order, inverse
@@ -63,12 +69,13 @@ def _loop(
 ) -> list[Array]:
     initials, blocks = operands[: len(delays)], operands[len(delays) : len(delays) + stepped]
     captured = operands[len(delays) + stepped :]
+    reserve(sum(math.prod(shape) * dtype.itemsize for dtype, shape in results), "the steps of a recurrence")
     stored = [xp.empty(shape, dtype) for dtype, shape in results]
-    starts = boundaries.tolist()
-    for step in range(starts.index(starts[-1])):
-        here, count = slice(starts[step], starts[step + 1]), starts[step + 1] - starts[step]
+    start_of = boundaries.item
+    for step in range(boundaries.searchsorted(boundaries[-1])):
+        here, count = slice(start_of(step), start_of(step + 1)), start_of(step + 1) - start_of(step)
         states = [
-            update[starts[step - delay] :][:count] if step >= delay else initial[here]
+            update[start_of(step - delay) :][:count] if step >= delay else initial[here]
             for update, initial, delay in zip(stored, initials, delays, strict=False)
         ]
         found = body(np.asarray(count, INT64), *states, *(block[here] for block in blocks), *captured)

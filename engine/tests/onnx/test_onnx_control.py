@@ -96,8 +96,8 @@ def test_an_endless_loop_stops_when_cancelled(device):
 
 def test_a_loop_cannot_collect_more_than_the_memory_limit():
     model = parse(FOR_EVER.format(", float[k, n] all", ", all", ", float[n] seen"))
-    with pytest.raises(gm.LimitError, match="collected"):
-        gm.compile(load(model, memory=1 << 20), "numpy").run({"x": normal(10_000)})
+    with pytest.raises(gm.LimitError, match="'memory' is 1,048,576"):
+        gm.compile(load(model), "numpy", limits=gm.Limits(memory=1 << 20)).run({"x": normal(10_000)})
 
 
 def test_sequences_inside_a_model():

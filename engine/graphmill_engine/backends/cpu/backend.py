@@ -82,7 +82,7 @@ class CpuBackend(Backend):
 
     def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
         outputs = self._lower(loop_over_samples(optimise(outputs, compilation.check), self._lower))
-        outputs = self.constants.fold(close_loops(outputs), compilation.check)
+        outputs = self.constants.fold(close_loops(outputs))
         # What no kernel writes is copied by the plan; what one does must not be shared between outputs.
         written = [node for node in outputs if _is_written(buffer_of(node))]
         owned = iter(with_own_buffers(written, _is_written))
@@ -118,7 +118,7 @@ class CpuBackend(Backend):
         body = loop["body"]
         if not all(map(is_compiled, body.outputs)):
             return None
-        outputs = with_own_buffers(self.constants.fold(body.outputs, compilation.check), _is_written)
+        outputs = with_own_buffers(self.constants.fold(body.outputs), _is_written)
         kernels = Fusion(outputs, is_compiled, WINOGRAD_WRITERS).kernels
         order = in_order(outputs, needs=lambda node: _needs(kernels[node]) if node in kernels else node.needs)
         for node in order:

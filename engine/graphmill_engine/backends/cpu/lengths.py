@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from graphmill_engine.backends.plan import REMEMBERED_SIZES, Plan, Run, SizeOf, Step, StepInfo, holds_a_size
+from graphmill_engine.backends.plan import REMEMBERED_SIZES, Plan, Run, Step, StepInfo, holds_a_size
 from graphmill_engine.caching import Recent
 from graphmill_engine.core.calls import HOST, RESULT
 from graphmill_engine.core.node import PLACEHOLDER, Array, Node
@@ -35,18 +35,20 @@ def work_on_lengths(order: Sequence[Node], needs: Callable[[Node], Sequence[Node
 class RememberedSteps(Step):
     """Some steps as one, which is skipped when it has seen the same few numbers before."""
 
+    keeps_buffers = True
+
     def __init__(self, steps: Sequence[Step], writes: Sequence[Node]) -> None:
         read = dict.fromkeys(node for step in steps for node in step.reads)
         self.reads, self.writes = tuple(node for node in read if node.op is PLACEHOLDER), tuple(writes)
         constants = {node: node.value for node in read if node.is_constant}
-        self._plan = Plan(self.reads, writes, constants, steps, copy=_copy)
+        self._plan = Plan(self.reads, writes, constants, steps, copy=None)
         self._known: Recent[Hashable, Sequence[Array]] = Recent(REMEMBERED_SIZES)
 
     def __call__(self, run: Run, *values: Array) -> Sequence[Array]:
         if run.timings is not None or (results := self.recall(*values)) is None:
             results = self._plan.run(values, run)
             if _bytes_in(values) + _bytes_in(results) <= _MOST_KEPT_BYTES:
-                self._known.remember(_key(values), results)
+                results = self._known.remember(_key(values), list(map(_copy, results)))
         return results
 
     def recall(self, *values: Array) -> Sequence[Array] | None:
@@ -55,8 +57,8 @@ class RememberedSteps(Step):
     def explain(self) -> list[StepInfo]:
         return self._plan.explain()
 
-    def kept_bytes(self, node: Node, size_of: SizeOf) -> int:
-        return 0  # Their sizes are among its results. Its own plan checks them against the limit.
+    def trim(self, most: int) -> int:
+        return self._plan.trim(most)
 
     @property
     def held_bytes(self) -> int:
@@ -68,7 +70,7 @@ def _key(values: Sequence[Array]) -> Hashable:
 
 
 def _copy(value: Array) -> Array:
-    """A result must not be the caller's own array, which may change. A host call's list of arrays may hold one."""
+    """What is kept must not be the caller's own array, which may change. A host call's list may hold one."""
     return [np.array(part) for part in value] if type(value) is list else np.array(value)
 
 

@@ -21,9 +21,9 @@ from graphmill_engine.backends.cpu.memory import Allocator, address_of, share_bu
 from graphmill_engine.backends.cpu.rows import Row
 from graphmill_engine.backends.cpu.runner import ROW_WORDS, runner, teams
 from graphmill_engine.backends.fusion.forms import buffer_of
-from graphmill_engine.backends.plan import REMEMBERED_SIZES, Launch, Run, SizeOf, Step, StepInfo, bytes_of
-from graphmill_engine.backends.reference import blamed
+from graphmill_engine.backends.plan import REMEMBERED_SIZES, Launch, Run, SizeOf, Step, StepInfo, blamed, bytes_of
 from graphmill_engine.caching import Recent
+from graphmill_engine.core.footprint import check_shape
 from graphmill_engine.core.indexing import index_error
 from graphmill_engine.core.node import Array, DType, Node, Shape, Type, nodes_in
 from graphmill_engine.errors import LimitError
@@ -67,7 +67,7 @@ class _Workspace:
 class Segment(Step):
     """`writes` are the nodes that are needed afterwards; `own` are the arguments that its loops set themselves."""
 
-    fresh = True
+    fresh = keeps_buffers = True
 
     def __init__(
         self,
@@ -148,6 +148,8 @@ class Segment(Step):
         views = [(self._results.index(buffer_of(node)), resolve(node.shape)) for node in self.writes]
         direct = len(self.writes) == len(self._results)
         shapes = [shape for _, shape in views] if direct else [resolve(node.shape) for node in self._results]
+        for shape in shapes:
+            check_shape(shape)
         counts = {node: count(node) for node in self._scratch}
         for groups in self._roomy, self._tight:
             if sum(scratch := [max(map(counts.__getitem__, group)) for group in groups]) <= _ROOMY_BYTES:
@@ -160,7 +162,8 @@ class Segment(Step):
             list(map(count, self._operands)),
             [(n, shapes[n], node.dtype, count(node)) for n, node in enumerate(self._results)],
             None if direct else views,
-            sum(points),
+            # Loops around an empty one still take time.
+            sum(math.prod(filter(None, resolve(space))) for space in self._spaces),
         )
         return self._bindings.remember(sizes, binding)
 
@@ -251,6 +254,12 @@ class Segment(Step):
 
     def scratch_bytes(self, size_of: SizeOf) -> int:
         return sum(self._bind(tuple(map(size_of, self._sizes))).scratch)
+
+    def trim(self, most: int) -> int:
+        if (kept := self.held_bytes) <= most:
+            return kept
+        self._idle.clear()
+        return 0
 
     @property
     def held_bytes(self) -> int:

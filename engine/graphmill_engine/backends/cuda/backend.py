@@ -69,7 +69,7 @@ class CudaBackend(Backend):
         return plan
 
     def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
-        outputs = self.constants.fold(close_loops(optimise(outputs, compilation.check)), compilation.check)
+        outputs = self.constants.fold(close_loops(optimise(outputs, compilation.check)))
         return to_card_forms(outputs, self._disabled)
 
     def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:

@@ -14,8 +14,7 @@ from graphmill_engine.backends.cuda.cards import Card
 from graphmill_engine.backends.cuda.compiler import THREADS
 from graphmill_engine.backends.cuda.context import current_context
 from graphmill_engine.backends.cuda.steps import DeviceStep, Sizes, bad_index, shape_of
-from graphmill_engine.backends.plan import Run
-from graphmill_engine.backends.reference import blamed
+from graphmill_engine.backends.plan import Run, blamed
 from graphmill_engine.core.node import Array, Node, map_nodes
 from graphmill_engine.errors import InputError
 

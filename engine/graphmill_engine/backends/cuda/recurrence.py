@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from graphmill_engine.backends.cuda.context import current_context
 from graphmill_engine.backends.cuda.steps import DeviceStep, Sizes, is_host_scalar, shape_of
-from graphmill_engine.backends.plan import Plan, Run, SizeOf, StepInfo, bytes_of
-from graphmill_engine.core.node import Array, Node, Type
+from graphmill_engine.backends.plan import Plan, Run, SizeOf, StepInfo
+from graphmill_engine.backends.reference import recurrence_bytes
+from graphmill_engine.core.node import Array, Node
 
 CELL_ROWS = 8
 """The fused cell reads the weights once for each sequence. With more sequences than this, cuBLAS is used."""
@@ -51,5 +52,5 @@ class RecurrenceStep(DeviceStep):
     def explain(self) -> list[StepInfo]:
         return [*super().explain(), *(self._cell or self._body).explain()]
 
-    def kept_bytes(self, node: Node, size_of: SizeOf) -> int:
-        return sum(bytes_of(Type(*result), size_of) for result in node["results"])
+    def scratch_bytes(self, size_of: SizeOf) -> int:
+        return recurrence_bytes(self.nodes[0], size_of)

@@ -11,8 +11,8 @@ import numpy as np
 
 from graphmill_engine.backends.cuda.compiler import Kernel
 from graphmill_engine.backends.cuda.context import Context, current_context
-from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, bytes_of, holds_a_size
-from graphmill_engine.backends.reference import ArrayStep, blamed, op_name
+from graphmill_engine.backends.plan import Plan, Run, SizeOf, Step, StepInfo, blamed, bytes_of, holds_a_size
+from graphmill_engine.backends.reference import ArrayStep, op_name
 from graphmill_engine.core.indexing import index_error
 from graphmill_engine.core.node import SEVERAL, Array, Node, Shape, map_nodes, nodes_in
 from graphmill_engine.core.sizes import is_size

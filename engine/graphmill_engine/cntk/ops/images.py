@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from graphmill_engine.budget import checkpoint, reserve
 from graphmill_engine.cntk.attributes import BOOLEAN, COUNTS, NUMBER, POSITIVES, REQUIRED, Attribute, choice
 from graphmill_engine.cntk.declarations import Call, declare
 from graphmill_engine.cntk.ops.geometry import Placement
@@ -21,16 +22,17 @@ from graphmill_engine.cntk.ops.operands import (
     widest,
 )
 from graphmill_engine.core import sizes
+from graphmill_engine.core.blocks import block_size, spans
 from graphmill_engine.core.calls import host
 from graphmill_engine.core.compositions import mean, number
 from graphmill_engine.core.elementwise import cast, checked, maximum, select, sqrt
+from graphmill_engine.core.footprint import check_shape
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import reshape, slice_axis
 from graphmill_engine.core.node import FLOAT32, INT64, Array, Node, show_shape
 from graphmill_engine.errors import InputError, ModelError, UnsupportedError
 from graphmill_engine.graph.tensor import Tensor
 from graphmill_engine.graph.variables import Variable
-from graphmill_engine.limits import Limits
 
 
 @declare(
@@ -140,6 +142,10 @@ def _crop(call: Call, x: Tensor, like: Tensor, *anchors: Tensor) -> Tensor:
     return x.holding(node)
 
 
+_BYTES_PER_EDGE = 256
+"""What one bin's start and stop take, as Python lists."""
+
+
 def _bins(first: Array, last: Array, count: int, size: int) -> Array:
     """For each region, the start and the stop of each bin along one axis."""
     extent = (np.maximum(last - first + 1, 1) / first.dtype.type(count))[..., None]
@@ -155,7 +161,7 @@ def _rounded(x: Array) -> Array:
 def _corners(regions: Array, scale: float, relative: bool, height: int, width: int) -> Array:
     """Left, top, right and bottom, on the first axis."""
     wide = np.moveaxis(regions.astype(np.promote_types(regions.dtype, FLOAT32)), -1, 0)
-    corners = _rounded(wide * (np.array([width, height] * 2, wide.dtype)[:, None, None] if relative else scale))
+    corners = _rounded(wide * (np.array([width, height] * 2, wide.dtype)[:, None] if relative else scale))
     if relative:
         corners[2:] += corners[:2] - 1
     if not np.isfinite(corners).all():
@@ -164,31 +170,46 @@ def _corners(regions: Array, scale: float, relative: bool, height: int, width: i
 
 
 def _pool_regions(
-    images: Array, regions: Array, bins: tuple[int, int], scale: float, relative: bool, locate: bool, limits: Limits
+    images: Array, regions: Array, bins: tuple[int, int], scale: float, relative: bool, locate: bool
 ) -> Array:
     """Each bin's maximum, or with `locate` its flat position among the images, which is -1 for an empty bin."""
     _, channels, height, width = images.shape
-    shape = (*regions.shape[:2], *bins, channels)
-    limits.check("memory", math.prod(shape) * INT64.itemsize, "The size in bytes of the pooled regions")
-    left, top, right, bottom = _corners(regions, scale, relative, height, width)
-    rows, columns = _bins(top, bottom, bins[0], height).tolist(), _bins(left, right, bins[1], width).tolist()
-    pooled = np.full(shape, -1, INT64) if locate else np.zeros(shape, images.dtype)
-    pixels = np.ascontiguousarray(np.moveaxis(images, 1, -1))
-    for image, region in np.ndindex(regions.shape[:2]):
-        spans = [(index, *span) for index, span in enumerate(columns[image][region]) if span[0] < span[1]]
-        for row, (above, below) in enumerate(rows[image][region]):
-            if above >= below or not spans:
-                continue
-            band = pixels[image, above:below]
-            tops = band[:, spans[0][1] : spans[-1][2]].max(0)
-            for column, start, stop in spans:
-                if locate:
-                    y, x = np.divmod(band[:, start:stop].reshape(-1, channels).argmax(0), stop - start)
-                    planes = image * channels + np.arange(channels)
-                    pooled[image, region, row, column] = (planes * height + above + y) * width + start + x
-                else:
-                    pooled[image, region, row, column] = tops[start - spans[0][1] : stop - spans[0][1]].max(0)
-    return np.ascontiguousarray(np.moveaxis(pooled, -1, 2))
+    shape, dtype = (*regions.shape[:2], channels, *bins), INT64 if locate else images.dtype
+    check_shape(shape)
+    # One image with its channels last, a copy of a band of it, and the edges of one region's bins.
+    working = (height + (height if locate else 1)) * width * channels * images.itemsize + _BYTES_PER_EDGE * sum(bins)
+    reserve(math.prod(shape) * dtype.itemsize + working, "the pooled regions")
+    pooled, pixels = np.full(shape, -1 if locate else 0, dtype), np.empty((height, width, channels), images.dtype)
+    for image in range(len(regions)) if pooled.size else ():
+        pixels[...] = np.moveaxis(images[image], 0, -1)
+        first_position = image * pixels.size if locate else None
+        for span in spans(regions.shape[1], block_size() // (4 * sum(bins))):
+            left, top, right, bottom = _corners(regions[image, span], scale, relative, height, width)
+            rows, columns = _bins(top, bottom, bins[0], height).tolist(), _bins(left, right, bins[1], width).tolist()
+            for target, *edges in zip(pooled[image, span], rows, columns, strict=True):
+                _pool_region(target, pixels, edges[0], edges[1], first_position)
+    return pooled
+
+
+def _pool_region(
+    target: Array, pixels: Array, rows: list[list[int]], columns: list[list[int]], first_position: int | None
+) -> None:
+    """Fill in the bins that are not empty: with maxima, or with their positions if the image's first is given."""
+    height, width, channels = pixels.shape
+    filled = [(column, start, stop) for column, (start, stop) in enumerate(columns) if start < stop]
+    for row, (above, below) in enumerate(rows):
+        if above >= below or not filled:
+            continue
+        band, leftmost = pixels[above:below], filled[0][1]
+        tops = band[:, leftmost : filled[-1][2]].max(0)
+        for column, start, stop in filled:
+            checkpoint()
+            if first_position is None:
+                target[:, row, column] = tops[start - leftmost : stop - leftmost].max(0)
+            else:
+                best = np.ascontiguousarray(band[:, start:stop].transpose(2, 0, 1)).reshape(channels, -1).argmax(1)
+                y, x = np.divmod(best, stop - start)
+                target[:, row, column] = first_position + (np.arange(channels) * height + above + y) * width + start + x
 
 
 @declare(
@@ -216,12 +237,7 @@ def _roi_pooling(call: Call, x: Tensor, regions: Tensor) -> Tensor:
     checks: list[Node] = []
     sizes.unify(images.shape[0], corners.shape[0], checks, "Each image needs one list of regions.")
     images, shape = checked(images, checks=checks), (*corners.shape[:2], images.shape[1], *bins)
-    settings = {
-        "bins": bins,
-        "scale": call["spatialScale"],
-        "relative": call["relativeRegions"],
-        "limits": call.lowering.limits,
-    }
+    settings = {"bins": bins, "scale": call["spatialScale"], "relative": call["relativeRegions"]}
 
     def picked() -> Node:
         places = host(_pool_regions, INT64, shape, images, corners, locate=True, **settings)

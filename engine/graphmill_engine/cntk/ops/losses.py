@@ -161,7 +161,7 @@ def _lambda_rank(call: Call, *operands: Tensor) -> Tensor:
     score, gain, group = _ranking(operands)
 
     def pulls(cotangent: Node, *nodes: Node) -> list[Node | None]:
-        return [host(scoring.lambdas, score.dtype, nodes[0].shape, *nodes, limits=call.lowering.limits), None, None]
+        return [host(scoring.lambdas, score.dtype, nodes[0].shape, *nodes), None, None]
 
     value = host(scoring.lambda_rank, score.dtype, (), score, gain, group)
     return Tensor(with_rule(call, value, (score, gain, group), pulls))
@@ -200,7 +200,7 @@ def _forward_backward(call: Call, *operands: Tensor) -> Tensor:
     blank, classes = call["BlankTokenId"], logits.shape[1]
     checks = sizes.require(sizes.at_least(classes, blank + 1), "The blank {} is not among {} classes.", blank, classes)
     logs = log_softmax(checked(logits, checks=checks), [1])
-    settings = {"blank": blank, "delay": call["DelayConstraint"], "limits": call.lowering.limits}
+    settings = {"blank": blank, "delay": call["DelayConstraint"]}
     found = host_call(scoring.ctc, labels, logs, packing_of(like).lengths, **settings)
 
     def linear() -> Node:

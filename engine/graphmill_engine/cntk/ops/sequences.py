@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.budget import checkpoint, reserve
 from graphmill_engine.cntk.attributes import BOOLEAN, INTEGER, NUMBER, TEXT, Attribute, Kind
 from graphmill_engine.cntk.declarations import Call, declare
 from graphmill_engine.cntk.ops.operands import (
@@ -26,7 +27,6 @@ from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.sequences import Packing, check_lengths
 from graphmill_engine.errors import InputError, ModelError
 from graphmill_engine.graph.tensor import SequenceAxis, Tensor
-from graphmill_engine.limits import Limits
 from graphmill_engine.passes.independence import per_sequence
 
 
@@ -56,11 +56,13 @@ def new_sequence(call: Call, lengths: Node, rows: Any = None) -> SequenceAxis:
 
 
 def _lay_out(lengths: Array, rows: int) -> tuple[Array, int]:
+    reserve((3 * rows + 8 * len(lengths)) * INT64.itemsize, "the layout of a minibatch")
     check_lengths(lengths, rows)
     longest = int(lengths.max(initial=0))
     lanes, begins, used = np.arange(len(lengths)), np.zeros_like(lengths), np.zeros_like(lengths)
     if (lengths != longest).any():
-        for index, length in enumerate(lengths.tolist()):
+        for index, length in enumerate(lengths):
+            checkpoint()
             lane = lanes[index] = (used <= longest - length).argmax()
             begins[index], used[lane] = used[lane], used[lane] + length
     width = int(lanes.max(initial=-1)) + 1
@@ -86,8 +88,9 @@ def _scalars(x: Tensor, what: str) -> Node:
 
 
 @per_sequence
-def _repeat_steps(condition: Array, lengths: Array, limits: Limits, single: bool) -> tuple[Array, Array]:
+def _repeat_steps(condition: Array, lengths: Array, single: bool) -> tuple[Array, Array]:
     """The steps that Where yields, and how many for each sequence."""
+    reserve((4 * len(condition) + 5 * len(lengths)) * INT64.itemsize, "the counts of a Where")
     check_lengths(lengths, len(condition))
     if not np.isfinite(condition).all():
         raise InputError("The condition of a Where must be finite.")
@@ -95,9 +98,10 @@ def _repeat_steps(condition: Array, lengths: Array, limits: Limits, single: bool
     starts, counts = ends - lengths, condition.astype(np.float64)
     if (counts % 1).any() or (counts < 0).any():
         for start, end in zip(starts, ends, strict=True):
+            checkpoint()
             reached = np.maximum.accumulate(np.ceil(condition[start:end].cumsum()).clip(0))
             counts[start:end] = np.diff(reached, prepend=0)
-    limits.check("memory", float(counts.sum()) * INT64.itemsize, "The size in bytes of a Where's result")
+    reserve(int(np.fmin(counts.sum(), 2.0**63)) * INT64.itemsize, "a Where's result")  # The sum may have overflowed.
     counts = counts.astype(INT64)
     totals = np.concatenate([[0], counts.cumsum()])
     found = totals[ends] - totals[starts]
@@ -128,7 +132,7 @@ def _where(call: Call, condition: Tensor) -> Tensor:
     if single and (last := call.lowering.notes.get(("marks last step", condition.node))) is not None:
         steps = (_at_least_steps(packing, 1) - 1) * int(last)
     else:
-        found = host_call(_repeat_steps, flags, packing.lengths, limits=call.lowering.limits, single=single)
+        found = host_call(_repeat_steps, flags, packing.lengths, single=single)
         sequence = None if single else new_sequence(call, result(found, 1, INT64, (packing.batch,)))
         steps = result(found, 0, INT64, (sequence.packing.rows if sequence else packing.batch,))
     call.lowering.notes["steps of", steps, packing] = True  # So PackedIndex need not check them.

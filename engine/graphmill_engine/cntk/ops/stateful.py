@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.budget import reservations, reserve
 from graphmill_engine.cntk.attributes import (
     BOOLEAN,
     COUNTS,
@@ -24,18 +25,18 @@ from graphmill_engine.cntk.attributes import (
 from graphmill_engine.cntk.declarations import Call, declare
 from graphmill_engine.cntk.ops.operands import floating, require_static
 from graphmill_engine.cntk.ops.sequences import minibatch_columns
-from graphmill_engine.cntk.random_streams import Stream
+from graphmill_engine.cntk.random_streams import Stream, drawn_in_blocks
 from graphmill_engine.core import sizes
+from graphmill_engine.core.blocks import block_size, spans
 from graphmill_engine.core.calls import host_call, result
 from graphmill_engine.core.elementwise import cast, stop_gradient
 from graphmill_engine.core.indexing import gather, one_hot
 from graphmill_engine.core.movement import broadcast, full, reshape
-from graphmill_engine.core.node import FLOAT32, INT64, Array, Node, Shape, show_shape
+from graphmill_engine.core.node import FLOAT32, FLOAT64, INT64, Array, DType, Node, Shape, show_shape
 from graphmill_engine.errors import InputError, ModelError
 from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.tensor import Tensor
 from graphmill_engine.graph.variables import Function
-from graphmill_engine.limits import Limits
 
 _LARGEST_OFFSET = 2**62
 _MOST_TRIES = 1 << 20
@@ -45,15 +46,9 @@ _RANDOM_STATE = (
     Attribute("rngOffset", integer(0, _LARGEST_OFFSET), 0, "How many numbers of the stream have been used."),
 )
 
-
-def _normal(stream: Stream, count: int) -> Array:
-    """CNTK always draws an even number."""
-    return stream.normal(count + count % 2)[:count]
-
-
 _DISTRIBUTIONS: dict[str, tuple[tuple[float, ...], Callable[..., Array]]] = {
     "uniform": ((0, 1), lambda stream, count, low, high: low + stream.uniform(count) * (high - low)),
-    "normal": ((0, 1), lambda stream, count, mean, deviation: mean + _normal(stream, count) * deviation),
+    "normal": ((0, 1), lambda stream, count, mean, deviation: mean + stream.normal(count) * deviation),
     "gumbel": ((0, 1), lambda stream, count, mode, scale: mode - scale * np.log(-np.log1p(-stream.uniform(count)))),
     "bernoulli": ((0.5,), lambda stream, count, chance: stream.uniform(count) > 1 - chance),
 }
@@ -69,30 +64,28 @@ def _run(offset: Array, *operands: Array, draw: Callable[..., Array], seed: int,
 
 def _drawn(call: Call, draw: Callable[..., Array], dtype: Any, shape: Shape, *operands: Node, **settings: Any) -> Node:
     """`draw(stream, *operands, **settings)`, from the node's own stream."""
-    function, limits = call.function, call.lowering.limits
+    function = call.function
     seed = zlib.crc32(function.uid.encode(errors="replace")) if call["rngSeed"] is None else call["rngSeed"]
     state = call.lowering.add_state("rngOffset", function.outputs[0], np.array(call["rngOffset"], INT64))
-    found = host_call(_run, state.current, *operands, draw=draw, seed=seed, limits=limits, **settings)
+    found = host_call(_run, state.current, *operands, draw=draw, seed=seed, **settings)
     state.update = result(found, 1, INT64, ())
     return stop_gradient(result(found, 0, dtype, shape))
 
 
-def _reserve(limits: Limits, count: int) -> None:
-    limits.check("memory", 40 * count, "The memory in bytes for drawing random numbers")
-
-
-def _fill(stream: Stream, kind: str, arguments: tuple[float, ...], extent: tuple[int, ...], limits: Limits) -> Array:
-    _reserve(limits, math.prod(extent))
-    return _DISTRIBUTIONS[kind][1](stream, math.prod(extent), *arguments).reshape(extent)
+def _fill(stream: Stream, kind: str, arguments: tuple[float, ...], extent: tuple[int, ...], stored_as: DType) -> Array:
+    values = drawn_in_blocks(lambda count: _DISTRIBUTIONS[kind][1](stream, count, *arguments), extent, stored_as)
+    if kind == "normal" and values.size % 2:
+        stream.normal(1)  # CNTK always draws an even number.
+    return values
 
 
 def _filled(call: Call, like: Tensor, dtype: Any, kind: str, arguments: tuple[float, ...]) -> Node:
-    shape = like.node.shape
+    shape, settings = like.node.shape, {"kind": kind, "arguments": arguments, "stored_as": np.dtype(dtype)}
     if like.sequence is None:
-        return _drawn(call, _fill, dtype, shape, kind=kind, arguments=arguments, extent=shape)
+        return _drawn(call, _fill, dtype, shape, extent=shape, **settings)
     columns, count = minibatch_columns(like.sequence.packing)
     shape = (count, *like.sample_shape)
-    return gather(_drawn(call, _fill, dtype, shape, kind=kind, arguments=arguments, extent=shape), columns)
+    return gather(_drawn(call, _fill, dtype, shape, extent=shape, **settings), columns)
 
 
 @declare(
@@ -138,37 +131,49 @@ def _dropout(call: Call, x: Tensor) -> Tensor:
     return x.holding(node * (kept * (1 / (1 - rate))))
 
 
-def _sample(stream: Stream, weights: Array, count: int, repeats: bool, limits: Limits) -> Array:
-    _reserve(limits, count)
-    totals = weights.astype(np.float64).cumsum()
+def _sample(stream: Stream, weights: Array, count: int, repeats: bool) -> Array:
+    reserve(len(weights) * (FLOAT64.itemsize + 1), "the chances of the classes")
+    totals = weights.astype(FLOAT64)
+    totals.cumsum(out=totals)
     if not (weights >= 0).all() or not 0 < totals[-1:].sum() < math.inf:
         raise InputError("Sampling weights must be finite, not negative, and not all 0.")
     if repeats:
-        return totals.searchsorted(stream.uniform(count) * totals[-1])
+        return drawn_in_blocks(lambda count: totals.searchsorted(stream.uniform(count) * totals[-1]), [count], INT64)
     if (possible := np.count_nonzero(weights)) < count:
         raise InputError(f"Cannot draw {count} different classes from {possible} with a positive weight.")
-    tries, most = 2 * count, max(_MOST_TRIES, 64 * count)
-    while True:
-        _reserve(limits, tries)
-        classes = totals.searchsorted(stream.peek_uniform(tries) * totals[-1])
-        firsts = np.sort(np.unique(classes, return_index=True)[1])[:count]
-        if len(firsts) == count:
+    return _sample_without_repeats(stream, totals, count)
+
+
+def _sample_without_repeats(stream: Stream, totals: Array, count: int) -> Array:
+    """The first `count` different classes that come up. `totals` are the running sums of their weights."""
+    reserve(count * INT64.itemsize, "the classes that are drawn")
+    chosen, found, seen = np.empty(count, INT64), 0, np.zeros(len(totals), bool)
+    most = max(_MOST_TRIES, 64 * count)
+    for tries in spans(most, min(2 * count + 256, block_size())):
+        classes = totals.searchsorted(stream.peek_uniform(tries.stop - tries.start) * totals[-1])
+        firsts = np.sort(np.unique(classes, return_index=True)[1])
+        firsts = firsts[~seen[classes[firsts]]][: count - found]
+        chosen[found : found + len(firsts)], seen[classes] = classes[firsts], True
+        found += len(firsts)
+        if found == count:
             stream.skip(int(firsts[-1]) + 1)
-            return classes[firsts]
-        if tries >= most:
-            raise InputError(f"The weights are too uneven: {tries:,} draws gave only {len(firsts)} different classes.")
-        tries = min(4 * tries, most)
+            return chosen
+        stream.skip(len(classes))
+    raise InputError(f"The weights are too uneven: {most:,} draws gave only {found} different classes.")
 
 
-def _inclusion(stream: Stream, weights: Array, count: int, repeats: bool, limits: Limits) -> Array:
-    chances = weights / weights.sum(dtype=np.float64)
-    if repeats:
-        return chances * count
-    start = stream.offset
-    for _ in range(_ESTIMATING_RUNS):
-        _sample(stream, weights, count, repeats, limits)
+def _inclusion(stream: Stream, weights: Array, count: int, repeats: bool) -> Array:
+    start, total = stream.offset, weights.sum(dtype=FLOAT64)
+    for _ in range(0 if repeats else _ESTIMATING_RUNS):
+        with reservations():
+            _sample(stream, weights, count, repeats)
     tries, stream.offset = (stream.offset - start) / _ESTIMATING_RUNS, start  # Every evaluation gives one estimate.
-    return -np.expm1(tries * np.log1p(-chances))
+    reserve(weights.nbytes, "the frequencies of the classes")
+    frequencies = np.empty(len(weights), weights.dtype)
+    for span in spans(len(weights)):
+        chances = weights[span] / total
+        frequencies[span] = chances * count if repeats else -np.expm1(tries * np.log1p(-chances))
+    return frequencies
 
 
 _SAMPLING = (

@@ -1,10 +1,13 @@
 """Conversions between data types."""
 
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from graphmill_engine.budget import reserve
+from graphmill_engine.core.blocks import block_size, map_blocks
 from graphmill_engine.core.calls import host
 from graphmill_engine.core.compositions import nonzero
 from graphmill_engine.core.elementwise import cast, is_float, maximum, minimum
@@ -31,7 +34,12 @@ def _is_narrow_integer(dtype: DType) -> bool:
     return dtype.kind == "V" and not is_float(dtype)
 
 
-def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
+def _to_power_of_two(x: Array, **rounding: Any) -> Array:
+    reserve(x.size, "the result of a Cast")
+    return map_blocks(np, partial(_nearby_power_of_two, **rounding), [x], block_size())
+
+
+def _nearby_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     fraction, exponent = np.frexp(np.abs(x))
     rounds_up = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[round_mode]
     code = np.where(x == 0, -1, np.where(np.isinf(x), 255, exponent + rounds_up + 126))
@@ -70,7 +78,10 @@ def cast_like(x: Node, like: Node, **rounding: Any) -> Node:
 
 
 def _view(x: Array, dtype_name: str) -> Array:
-    return x.view(np.uint8) != 0 if dtype_name == "bool" else x.view(dtype_name)
+    if dtype_name != "bool":
+        return x.view(dtype_name)
+    reserve(x.size, "the result of a BitCast")
+    return x.view(np.uint8) != 0
 
 
 @op("BitCast")

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from graphmill_engine.budget import reserve
 from graphmill_engine.core import indexing as core
 from graphmill_engine.core import sizes
+from graphmill_engine.core.blocks import block_size, blocks
 from graphmill_engine.core.calls import host, host_call, result
 from graphmill_engine.core.compositions import nonzero
 from graphmill_engine.core.elementwise import cast, checked, is_float, select
@@ -12,6 +14,7 @@ from graphmill_engine.core.node import BOOL, FLOAT64, INT64, Array, Node, Shape,
 from graphmill_engine.core.reductions import argreduce, argsort, reduce
 from graphmill_engine.core.sequences import per_row
 from graphmill_engine.errors import ModelError
+from graphmill_engine.onnx.ops.distinct import find_distinct
 from graphmill_engine.onnx.registry import Context, choose, one_of, op, widened
 from graphmill_engine.onnx.shapes import all_never_negative, axis_in, size_of, wrapped
 
@@ -160,7 +163,16 @@ def reverse_sequences(x: Node, lengths: Node, *, batch_axis: int, time_axis: int
 
 
 def _places_of_true(mask: Array) -> Array:
-    return np.argwhere(mask).T
+    """(axes, places), in row-major order."""
+    count = sum(np.count_nonzero(mask[block]) for block in blocks(mask.shape, 32 * block_size()))
+    reserve(mask.ndim * int(count) * INT64.itemsize, "the places of the elements that are not zero")
+    places, done = np.empty((mask.ndim, count), INT64), 0
+    for block in blocks(mask.shape, block_size() * 4 // mask.ndim) if places.size else ():
+        found = np.nonzero(mask[block])
+        for row, positions_in_block, span in zip(places, found, block, strict=True):
+            np.add(positions_in_block, span.start, out=row[done : done + len(found[0])])
+        done += len(found[0])
+    return places
 
 
 @op("NonZero")
@@ -170,20 +182,14 @@ def nonzero_places(x: Node) -> Node:
 
 @op("Compress")
 def compress(x: Node, condition: Node, *, axis: int | None = None) -> Node:
-    chosen = host(np.flatnonzero, INT64, (None,), cast(condition, BOOL))
+    chosen = flat(host(_places_of_true, INT64, (1, None), flat(cast(condition, BOOL))))
     return core.gather(flat(x), chosen) if axis is None else core.gather(x, chosen, axis_in(axis, x.rank))
-
-
-def _unique(x: Array, axis: int, ascending: bool) -> tuple[Array, ...]:
-    _, first, inverse, counts = np.unique(x, True, True, True, axis=None if x.ndim == 1 else axis)
-    order = np.arange(len(first)) if ascending else np.argsort(first)
-    return first[order], np.argsort(order)[inverse.ravel()], counts[order]
 
 
 @op("Unique")
 def unique(x: Node, *, sorted: int, axis: int | None = None) -> list[Node]:
     x, axis = (flat(x), 0) if axis is None else (x, axis_in(axis, x.rank))
-    call = host_call(_unique, widened(x), axis=axis, ascending=bool(sorted))
+    call = host_call(find_distinct, widened(x), axis=axis, by_value=bool(sorted))
     first = result(call, 0, INT64, (None,))
     inverse, counts = result(call, 1, INT64, (x.shape[axis],)), result(call, 2, INT64, first.shape)
     return [core.gather(x, first, axis), first, inverse, counts]

@@ -3,8 +3,6 @@
 import re
 from collections import Counter
 
-import numpy as np
-
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import host
 from graphmill_engine.core.compositions import as_float
@@ -20,10 +18,11 @@ from graphmill_engine.core.movement import (
     swap_last_axes,
     transpose,
 )
-from graphmill_engine.core.node import Array, Node
+from graphmill_engine.core.node import Node
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.errors import ModelError
 from graphmill_engine.onnx.broadcasting import broadcast_shape, fitted
+from graphmill_engine.onnx.ops.elimination import cofactors, determinants
 from graphmill_engine.onnx.registry import op
 
 
@@ -123,18 +122,9 @@ def einsum(*operands: Node, equation: str) -> Node:
     return transpose(x, [labels.index(label) for label in wanted])
 
 
-def _cofactors(x: Array) -> Array:
-    """By singular values, so that a singular matrix has them too."""
-    if not np.isfinite(x).all():
-        return np.full_like(x, np.nan)
-    left, values, right = np.linalg.svd(x)
-    others = np.where(np.eye(x.shape[-1], dtype=bool), 1, values[..., None, :]).prod(-1)
-    return (np.linalg.det(left @ right)[..., None, None] * left * others[..., None, :]) @ right
-
-
 @op("Det", widen=True)
 def determinant(x: Node) -> Node:
     fixed = with_gradient(reshape(x, (*x.shape[:-2], x.shape[-1], x.shape[-1])))
     sizes.require(x.rank >= 2, "Expected square matrices, but got {}.", x.shape)
-    change = reduce(x * with_gradient(host(_cofactors, x.dtype, x.shape, fixed)), "sum", (x.rank - 2, x.rank - 1))
-    return with_gradient(host(np.linalg.det, x.dtype, x.shape[:-2], fixed), reshape(change, x.shape[:-2]))
+    change = reduce(x * with_gradient(host(cofactors, x.dtype, x.shape, fixed)), "sum", (x.rank - 2, x.rank - 1))
+    return with_gradient(host(determinants, x.dtype, x.shape[:-2], fixed), reshape(change, x.shape[:-2]))

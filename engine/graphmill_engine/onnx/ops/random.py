@@ -1,5 +1,6 @@
 """Random ops. A node's state, of the kind "rngOffset", counts its evaluations; the numbers follow from that."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from itertools import count
@@ -7,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.budget import reserve
 from graphmill_engine.core import sizes
+from graphmill_engine.core.blocks import spans
 from graphmill_engine.core.calls import host
 from graphmill_engine.core.compositions import softmax
 from graphmill_engine.core.elementwise import cast, checked, select
+from graphmill_engine.core.footprint import check_shape
 from graphmill_engine.core.movement import full, reshape, slice_axis
 from graphmill_engine.core.node import BOOL, FLOAT64, INT64, Array, DType, Node, Size, constant
 from graphmill_engine.core.reductions import cumulative_sum, reduce
@@ -20,8 +24,14 @@ from graphmill_engine.onnx.shapes import known, scalar, sizes_of
 from graphmill_engine.onnx.tensors import dtype_of
 
 
-def _numbers(offset: Array, zeros: Array, seed: tuple[int, ...], distribution: str) -> Array:
-    return getattr(np.random.default_rng([*seed, int(offset) % 2**64]), distribution)(zeros.shape)
+def _numbers(offset: Array, extent: tuple[int, ...], seed: tuple[int, ...], distribution: str) -> Array:
+    check_shape(extent)
+    reserve(math.prod(extent) * FLOAT64.itemsize, "random numbers")
+    draw = getattr(np.random.default_rng([*seed, int(offset) % 2**64]), distribution)
+    numbers = np.empty(math.prod(extent))
+    for span in spans(len(numbers)):
+        draw(out=numbers[span])
+    return numbers.reshape(extent)
 
 
 def _draw(context: Context, seed: float | None, shape: Sequence[Size], distribution: str = "random") -> Node:
@@ -36,7 +46,8 @@ def _draw(context: Context, seed: float | None, shape: Sequence[Size], distribut
         scope.lowering.notes[scope.function] = state.current, count()
     offset, counter = scope.lowering.notes[scope.function]
     key = zlib.crc32((scope.function.uid if seed is None else repr(seed)).encode()), next(counter)
-    return host(_numbers, FLOAT64, shape, offset, full(shape, 0, FLOAT64), seed=key, distribution=distribution)
+    offset = checked(offset, checks=sizes.require_shape(tuple(shape)))
+    return host(_numbers, FLOAT64, shape, offset, extent=tuple(shape), seed=key, distribution=distribution)
 
 
 @op("RandomUniform", "RandomUniformLike")

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphmill_engine.budget import reserve
 from graphmill_engine.core import sizes
+from graphmill_engine.core.blocks import block_size, spans
 from graphmill_engine.core.calls import host_call, result
 from graphmill_engine.core.compositions import number
 from graphmill_engine.core.elementwise import (
@@ -69,9 +71,9 @@ def _cubic(distance: Any, a: float) -> tuple[Any, Any]:
     ) * a
 
 
-def _sources(targets: Array, size: int, scale: float, start: float, end: float, mode: str) -> Array:
-    """Where each resized element lies in the original."""
-    last = len(targets) - 1
+def _sources(targets: Array, count: int, size: int, scale: float, start: float, end: float, mode: str) -> Array:
+    """Where some of the `count` resized elements lie in the original."""
+    last = count - 1
     match mode:
         case "asymmetric":
             return targets / scale
@@ -86,7 +88,7 @@ def _sources(targets: Array, size: int, scale: float, start: float, end: float, 
         case "pytorch_half_pixel" if not last:
             return 0.0 * targets
         case "half_pixel_symmetric":
-            return size / 2 * (1 - len(targets) / (size * scale)) + (targets + 0.5) / scale - 0.5
+            return size / 2 * (1 - count / (size * scale)) + (targets + 0.5) / scale - 0.5
     return (targets + 0.5) / scale - 0.5
 
 
@@ -96,17 +98,32 @@ def _taps(targets: Array, scale: Array, start: Array, end: Array, size: int, met
         return np.zeros((0, _TAPS[method.mode])), np.zeros((0, _TAPS[method.mode])), np.zeros(0)
     if not (size and scale > 0 and np.isfinite([scale, start, end]).all()):
         raise InputError(f"Cannot resize an axis of {size} elements by {scale}, over the region {start} to {end}.")
-    transformation = method.coordinate_transformation_mode
-    sources = _sources(targets, size, float(scale), float(start), float(end), transformation)
-    outside = (sources < 0) | (sources > size - 1)
-    if method.mode == "nearest":
-        rounding = _ROUNDINGS[method.nearest_mode or ("ceil" if scale < 1 else "floor")]
-        # A tie must stay one, although the scale is only a float32.
-        halves = np.rint(2 * sources) / 2
-        nearest = rounding(np.where(np.abs(sources - halves) <= 1e-7 * (np.abs(sources) + 1), halves, sources))
-        return nearest.clip(0, size - 1)[:, None], np.ones((len(targets), 1)), outside
     squeeze = min(max(float(scale), 0.5 / size), 1) if method.antialias else 1
     reach = math.ceil(_TAPS[method.mode] / 2 / squeeze)
+    count, taps = len(targets), 1 if method.mode == "nearest" else 2 * reach
+    # Two results, and the temporaries for one element's taps, of which antialiasing can make many.
+    reserve((2 * count + 8) * taps * FLOAT64.itemsize + count, "the weights of a Resize")
+    indices, weights, outside = np.empty((count, taps), INT64), np.ones((count, taps)), np.empty(count, BOOL)
+    transformation = method.coordinate_transformation_mode
+    for span in spans(count, block_size() // taps):
+        sources = _sources(targets[span], count, size, float(scale), float(start), float(end), transformation)
+        outside[span] = (sources < 0) | (sources > size - 1)
+        if method.mode == "nearest":
+            indices[span, 0] = _nearest(sources, float(scale), method).clip(0, size - 1)
+        else:
+            indices[span], weights[span] = _interpolating(sources, size, reach, squeeze, method)
+    return indices, weights, outside
+
+
+def _nearest(sources: Array, scale: float, method: _Method) -> Array:
+    rounding = _ROUNDINGS[method.nearest_mode or ("ceil" if scale < 1 else "floor")]
+    # A tie must stay one, although the scale is only a float32.
+    halves = np.rint(2 * sources) / 2
+    return rounding(np.where(np.abs(sources - halves) <= 1e-7 * (np.abs(sources) + 1), halves, sources))
+
+
+def _interpolating(sources: Array, size: int, reach: int, squeeze: float, method: _Method) -> tuple[Array, Array]:
+    """The `reach` elements on each side of each source, and their weights."""
     indices = np.floor(sources)[:, None] + np.arange(1 - reach, reach + 1)
     distances = np.abs(indices - sources[:, None]) * squeeze
     if method.mode == "linear":
@@ -116,7 +133,7 @@ def _taps(targets: Array, scale: Array, start: Array, end: Array, size: int, met
     if method.exclude_outside:
         weights[(indices < 0) | (indices >= size)] = 0
     totals = weights.sum(1, keepdims=True)
-    return indices.clip(0, size - 1), weights / np.where(totals == 0, 1, totals), outside
+    return indices.clip(0, size - 1), weights / np.where(totals == 0, 1, totals)
 
 
 def _resize_axis(

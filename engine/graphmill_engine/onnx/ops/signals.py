@@ -2,27 +2,19 @@
 
 import math
 
-import numpy as np
-
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import host
 from graphmill_engine.core.compositions import number
 from graphmill_engine.core.elementwise import cast, cos, equal, floor, log, power, select, sin, with_gradient
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import concatenate, iota, move_axis, pad_axis, positions, reshape, slice_axis, split
-from graphmill_engine.core.node import FLOAT64, Array, Node, Size, as_node, constant
+from graphmill_engine.core.node import FLOAT64, Node, Size, as_node, constant
 from graphmill_engine.onnx.ops.casts import convert
+from graphmill_engine.onnx.ops.fourier import fast_transform
 from graphmill_engine.onnx.ops.reductions import around_axis
 from graphmill_engine.onnx.registry import one_of, op
 from graphmill_engine.onnx.shapes import axis_in, larger, pick, scalar, size_of, wrapped
 from graphmill_engine.onnx.tensors import dtype_of
-
-
-def _fast_transform(x: Array, inverse: bool) -> Array:
-    if not x.size:
-        return x
-    found = (np.fft.ifft if inverse else np.fft.fft)(x[..., 0] + 1j * x[..., 1])
-    return np.stack([found.real, found.imag], -1)
 
 
 def _transform(x: Node, inverse: bool = False) -> Node:
@@ -35,7 +27,7 @@ def _transform(x: Node, inverse: bool = False) -> Node:
     real, imaginary = split(x, x.rank - 1, [1, 1])
     parts = cos(angles) @ real - sin(angles) @ imaginary, sin(angles) @ real + cos(angles) @ imaginary
     product = concatenate(parts, x.rank - 1)
-    value = host(_fast_transform, x.dtype, x.shape, with_gradient(x), inverse=inverse)
+    value = host(fast_transform, x.dtype, x.shape, with_gradient(x), inverse=inverse)
     return with_gradient(value, product / number(length, x) if inverse else product)
 
 
