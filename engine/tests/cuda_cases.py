@@ -187,7 +187,7 @@ def _control(feeds):
         grown = concatenate([tanh(carried[0]), x], 0)
         return control.Iteration(number < 2, [grown], [total * cast(number, x.dtype)])
 
-    repeated = control.repeat(9, constant(True), [x], advance, [x, total], Limits())
+    repeated = control.repeat(9, constant(True), [x], advance, [x, total])
     return [*control.branch(total > 0, [x * 2], [swap_last_axes(x)], [x]), *repeated]
 
 

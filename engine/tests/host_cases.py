@@ -235,6 +235,6 @@ OPS_WITHOUT_CASES = {
 
 FUNCTIONS_WITHOUT_CASES = {
     "work on a shape, or do nothing": "_axis_mask function _has_run _refuse",
-    "make one pass, for results that the plan counts": "_cumulative_product locate_rows",
+    "make one pass, and reserve their results": "_cumulative_product locate_rows",
     "call a kernel that the operator has installed": "forward _backward",
 }

@@ -121,12 +121,11 @@ def repeat(
     initials: Sequence[Node],
     advance: Callable[[Node, list[Node]], Iteration],
     outer: Sequence[Node],
-    limits: object = None,
 ) -> list[Node]:
     """The last carried values, then the collected ones, each stacked on a new first axis.
 
     `advance(number, carried)` builds the body on `outer`. If a carried value comes back with other dimensions, it
-    is called again with those free. `limits` is ignored: those of the run apply.
+    is called again with those free.
     """
     varying: dict[tuple[int, int], Node] = {}
     number = sizes.symbol()

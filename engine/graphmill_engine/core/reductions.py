@@ -9,7 +9,7 @@ from graphmill_engine.core import sizes
 from graphmill_engine.core.blocks import Block, block_size, blocks
 from graphmill_engine.core.elementwise import cast, equal, is_float, select
 from graphmill_engine.core.movement import broadcast, replace, reshape, slice_axis
-from graphmill_engine.core.node import BOOL, FLOAT64, INT64, Array, DType, Node, Op, Shape, Size, Type
+from graphmill_engine.core.node import BOOL, FLOAT64, INT64, Array, DType, Node, Op, Shape, Size, Type, as_node
 from graphmill_engine.core.sorting import ascending
 from graphmill_engine.errors import ModelError
 
@@ -97,8 +97,11 @@ def sum_to(x: Node, shape: Shape) -> Node:
 
 
 def _infer_argreduce(x: Node, kind: str, axis: int) -> Type:
-    checks = sizes.require(sizes.at_least(x.shape[axis], 1), f"An empty axis has no arg{kind}.")
-    return Type(INT64, replace(x.shape, axis, 1), checks)
+    shape = replace(x.shape, axis, 1)
+    if (possible := sizes.at_least(x.shape[axis], 1)) is not True:
+        nothing_to_find = equal(as_node(sizes.product(shape)), 0)
+        possible = nothing_to_find if possible is False else possible | nothing_to_find
+    return Type(INT64, shape, sizes.require(possible, f"An empty axis has no arg{kind}."))
 
 
 def _argreduce(xp: Any, x: Array, kind: str, axis: int) -> Array:

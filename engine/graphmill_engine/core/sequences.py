@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.budget import reserve
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import host_call, result
 from graphmill_engine.core.elementwise import select
@@ -29,6 +30,7 @@ def check_lengths(lengths: Array, rows: int) -> None:
 
 def locate_rows(lengths: Array, rows: int) -> tuple[Array, ...]:
     check_lengths(lengths, rows)
+    reserve((4 * rows + 2 * len(lengths)) * INT64.itemsize, "the places of the sequences' steps")
     starts = lengths.cumsum() - lengths
     owners = np.arange(len(lengths)).repeat(lengths)
     steps = np.arange(rows) - starts[owners]

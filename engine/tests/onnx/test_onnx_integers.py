@@ -81,3 +81,9 @@ def test_indices_and_conditions_made_from_floats_do_not_stop_a_gradient():
         m = Greater(x, g)  n = Cast<to = 7>(m)  f = Cast<to = 11>(n)  u = Mul(f, g)  v = Mul(top, places)
         y = Concat<axis = 0>(u, v) }""")
     assert_gradients_match_differences(model, {"x": np.array([1.5, -2.2, 0.3, 3.4])}, ["x"])
+
+
+def test_the_gradient_for_the_scales_of_an_interpolation_is_refused():
+    model = parse('(float[1, 3] x, float[2] scales) => (float[] y) { y = Resize<mode = "linear">(x, , scales) }')
+    with pytest.raises(gm.UnsupportedError, match="The node 'y' has no gradient"):
+        gm.compile(load(model), "numpy").gradients({"x": normal(1, 3), "scales": [1, 2]}, "y", ["scales"])

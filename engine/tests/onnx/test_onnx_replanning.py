@@ -122,3 +122,13 @@ def test_a_pooling_window_larger_than_its_axis(op, geometry, free):
     model, feeds = single(op, [normal(2, 2, 3, 5)], opset=19, free=free, **geometry)
     for device in DEVICES:
         assert_agrees(model, feeds, device=device)
+
+
+@pytest.mark.parametrize("free", [True, False])
+@pytest.mark.parametrize(
+    ("op", "shape"), [("ArgMax", (0, 0)), ("ArgMin", (0, 3)), ("Hardmax", (3, 0)), ("Hardmax", (0, 0))]
+)
+def test_searching_an_empty_tensor(op, shape, free):
+    model, feeds = single(op, [normal(*shape)], free=free, axis=1)
+    for device in DEVICES:
+        assert_agrees(model, feeds, device=device)

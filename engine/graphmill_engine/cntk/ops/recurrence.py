@@ -203,7 +203,8 @@ class _Cycle:
             found = [self._form_of(update, form) for update, form in zip(updates, forms, strict=True)]
             if found == forms:
                 if errors:
-                    raise errors[0]
+                    kind, message = errors[0]
+                    raise kind(message)
                 return self._finish(states, values)
             forms = found
         raise ModelError(f"The shapes in the cycle through {self.names} change with every step.")
@@ -218,8 +219,8 @@ class _Cycle:
             return guess
         return _Form(update.sample_shape, floating(update).dtype, update.sequence or guess.sequence)
 
-    def _attempt(self, states: Sequence[Tensor]) -> tuple[dict[Variable, Tensor], list[ModelError]]:
-        values, errors = dict(self.outer), []
+    def _attempt(self, states: Sequence[Tensor]) -> tuple[dict[Variable, Tensor], list[tuple[type, str]]]:
+        values, errors = dict(self.outer), list[tuple[type, str]]()
         for delay, previous in zip(self.delays, states, strict=True):
             values[delay.outputs[0]] = self.lowering.probe(delay.outputs[0], previous)
         for function in self.order:
@@ -229,7 +230,7 @@ class _Cycle:
             except UnavailableError:
                 raise
             except ModelError as error:
-                errors.append(error)
+                errors.append((type(error), str(error)))  # Not the error, whose traceback holds this frame.
                 outputs = None
             if outputs is not None:
                 values.update((x, self.lowering.probe(x, t)) for x, t in zip(function.outputs, outputs, strict=False))

@@ -108,8 +108,7 @@ def _repeat(
         found = advance(replace(context, scope=scope), number, carried)
         return found._replace(proceed=all_hold([*scope.assumptions, found.proceed]))
 
-    outer = [*_outer(context), *outer]
-    results = repeat(most, proceed, initials, advance_with_checks, outer, context.scope.lowering.limits)
+    results = repeat(most, proceed, initials, advance_with_checks, [*_outer(context), *outer])
     if scope.assumptions and results:
         context.scope.assumptions.append(host(_has_run, BOOL, (), results[0]))
     return results

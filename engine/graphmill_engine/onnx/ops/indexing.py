@@ -9,7 +9,7 @@ from graphmill_engine.core.blocks import block_size, blocks
 from graphmill_engine.core.calls import host, host_call, result
 from graphmill_engine.core.compositions import nonzero
 from graphmill_engine.core.elementwise import cast, checked, is_float, select
-from graphmill_engine.core.movement import broadcast, drop_axes, full, positions, replace, reshape, slice_axis
+from graphmill_engine.core.movement import broadcast, drop_axes, full, pad_axis, positions, replace, reshape, slice_axis
 from graphmill_engine.core.node import BOOL, FLOAT64, INT64, Array, Node, Shape, Size, as_node, constant
 from graphmill_engine.core.reductions import argreduce, argsort, reduce
 from graphmill_engine.core.sequences import per_row
@@ -139,7 +139,8 @@ def one_hot(indices: Node, depth: Node, values: Node, *, axis: int) -> Node:
 def hardmax(x: Node, *, axis: int, context: Context) -> Node:
     axis = axis_in(axis, x.rank)
     rows = x if context.opset >= 13 else reshape(x, (*x.shape[:axis], sizes.product(x.shape[axis:])))
-    best = drop_axes(argreduce(widened(rows), kind="max", axis=axis), [axis])
+    never_empty = pad_axis(widened(rows), axis, 0, sizes.larger(1 - rows.shape[axis], 0))
+    best = drop_axes(argreduce(never_empty, kind="max", axis=axis), [axis])
     return reshape(cast(core.one_hot(best, rows.shape[axis], axis), x.dtype), x.shape)
 
 

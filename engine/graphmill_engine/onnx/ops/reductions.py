@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphmill_engine.budget import reserve
 from graphmill_engine.core import compositions, sizes
 from graphmill_engine.core.calls import host
 from graphmill_engine.core.compositions import as_float
@@ -113,6 +114,7 @@ def running_sum(x: Node, axis: Node, *, exclusive: int, reverse: int) -> Node:
 
 
 def _cumulative_product(lines: Array) -> Array:
+    reserve(lines.nbytes, "the running products")
     return np.cumprod(lines, 1, lines.dtype)
 
 

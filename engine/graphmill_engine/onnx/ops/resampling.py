@@ -140,7 +140,9 @@ def _resize_axis(
     x: Node, axis: int, size: Size, scale: Node, region: Sequence[Node], method: _Method
 ) -> tuple[Node, Node]:
     """The resized value, and which of its elements lie outside the original."""
-    call = host_call(_taps, iota(size=size), *map(stop_gradient, (scale, *region)), size=x.shape[axis], method=method)
+    # The nearest element does not move with the geometry. Interpolation does, so that gradient is refused.
+    geometry = [stop_gradient(part) if method.mode == "nearest" else part for part in (scale, *region)]
+    call = host_call(_taps, iota(size=size), *geometry, size=x.shape[axis], method=method)
     count = None if method.antialias and method.mode != "nearest" else _TAPS[method.mode]
     indices = result(call, 0, INT64, (size, count))
     weights, along = result(call, 1, x.dtype, indices.shape), replace((1,) * x.rank, axis, size)
