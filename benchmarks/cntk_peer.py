@@ -4,10 +4,9 @@ import json
 import sys
 import time
 
+import cntk
 import numpy as np
 import scipy.sparse
-
-import cntk
 from cntk import layers
 
 RANDOM = np.random.RandomState(0)

@@ -4,10 +4,9 @@ import json
 import sys
 import time
 
+import cntk
 import numpy as np
 from cntk.io import CTFDeserializer, HTKFeatureDeserializer, MinibatchSource, StreamDef, StreamDefs
-
-import cntk
 
 
 def minibatches(deserializer):

@@ -131,7 +131,7 @@ def run(device: str, folder: Path | None, first: int, stride: int) -> bool:
 
 def run_on_the_double(device: str, folder: Path | None, first: int, stride: int) -> bool:
     """Run the kernels on the host, and then compile every one of them with the real NVRTC."""
-    sys.path.append(str(Path(__file__).parents[1] / "engine" / "tests"))
+    sys.path.append(str(Path(__file__).parents[1] / "engine" / "tests" / "helpers"))
     import cupy_double
 
     with cupy_double.installed() as machine:

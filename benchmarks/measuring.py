@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphmill_engine.backends.cpu import jit
-from graphmill_engine.backends.cpu.ir import POINTER, WORD, Function, Type
-from graphmill_engine.backends.cpu.target import host_target
+from graphmill_engine.targets.cpu import jit
+from graphmill_engine.targets.cpu.ir import POINTER, WORD, Function, Type
+from graphmill_engine.targets.cpu.target import host_target
 
 Timer = Callable[[int], list[float]]
 """Makes one call to warm up and then so many more, and returns the seconds that each of those took."""

@@ -31,7 +31,8 @@ peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM
 print(json.dumps([seconds, int(peak.split()[1]) / 1024]))
 """
 OURS = START.format(
-    imports="import graphmill_engine as gm, graphmill_engine.onnx.importer, graphmill_engine.backends.cpu.backend",
+    imports="import graphmill_engine as gm, graphmill_engine.formats.onnx.importer\n"
+    "import graphmill_engine.targets.cpu.backend",
     answer="gm.compile(gm.load(sys.argv[1])).run(inputs)",
 )
 THEIRS = START.format(

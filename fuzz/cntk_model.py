@@ -10,8 +10,8 @@ import numpy as np
 
 import cntk_files
 from cntk_files import Axis, Shape
-from graphmill_engine.cntk.declarations import DECLARATIONS
-from graphmill_engine.cntk.file_order import OPS
+from graphmill_engine.formats.cntk.file_order import OPS
+from graphmill_engine.ops.declarations import DECLARATIONS
 
 NETWORKS = (cntk_files.nested_blocks, cntk_files.running_sum, cntk_files.image_network, cntk_files.assorted)
 NUMBERS = (0, 0, 1, 1, 1, 2, 2, 3, 4, 7, -1, -2, -3, 1000, 2**31 - 1, 2**31 - 3, 2**31, 2**62, 2**64 - 1)

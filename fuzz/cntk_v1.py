@@ -5,8 +5,8 @@ import sys
 import harness
 
 import v1_files
-from graphmill_engine.cntk.v1.layouts import LAYOUTS, NEWEST_VERSION
-from graphmill_engine.cntk.v1.translations import TRANSLATIONS
+from graphmill_engine.formats.cntk.v1.layouts import LAYOUTS, NEWEST_VERSION
+from graphmill_engine.formats.cntk.v1.translations import TRANSLATIONS
 
 TYPES_WITHOUT_FIELDS = [*sorted(TRANSLATIONS.keys() - LAYOUTS.keys()), "DynamicAxis", "Unheard"]
 

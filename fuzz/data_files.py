@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "engine" / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "engine" / "tests" / "helpers"))
 
-from data.fuzzing import compare_ctf_parsers, fuzz, fuzz_evaluation
-from data.samples import SAMPLES
+from data_fuzzing import compare_ctf_parsers, fuzz, fuzz_evaluation
+from data_samples import SAMPLES
 
 ROUNDS = 200
 

@@ -18,7 +18,7 @@ import numpy as np
 import graphmill_engine as gm
 
 # The seeds are the tests' own models.
-sys.path.append(str(Path(__file__).parents[1] / "engine" / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "engine" / "tests" / "helpers"))
 
 LIMITS = gm.Limits(nodes=2000, memory=32 << 20)
 MOST_CPU_SECONDS = 10

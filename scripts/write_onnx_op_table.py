@@ -6,9 +6,9 @@ from pathlib import Path
 
 from onnx import defs
 
-from graphmill_engine.onnx.ops import __all__ as FAMILIES
-from graphmill_engine.onnx.registry import RULES
-from graphmill_engine.onnx.schemas import NEWEST_OPSET, find_schema
+from graphmill_engine.formats.onnx.ops import __all__ as FAMILIES
+from graphmill_engine.formats.onnx.registry import RULES
+from graphmill_engine.formats.onnx.schemas import NEWEST_OPSET, find_schema
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
 MARKER = "<!-- The rest of this page is written by scripts/write_onnx_op_table.py. -->\n"

@@ -14,7 +14,7 @@ import pytest
 import graphmill_engine as gm
 from graphmill import cli, server, service
 from graphmill.settings import Settings
-from graphmill_engine.backends.cuda import cards
+from graphmill_engine.targets.cuda import cards
 from graphs import SEQUENCE, WITH_DEFAULT, X, Z, embedding, graph, node, scaled, upload, values
 from onnx_models import normal, parse
 from servers import EXAMPLES

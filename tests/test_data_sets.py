@@ -5,8 +5,8 @@ import tempfile
 import numpy as np
 import pytest
 
-from data.models import WEIGHTS, as_ctf, classifier, error_and_loss, labelled
-from data.samples import htk, saved, zipped
+from data_models import WEIGHTS, as_ctf, classifier, error_and_loss, labelled
+from data_samples import htk, saved, zipped
 from graphmill.commands.evaluate import evaluate
 from graphmill.wire.data_sets import DataSummary
 from servers import COMMAND, eventually, start_server

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import graphmill_engine as gm
-from graphmill_engine.cntk.v1.translations import TRANSLATIONS
+from graphmill_engine.formats.cntk.v1.translations import TRANSLATIONS
 
 
 def page(name):

@@ -4,8 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from graphmill_engine.builder import bind, constant, input, normal, op, parameter, placeholder, times, uniform
-from graphmill_engine.cntk.catalogue import op_catalogue
-from graphmill_engine.errors import (
+from graphmill_engine.core.sparse import Sparse
+from graphmill_engine.formats.json import graph_schema
+from graphmill_engine.formats.loading import load
+from graphmill_engine.graph.graph import Graph
+from graphmill_engine.graph.variables import Function, Variable
+from graphmill_engine.ops.catalogue import op_catalogue
+from graphmill_engine.pool import DeviceStatus, Outcome, Pool, PooledModel
+from graphmill_engine.runtime.program import Program, compile
+from graphmill_engine.runtime.request import Gradients, Reduction, Request, Result, Sequences
+from graphmill_engine.support.errors import (
     BusyError,
     CancelledError,
     DataError,
@@ -16,15 +24,8 @@ from graphmill_engine.errors import (
     ModelError,
     UnsupportedError,
 )
-from graphmill_engine.graph.graph import Graph
-from graphmill_engine.graph.variables import Function, Variable
-from graphmill_engine.graph_json import graph_schema
-from graphmill_engine.limits import Cancellation, Limits
-from graphmill_engine.loading import load
-from graphmill_engine.pool import DeviceStatus, Outcome, Pool, PooledModel
-from graphmill_engine.program import Program, compile
-from graphmill_engine.request import Gradients, Options, Reduction, Request, Result, Sequences
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.support.limits import Cancellation, Limits
+from graphmill_engine.support.options import Options
 
 if TYPE_CHECKING:
     from graphmill_engine import data as data

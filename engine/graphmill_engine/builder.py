@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from graphmill_engine.backends import open_backend
-from graphmill_engine.cntk.catalogue import make_named_function
-from graphmill_engine.errors import ModelError
+from graphmill_engine.formats.json.reading import Leaves
 from graphmill_engine.graph.graph import Graph, as_variable, checked_name
 from graphmill_engine.graph.inference import infer_types
 from graphmill_engine.graph.variables import Function, Kind, Variable
-from graphmill_engine.graph_json.reading import Leaves
-from graphmill_engine.limits import Limits
+from graphmill_engine.ops.catalogue import make_named_function
+from graphmill_engine.support.errors import ModelError
+from graphmill_engine.support.limits import Limits
+from graphmill_engine.targets.opening import open_backend
 
 Operand = Variable | Function | ArrayLike
 

@@ -16,8 +16,8 @@ from graphmill.registry import Registry
 from graphmill.settings import Settings
 from graphmill.streams import Streams
 from graphmill.telemetry.metrics import Metrics
-from graphmill_engine.host import host_cores
 from graphmill_engine.pool.devices import find_devices
+from graphmill_engine.support.machine import host_cores
 
 logger = logging.getLogger("graphmill")
 

@@ -29,7 +29,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
 import graphmill_engine as gm
-from graphmill_engine.errors import listing, suggestion
+from graphmill_engine.support.errors import listing, suggestion
 
 _FORMAT, _FORMAT_VERSION = "graphmill-store", 1
 _FOLDERS = ("blobs", "models", "incoming")

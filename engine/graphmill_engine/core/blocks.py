@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.budget import checkpoint
 from graphmill_engine.core.node import Array
+from graphmill_engine.support.budget import checkpoint
 
 Block = tuple[slice, ...]
 

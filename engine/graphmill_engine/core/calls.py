@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.budget import reserve
 from graphmill_engine.core.node import (
     INT64,
     PLACEHOLDER,
@@ -24,7 +23,8 @@ from graphmill_engine.core.node import (
 )
 from graphmill_engine.core.sizes import symbol
 from graphmill_engine.core.walk import in_order, substitute
-from graphmill_engine.errors import InputError
+from graphmill_engine.support.budget import reserve
+from graphmill_engine.support.errors import InputError
 
 
 def _call_on_host(xp: Any, *arrays: Array, function: Callable[..., Any], parameters: tuple[Any, ...]) -> list[Array]:

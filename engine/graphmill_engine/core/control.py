@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphmill_engine.budget import ARRAY_OVERHEAD, reservations, reserve
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import Body, enclose, result
 from graphmill_engine.core.elementwise import is_float
@@ -30,7 +29,8 @@ from graphmill_engine.core.node import (
     show_shape,
 )
 from graphmill_engine.core.walk import in_order, substitute
-from graphmill_engine.errors import InputError, UnsupportedError
+from graphmill_engine.support.budget import ARRAY_OVERHEAD, reservations, reserve
+from graphmill_engine.support.errors import InputError, UnsupportedError
 
 Compiled = Callable[..., Sequence[Array]]
 Differentiate = Callable[[Node, Node, Sequence[Node]], list[Node]]

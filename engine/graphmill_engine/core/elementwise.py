@@ -11,7 +11,7 @@ from graphmill_engine.core import sizes
 from graphmill_engine.core.blocks import block_size, map_blocks
 from graphmill_engine.core.footprint import possible
 from graphmill_engine.core.node import BOOL, Array, DType, Node, Op, Type, as_node, is_scalar
-from graphmill_engine.errors import ModelError
+from graphmill_engine.support.errors import ModelError
 
 Rule = Callable[..., "Node | Sequence[Node | None]"]
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from graphmill_engine.core.node import Node, Shape, Size, show_shape
-from graphmill_engine.errors import InputError
+from graphmill_engine.support.errors import InputError
 
 _MOST_AXES = 64
 _MOST_ELEMENTS = 2**60 - 1

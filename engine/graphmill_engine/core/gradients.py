@@ -14,7 +14,7 @@ from graphmill_engine.core.reductions import ARGSORT, argreduce, sum_to
 from graphmill_engine.core.sequences import SCAN, Recurrence, at_edge, per_row, shift, state
 from graphmill_engine.core.sizes import is_size
 from graphmill_engine.core.walk import in_order, substitute
-from graphmill_engine.errors import UnsupportedError
+from graphmill_engine.support.errors import UnsupportedError
 
 Contribution = tuple[Node, Node]
 """A node, and something to add to its cotangent."""

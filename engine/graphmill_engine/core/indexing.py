@@ -9,7 +9,7 @@ from graphmill_engine.core.footprint import possible
 from graphmill_engine.core.movement import broadcast, drop_axes, expand_axes, full, positions, replace, reshape
 from graphmill_engine.core.node import INT64, Array, Node, Op, Shape, Size, Type, as_node
 from graphmill_engine.core.reductions import reduce
-from graphmill_engine.errors import InputError, ModelError
+from graphmill_engine.support.errors import InputError, ModelError
 
 EMPTY_AXIS = "Cannot index an empty axis."
 

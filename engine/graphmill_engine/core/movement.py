@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.budget import reserve
 from graphmill_engine.core import sizes
 from graphmill_engine.core.blocks import blocks
 from graphmill_engine.core.footprint import check_shape, possible
 from graphmill_engine.core.node import INT64, OPS, Array, Node, Op, Shape, Size, Type, as_node, as_size, constant
 from graphmill_engine.core.sizes import at_least, equal_sizes, require, require_shape, unify
-from graphmill_engine.errors import ModelError
+from graphmill_engine.support.budget import reserve
+from graphmill_engine.support.errors import ModelError
 
 iota = Op(
     "iota", lambda size: Type(INT64, (size,), require_shape((size,))), lambda xp, size: xp.arange(size, dtype=INT64)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from graphmill_engine.budget import reservations, reserve
 from graphmill_engine.core.blocks import block_extents, block_size, common_shape, spans, tiles
 from graphmill_engine.core.elementwise import is_float
 from graphmill_engine.core.node import FLOAT32, FLOAT64, INT64, Array
+from graphmill_engine.support.budget import reservations, reserve
 
 Multiply = Callable[[Any, Array, Array], Array]
 

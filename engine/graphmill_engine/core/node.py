@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from graphmill_engine.errors import ShapeError
+from graphmill_engine.support.errors import ShapeError
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = Any

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from graphmill_engine.budget import reserve
 from graphmill_engine.core import sizes
 from graphmill_engine.core.blocks import blocks
 from graphmill_engine.core.footprint import possible
@@ -21,7 +20,8 @@ from graphmill_engine.core.movement import (
 )
 from graphmill_engine.core.multiplying import multiply_matrices, tile_size
 from graphmill_engine.core.node import Array, Node, Op, Shape, Type
-from graphmill_engine.errors import ModelError
+from graphmill_engine.support.budget import reserve
+from graphmill_engine.support.errors import ModelError
 
 
 def _same_dtype(left: Node, right: Node) -> None:

@@ -11,7 +11,7 @@ from graphmill_engine.core.elementwise import cast, equal, is_float, select
 from graphmill_engine.core.movement import broadcast, replace, reshape, slice_axis
 from graphmill_engine.core.node import BOOL, FLOAT64, INT64, Array, DType, Node, Op, Shape, Size, Type, as_node
 from graphmill_engine.core.sorting import ascending
-from graphmill_engine.errors import ModelError
+from graphmill_engine.support.errors import ModelError
 
 COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 """For each kind of reduction, the name of the elementwise op that joins two of its values."""

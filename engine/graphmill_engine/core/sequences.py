@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.budget import reserve
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import host_call, result
 from graphmill_engine.core.elementwise import select
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import broadcast, iota, reshape
 from graphmill_engine.core.node import INT64, STATE, Array, Node, Op, Size, Type
-from graphmill_engine.errors import InputError
+from graphmill_engine.support.budget import reserve
+from graphmill_engine.support.errors import InputError
 
 
 def check_lengths(lengths: Array, rows: int) -> None:

@@ -26,7 +26,7 @@ from graphmill_engine.core.node import (
     as_size,
     show_shape,
 )
-from graphmill_engine.errors import InputError, ShapeError, SizeError
+from graphmill_engine.support.errors import InputError, ShapeError, SizeError
 
 Terms: TypeAlias = dict[tuple[Node, ...], int]
 """A polynomial: the coefficient of each product of factors."""

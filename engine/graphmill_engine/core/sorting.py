@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.budget import checkpoint, require_room, reservations, reserve
 from graphmill_engine.core.blocks import block_size, blocks, spans
 from graphmill_engine.core.node import INT64, Array
+from graphmill_engine.support.budget import checkpoint, require_room, reservations, reserve
 
 _PURPOSE = "the places that a sort finds"
 

@@ -7,9 +7,9 @@ from operator import attrgetter
 
 import numpy as np
 
-from graphmill_engine.budget import require_room, reservations, reserve
 from graphmill_engine.core.footprint import check_shape, is_view
 from graphmill_engine.core.node import Array, Node, made_for, map_nodes, show_shape
+from graphmill_engine.support.budget import require_room, reservations, reserve
 
 CONSTANTS = "the values that follow from its constants"
 

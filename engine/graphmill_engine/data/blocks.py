@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.core.sparse import Sparse
 
 Array = NDArray[Any]
 Rows = Array | Sparse

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from graphmill_engine.errors import DataError, listing, suggestion
+from graphmill_engine.support.errors import DataError, listing, suggestion
 
 logger = logging.getLogger("graphmill_engine.data")
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graphmill_engine.errors import DataError, listing, suggestion
+from graphmill_engine.support.errors import DataError, listing, suggestion
 
 T = TypeVar("T")
 

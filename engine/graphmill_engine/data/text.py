@@ -7,7 +7,7 @@ from typing import IO, cast
 
 import numpy as np
 
-from graphmill_engine.values import EXACT_BELOW
+from graphmill_engine.core.values import EXACT_BELOW
 
 
 def shown(text: str | bytes) -> str:

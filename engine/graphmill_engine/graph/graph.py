@@ -7,15 +7,15 @@ from contextlib import suppress
 from functools import cached_property
 
 from graphmill_engine.core.node import Node, nodes_in
-from graphmill_engine.errors import InputError, ModelError, UnavailableError, listing, suggestion
+from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.graph.dimensions import SizeChecks, unsettled_inputs
 from graphmill_engine.graph.guesses import Guesses
 from graphmill_engine.graph.links import unlink
 from graphmill_engine.graph.lowering import Lowering, Mode
 from graphmill_engine.graph.ordering import components
-from graphmill_engine.graph.tensor import Tensor
 from graphmill_engine.graph.variables import Function, Variable
-from graphmill_engine.limits import Limits
+from graphmill_engine.support.errors import InputError, ModelError, UnavailableError, listing, suggestion
+from graphmill_engine.support.limits import Limits
 
 
 def as_variable(item: Variable | Function) -> Variable:
@@ -161,7 +161,7 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as graph JSON that evaluates the same. The file appears whole or not at all."""
-        from graphmill_engine.graph_json import save_graph  # That package is built on this one.
+        from graphmill_engine.formats.json import save_graph  # That package is built on this one.
 
         save_graph(self, path)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from graphmill_engine.core.elementwise import bitwise_and
 from graphmill_engine.core.node import BOOL, Node, Op, Type, constant
-from graphmill_engine.errors import InputError, ModelError
+from graphmill_engine.support.errors import InputError, ModelError
 
 Value = TypeVar("Value")
 _MOST_ATTEMPTS = 64

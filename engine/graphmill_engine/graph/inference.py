@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.variables import Function, Variable
-from graphmill_engine.limits import Limits
+from graphmill_engine.support.limits import Limits
 
 
 def infer_types(function: Function, limits: Limits) -> None:

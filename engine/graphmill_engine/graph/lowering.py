@@ -23,13 +23,13 @@ from graphmill_engine.core.node import (
 )
 from graphmill_engine.core.sequences import Packing
 from graphmill_engine.core.sizes import larger, require, symbol
-from graphmill_engine.errors import InputError, ModelError, RankError, ShapeError, UnavailableError
+from graphmill_engine.core.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.dimensions import InputShapes, declared_dimensions
 from graphmill_engine.graph.guesses import Guesses
 from graphmill_engine.graph.ordering import cycle_without_delay, is_cycle
-from graphmill_engine.graph.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.variables import Function, Variable
-from graphmill_engine.limits import Limits
+from graphmill_engine.support.errors import InputError, ModelError, RankError, ShapeError, UnavailableError
+from graphmill_engine.support.limits import Limits
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from graphmill_engine.errors import ModelError, listing
 from graphmill_engine.graph.variables import Function
+from graphmill_engine.support.errors import ModelError, listing
 
 
 def feeders(function: Function) -> Iterator[Function]:

@@ -13,8 +13,8 @@ from graphmill_engine.core.movement import drop_axes, expand_axes, full, positio
 from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, INT64, Node, Size
 from graphmill_engine.core.reductions import COMBINERS, identity_of, reduce
 from graphmill_engine.core.sequences import Packing, per_row
-from graphmill_engine.errors import InputError, listing, suggestion
-from graphmill_engine.graph.tensor import SequenceAxis, Tensor
+from graphmill_engine.core.tensor import SequenceAxis, Tensor
+from graphmill_engine.support.errors import InputError, listing, suggestion
 
 REDUCTIONS = ("Sum", "LogSum", "Mean", "Max", "Min", "Prod", "All", "Any", "Argmax", "Argmin")
 NAMED_AXES = ("batch", "sequence", "static", "all")

@@ -10,9 +10,9 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
+from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.graph.links import Linked
 from graphmill_engine.graph.operators import Arithmetic
-from graphmill_engine.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from graphmill_engine.graph.lowering import Lowering

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphmill_engine.budget import checkpoint, release, reservations, reserve, room
-from graphmill_engine.buffers import carve
 from graphmill_engine.core.calls import Body
 from graphmill_engine.core.footprint import check_shape, freed_after
 from graphmill_engine.core.node import SEVERAL, Array, Node, constant
 from graphmill_engine.core.sizes import known_count
 from graphmill_engine.core.walk import CONSTANTS, apply, in_order, substitute
+from graphmill_engine.support.budget import checkpoint, release, reservations, reserve, room
+from graphmill_engine.support.buffers import carve
 
 _FREE_ELEMENTS = 1 << 16
 _MOST_GROWTH = 16

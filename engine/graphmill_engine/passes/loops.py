@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.budget import reserve
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import enclose, host_call, result
 from graphmill_engine.core.indexing import GATHER, gather
@@ -34,7 +33,8 @@ from graphmill_engine.core.node import (
 from graphmill_engine.core.sequences import SCAN, Recurrence, check_lengths
 from graphmill_engine.core.sorting import ascending, inverted
 from graphmill_engine.core.walk import in_order, rebuild, substitute, users_of
-from graphmill_engine.errors import UnsupportedError
+from graphmill_engine.support.budget import reserve
+from graphmill_engine.support.errors import UnsupportedError
 
 
 def _schedule(lengths: Array, rows: int, reverse: bool) -> tuple[Array, ...]:

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.caching import Recent
+from graphmill_engine.analysis.independence import COUNT, MOST_ROWS, SHARED, Fact, Joined, Proof
 from graphmill_engine.core.node import INT64, Array, Node, nodes_in
 from graphmill_engine.core.sequences import check_lengths
+from graphmill_engine.core.sparse import Sparse
+from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.core.walk import evaluate, in_order
-from graphmill_engine.errors import GraphmillError
 from graphmill_engine.graph.graph import Graph
-from graphmill_engine.graph.tensor import Tensor
-from graphmill_engine.passes.independence import COUNT, MOST_ROWS, SHARED, Fact, Joined, Proof
-from graphmill_engine.query import Query, question_of
-from graphmill_engine.request import Options, Request, Result, Sequences
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.runtime.query import Query, question_of
+from graphmill_engine.runtime.request import Request, Result, Sequences
+from graphmill_engine.support.caching import Recent
+from graphmill_engine.support.errors import GraphmillError
+from graphmill_engine.support.options import Options
 
 _UNKNOWN_SIZE = 1 << 14
 """The elements that nested lists are taken to hold. Counting them would cost as much as converting them."""

@@ -4,12 +4,12 @@ import platform
 import re
 from collections.abc import Iterable
 
-from graphmill_engine.backends.cuda import cards
-from graphmill_engine.errors import DeviceError
 from graphmill_engine.graph.graph import Graph
-from graphmill_engine.host import host_memory
-from graphmill_engine.limits import Limits
-from graphmill_engine.program import Program, compile
+from graphmill_engine.runtime.program import Program, compile
+from graphmill_engine.support.errors import DeviceError
+from graphmill_engine.support.limits import Limits
+from graphmill_engine.support.machine import host_memory
+from graphmill_engine.targets.cuda import cards
 
 
 class Device:

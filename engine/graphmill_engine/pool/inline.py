@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from graphmill_engine.errors import CancelledError, DeviceError
-from graphmill_engine.limits import Cancellation
 from graphmill_engine.pool.batching import Merger
 from graphmill_engine.pool.jobs import Job
 from graphmill_engine.pool.lanes import Lane
 from graphmill_engine.pool.models import PooledModel
+from graphmill_engine.support.errors import CancelledError, DeviceError
+from graphmill_engine.support.limits import Cancellation
 
 TINY_SECONDS = 500e-6
 PATIENCE_SECONDS = 0.05

@@ -7,12 +7,12 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 
-from graphmill_engine.errors import CancelledError, GraphmillError
-from graphmill_engine.limits import Cancellation
 from graphmill_engine.pool.batching import describe
 from graphmill_engine.pool.failures import without_frames
 from graphmill_engine.pool.models import PooledModel
-from graphmill_engine.request import Request, Result
+from graphmill_engine.runtime.request import Request, Result
+from graphmill_engine.support.errors import CancelledError, GraphmillError
+from graphmill_engine.support.limits import Cancellation
 
 
 @dataclass(eq=False, slots=True)

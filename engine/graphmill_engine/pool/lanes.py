@@ -9,14 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from graphmill_engine.errors import DeviceError, LimitError
-from graphmill_engine.limits import Cancellation, Limits
 from graphmill_engine.pool.batching import Merger
 from graphmill_engine.pool.devices import Device
 from graphmill_engine.pool.jobs import Job, Outcome
 from graphmill_engine.pool.models import PooledModel, Resident
-from graphmill_engine.program import Program, compile
-from graphmill_engine.request import Request, Result
+from graphmill_engine.runtime.program import Program, compile
+from graphmill_engine.runtime.request import Request, Result
+from graphmill_engine.support.errors import DeviceError, LimitError
+from graphmill_engine.support.limits import Cancellation, Limits
 
 _Value = TypeVar("_Value")
 

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from graphmill_engine.caching import Recent
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.pool.batching import Merger, plan_merger
-from graphmill_engine.program import Program
-from graphmill_engine.request import Request
+from graphmill_engine.runtime.program import Program
+from graphmill_engine.runtime.request import Request
+from graphmill_engine.support.caching import Recent
 
 log = logging.getLogger("graphmill.pool")
 

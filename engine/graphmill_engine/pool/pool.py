@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Self
 
-from graphmill_engine.errors import InputError
 from graphmill_engine.graph.graph import Graph
-from graphmill_engine.host import host_cores
-from graphmill_engine.limits import Limits
 from graphmill_engine.pool.devices import Device, find_devices
 from graphmill_engine.pool.inline import InlineRunner
 from graphmill_engine.pool.jobs import Job, Outcome
 from graphmill_engine.pool.lanes import BatchObserver, DeviceStatus, Lane
 from graphmill_engine.pool.models import PooledModel
 from graphmill_engine.pool.scheduler import Scheduler
-from graphmill_engine.request import Request
+from graphmill_engine.runtime.request import Request
+from graphmill_engine.support.errors import InputError
+from graphmill_engine.support.limits import Limits
+from graphmill_engine.support.machine import host_cores
 
 
 class Pool:

@@ -5,13 +5,13 @@ import threading
 import time
 from collections import deque
 
-from graphmill_engine import watcher
-from graphmill_engine.errors import BusyError, CancelledError, DeviceError, InputError, listing
-from graphmill_engine.limits import Cancellation
 from graphmill_engine.pool.batching import Merger
 from graphmill_engine.pool.jobs import Job, Outcome
 from graphmill_engine.pool.lanes import DeviceFullError, Lane
 from graphmill_engine.pool.models import PooledModel
+from graphmill_engine.support import watcher
+from graphmill_engine.support.errors import BusyError, CancelledError, DeviceError, InputError, listing
+from graphmill_engine.support.limits import Cancellation
 
 log = logging.getLogger("graphmill.pool")
 

@@ -12,7 +12,7 @@ from graphmill_engine.core.node import OPS, constant
 from graphmill_engine.core.products import convolution, transposed_convolution
 from graphmill_engine.core.reductions import cumulative_sum, reduce
 from graphmill_engine.core.walk import in_order
-from graphmill_engine.errors import UnsupportedError
+from graphmill_engine.support.errors import UnsupportedError
 
 UNARY = "negate absolute sqrt exp expm1 log log1p sigmoid tanh erf sin cos tan arcsin arccos arctan sinh cosh arcsinh"
 BINARY = "add subtract multiply divide remainder power maximum minimum"

@@ -9,12 +9,12 @@ import pytest
 
 import graphmill_engine as gm
 from core_helpers import Feeds
-from graphmill_engine.budget import Budget
 from graphmill_engine.core import blocks
 from graphmill_engine.core.calls import HOST
 from graphmill_engine.core.node import OPS
 from graphmill_engine.core.walk import apply
-from graphmill_engine.onnx.ops.distinct import find_distinct
+from graphmill_engine.formats.onnx.ops.distinct import find_distinct
+from graphmill_engine.support.budget import Budget
 from host_cases import FUNCTIONS_WITHOUT_CASES, IN_BLOCKS, ONE_PASS, OPS_WITHOUT_CASES, integers, tied
 
 CASES = IN_BLOCKS | ONE_PASS

@@ -7,7 +7,7 @@ from graphmill_engine.core.movement import concatenate, reshape, split
 from graphmill_engine.core.node import constant
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.sequences import Recurrence, state
-from graphmill_engine.errors import UnsupportedError
+from graphmill_engine.support.errors import UnsupportedError
 
 DEVICES = ["numpy", "cpu"]
 

@@ -6,7 +6,7 @@ from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import tanh
 from graphmill_engine.core.movement import reshape, slice_axis
 from graphmill_engine.core.node import as_size
-from graphmill_engine.errors import InputError, ModelError
+from graphmill_engine.support.errors import InputError, ModelError
 
 
 def test_equal_polynomials_are_one_node():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphmill_engine as gm
-from data.models import as_ctf, classifier, labelled
+from data_models import as_ctf, classifier, labelled
 from graphmill_engine.graph.reductions import REDUCTIONS
 
 distributed = pytest.importorskip("distributed")

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import graphmill_engine as gm
-from data.models import WEIGHTS, as_ctf, classifier, error_and_loss, labelled
-from data.samples import htk, png, saved
+from data_models import WEIGHTS, as_ctf, classifier, error_and_loss, labelled
+from data_samples import htk, png, saved
 from graphmill_engine.data import blocks
 from graphmill_engine.graph.reductions import REDUCTIONS
 

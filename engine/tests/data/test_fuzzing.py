@@ -1,7 +1,7 @@
 import pytest
 
-from data.fuzzing import compare_ctf_parsers, fuzz, fuzz_evaluation
-from data.samples import SAMPLES
+from data_fuzzing import compare_ctf_parsers, fuzz, fuzz_evaluation
+from data_samples import SAMPLES
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import graphmill_engine as gm
-from data.samples import FRAMES, KALDI, MLF, SAMPLES, cbf, hot, htk, libsvm_binary, png, saved, sections, values, zipped
+from data_samples import FRAMES, KALDI, MLF, SAMPLES, cbf, hot, htk, libsvm_binary, png, saved, sections, values, zipped
 from graphmill_engine.data import cntk_names
 from graphmill_engine.data.readers import ctf
 from graphmill_engine.data.readers.source import Source

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphmill_engine as gm
-from data.samples import FRAMES, KALDI, htk, values
+from data_samples import FRAMES, KALDI, htk, values
 from graphmill_engine.data import blocks, cntk_names
 
 DATA = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32) * np.float32([1e-20, 1, 1e20])

@@ -17,8 +17,8 @@ from pydantic.alias_generators import to_camel
 import graphmill_engine as gm
 from graphmill.client.errors import ServiceError
 from graphmill.wire import tensors
-from graphmill_engine.sparse import as_sparse
-from graphmill_engine.values import concatenated
+from graphmill_engine.core.sparse import as_sparse
+from graphmill_engine.core.values import concatenated
 
 Value = TypeVar("Value")
 Document = dict[str, Any]

@@ -9,9 +9,9 @@ from typer import Argument, Option
 
 import graphmill_engine as gm
 from graphmill.settings import Settings, spelled
-from graphmill_engine.errors import InputError, ModelError
-from graphmill_engine.host import host_cores
 from graphmill_engine.pool.devices import find_devices
+from graphmill_engine.support.errors import InputError, ModelError
+from graphmill_engine.support.machine import host_cores
 
 Texts = list[str] | None
 ModelArgument = Annotated[Path, Argument(metavar="MODEL", help="A CNTK, ONNX or graph JSON file.")]

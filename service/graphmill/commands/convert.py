@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from graphmill.commands.arguments import ModelArgument, check_destination, load_model, local_settings
-from graphmill_engine.errors import InputError
+from graphmill_engine.support.errors import InputError
 
 
 def convert(

@@ -21,7 +21,7 @@ from graphmill.commands.arguments import (
     printable,
 )
 from graphmill.wire import data_sets, json_text
-from graphmill_engine.errors import DataError, InputError
+from graphmill_engine.support.errors import DataError, InputError
 
 if TYPE_CHECKING:
     from graphmill_engine.data import Summary

@@ -12,7 +12,7 @@ from graphmill.commands.arguments import Texts
 from graphmill.problems import Refusal
 from graphmill.settings import Settings
 from graphmill.wire import binary, json_text, tensors
-from graphmill_engine.errors import InputError
+from graphmill_engine.support.errors import InputError
 
 InputsOption = Annotated[
     Texts,

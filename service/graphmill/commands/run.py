@@ -20,7 +20,7 @@ from graphmill.commands.arguments import (
 from graphmill.commands.inputs import InputsOption, LengthsOption, named_values, read_content, read_inputs
 from graphmill.problems import Refusal
 from graphmill.wire import evaluation
-from graphmill_engine.errors import InputError
+from graphmill_engine.support.errors import InputError
 
 
 def run(

@@ -13,7 +13,7 @@ from fastapi import Request, params
 from fastapi.dependencies.utils import get_flat_params
 
 import graphmill_engine as gm
-from graphmill_engine.errors import listing, suggestion
+from graphmill_engine.support.errors import listing, suggestion
 
 
 def keywords_for(handler: Callable[..., Any], query: bytes) -> dict[str, str]:

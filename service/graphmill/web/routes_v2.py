@@ -21,7 +21,7 @@ from graphmill.web.routes_v1 import Name
 from graphmill.wire import inference, json_text, schemas
 from graphmill.wire import inference_schemas as documents
 from graphmill.wire.tensors import is_optional, is_sequence
-from graphmill_engine.errors import listing
+from graphmill_engine.support.errors import listing
 
 router = APIRouter(prefix="/v2", tags=["inference"])
 

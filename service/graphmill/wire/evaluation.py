@@ -9,7 +9,7 @@ import numpy as np
 
 import graphmill_engine as gm
 from graphmill.wire import binary, json_text, schemas, tensors
-from graphmill_engine.errors import suggestion
+from graphmill_engine.support.errors import suggestion
 
 _PARTS = "request, graph, weights, state/KIND/NODE, and inputs/, lengths/, indices/, values/ or starts/ with a name"
 _STATE_PARTS = ("state/rngOffset/", "state/recurrent/", "state/assigned/")

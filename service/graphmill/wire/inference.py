@@ -12,7 +12,7 @@ from graphmill.wire import binary, json_text, schemas, tensors
 from graphmill.wire.evaluation import with_options
 from graphmill.wire.inference_schemas import InferenceInput, InferenceRequest
 from graphmill.wire.tensors import Array
-from graphmill_engine.errors import listing
+from graphmill_engine.support.errors import listing
 
 _SPECIAL = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 DTYPES = {_SPECIAL.get(name, name.upper()): dtype for name, dtype in tensors.DTYPES.items()}

@@ -9,7 +9,7 @@ import orjson
 from numpy.typing import NDArray
 
 from graphmill.problems import Refusal, past_limit
-from graphmill_engine.values import may_hold_rounded_integers
+from graphmill_engine.core.values import may_hold_rounded_integers
 
 try:
     import simdjson

@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidati
 from pydantic.alias_generators import to_camel
 
 import graphmill_engine as gm
-from graphmill_engine.errors import listing, suggestion
-from graphmill_engine.values import EXACT_BELOW, shown
+from graphmill_engine.core.values import EXACT_BELOW, shown
+from graphmill_engine.support.errors import listing, suggestion
 
 REDUCTIONS = ["Sum", "LogSum", "Mean", "Max", "Min", "Prod", "All", "Any", "Argmax", "Argmin"]
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 import graphmill_engine as gm
 from graphmill.wire.schemas import whole
-from graphmill_engine.errors import listing, suggestion
-from graphmill_engine.values import NoSequences, RaggedError, as_array, shown, with_names_for_non_finite
+from graphmill_engine.core.values import NoSequences, RaggedError, as_array, shown, with_names_for_non_finite
+from graphmill_engine.support.errors import listing, suggestion
 
 Array = NDArray[Any]
 

@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Array, Block, Column, batches
 from graphmill_engine.data.evaluation.binding import Binding
 from graphmill_engine.data.evaluation.job import Progress
@@ -30,14 +31,14 @@ from graphmill_engine.data.readers import Readers, read_blocks
 from graphmill_engine.data.readers.source import Hints, Source
 from graphmill_engine.data.writers import Writer, write_blocks
 from graphmill_engine.data.writers.text import json_lines
-from graphmill_engine.errors import DataError, InputError
+from graphmill_engine.formats.loading import load
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.variables import Variable
-from graphmill_engine.limits import Cancellation, Limits
-from graphmill_engine.loading import load
-from graphmill_engine.program import compile
-from graphmill_engine.request import Options, Reduction
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.runtime.program import compile
+from graphmill_engine.runtime.request import Reduction
+from graphmill_engine.support.errors import DataError, InputError
+from graphmill_engine.support.limits import Cancellation, Limits
+from graphmill_engine.support.options import Options
 
 
 @dataclass(frozen=True, kw_only=True)

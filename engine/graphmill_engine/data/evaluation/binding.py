@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Block, Column, width
 from graphmill_engine.data.evaluation.roles import Roles, has_sequences
 from graphmill_engine.data.readers.table_cells import LABEL_NAME
-from graphmill_engine.errors import InputError, listing, suggestion
 from graphmill_engine.graph.variables import Variable
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.support.errors import InputError, listing, suggestion
 
 
 @dataclass

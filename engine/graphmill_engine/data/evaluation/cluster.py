@@ -14,10 +14,10 @@ from typing import Any
 
 from graphmill_engine.data.blocks import Block
 from graphmill_engine.data.evaluation.job import Job, Progress
-from graphmill_engine.errors import DeviceError
-from graphmill_engine.limits import Cancellation, Limits
-from graphmill_engine.loading import load
-from graphmill_engine.program import Program, compile
+from graphmill_engine.formats.loading import load
+from graphmill_engine.runtime.program import Program, compile
+from graphmill_engine.support.errors import DeviceError
+from graphmill_engine.support.limits import Cancellation, Limits
 
 RANGE_BYTES, RANGE_BATCHES = 4 << 20, 16
 WAIT_SECONDS = 60

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Array, Block, Column, Rows, take_rows
 from graphmill_engine.data.evaluation.losses import score
 from graphmill_engine.data.evaluation.totals import Subtotal, Total
-from graphmill_engine.errors import InputError
-from graphmill_engine.limits import Cancellation
-from graphmill_engine.request import Options, Reduction, Request, Result, Sequences
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.runtime.request import Reduction, Request, Result, Sequences
+from graphmill_engine.support.errors import InputError
+from graphmill_engine.support.limits import Cancellation
+from graphmill_engine.support.options import Options
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,18 @@ from numbers import Integral
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.evaluation.binding import Binding, Seen
 from graphmill_engine.data.evaluation.job import Feed, Job, Tally
 from graphmill_engine.data.evaluation.losses import LOSSES
 from graphmill_engine.data.evaluation.roles import Roles, has_sequences, origin
 from graphmill_engine.data.evaluation.totals import Total
-from graphmill_engine.errors import InputError, listing, suggestion
 from graphmill_engine.graph.graph import feeding
 from graphmill_engine.graph.reductions import NAMED_AXES, REDUCTIONS
 from graphmill_engine.graph.variables import Variable
-from graphmill_engine.request import Options, Reduction
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.runtime.request import Reduction
+from graphmill_engine.support.errors import InputError, listing, suggestion
+from graphmill_engine.support.options import Options
 
 BATCH_SAMPLES, BATCH_VALUES = 4096, 1 << 22
 _SUMMED_SCORES = ("CrossEntropyWithSoftmax", "ClassificationError", "SquaredError", "Logistic")

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from graphmill_engine.data.blocks import Array, Column
-from graphmill_engine.errors import InputError
+from graphmill_engine.support.errors import InputError
 
 _HUGE = 2.0**960
 _MOST_TERMS = 32

@@ -21,7 +21,7 @@ from graphmill_engine.data.readers import arrays, binary, ctf, htk, images, kald
 from graphmill_engine.data.readers.format_detection import detect
 from graphmill_engine.data.readers.join import join
 from graphmill_engine.data.readers.source import Source
-from graphmill_engine.errors import DataError
+from graphmill_engine.support.errors import DataError
 
 Reader = Mapping[str, Any] | str | os.PathLike[str]
 Readers = Reader | Sequence[Reader]

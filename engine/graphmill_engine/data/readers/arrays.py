@@ -15,7 +15,7 @@ from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.streams import field_of, select
 from graphmill_engine.data.readers.zips import ZIP_ERRORS, open_member
-from graphmill_engine.errors import DataError
+from graphmill_engine.support.errors import DataError
 
 LENGTHS_SUFFIX = ".lengths"
 KEYS = ".keys"

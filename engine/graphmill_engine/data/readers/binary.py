@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import (
     BLOCK_BYTES,
     Block,
@@ -23,8 +24,7 @@ from graphmill_engine.data.config import LARGEST_DIMENSION, Config
 from graphmill_engine.data.readers.source import Bytes, Source
 from graphmill_engine.data.readers.streams import select
 from graphmill_engine.data.text import shown
-from graphmill_engine.errors import DataError
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.support.errors import DataError
 
 CBF_MAGIC = b"nib_ktnc"
 

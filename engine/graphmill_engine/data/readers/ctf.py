@@ -13,7 +13,7 @@ from graphmill_engine.data.readers.ctf_scanner import Fields, Kind, scan
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.streams import GUESSED, field_of
 from graphmill_engine.data.text import encoded, natural, numbers, pairs, shown
-from graphmill_engine.errors import DataError, listing
+from graphmill_engine.support.errors import DataError, listing
 
 CHUNK_BYTES = 1 << 20
 # Short dense samples are padded, so a small chunk can stand for a great many values.

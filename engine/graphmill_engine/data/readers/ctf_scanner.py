@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphmill_engine.core.values import may_hold_rounded_integers
 from graphmill_engine.data.blocks import Array
-from graphmill_engine.values import may_hold_rounded_integers
 
 _LARGEST_POWER = 280
 _POWERS = np.array([float(10**exponent) for exponent in range(_LARGEST_POWER + 1)])

@@ -11,7 +11,7 @@ from graphmill_engine.data.readers.kaldi import BINARY_START, plain_path
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.table_cells import is_number
 from graphmill_engine.data.text import as_text
-from graphmill_engine.errors import DataError, listing
+from graphmill_engine.support.errors import DataError, listing
 
 _MAGICS = {
     CBF_MAGIC: "cbf",

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Array, Block, Record, gather
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Bytes, Source
 from graphmill_engine.data.readers.streams import Classes, Frames
 from graphmill_engine.data.text import number, shown
-from graphmill_engine.errors import DataError
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.support.errors import DataError
 
 COMPRESSED, VECTOR_QUANTISED, BASE_KIND, DISCRETE = 0o2000, 0o40000, 0o77, 10
 FRAME_PERIOD = 100_000

@@ -13,14 +13,14 @@ from typing import IO
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Array, Block, Record, Rows, gather
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.streams import Classes
 from graphmill_engine.data.readers.zips import ZIP_ERRORS, open_member
 from graphmill_engine.data.text import numbers, shown
-from graphmill_engine.errors import DataError
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.support.errors import DataError
 
 # Pillow knows more, but some of those start other programs.
 IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

@@ -7,11 +7,11 @@ from typing import IO
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Block, Record, Rows, gather
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.text import shown
-from graphmill_engine.errors import DataError, listing
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.support.errors import DataError, listing
 
 
 class _Partner:

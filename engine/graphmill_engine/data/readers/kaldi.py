@@ -6,13 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Array, Block, Record, gather, sparse_rows, to_float
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import LONGEST_LINE, Bytes, Source
 from graphmill_engine.data.readers.streams import Classes, Frames
 from graphmill_engine.data.text import is_natural, natural, numbers, shown
-from graphmill_engine.errors import DataError
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.support.errors import DataError
 
 T = TypeVar("T")
 

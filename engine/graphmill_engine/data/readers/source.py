@@ -14,8 +14,8 @@ import numpy as np
 
 from graphmill_engine.data.blocks import Array
 from graphmill_engine.data.text import as_text, encoded, shown
-from graphmill_engine.errors import DataError, InputError
-from graphmill_engine.limits import Cancellation, Limits
+from graphmill_engine.support.errors import DataError, InputError
+from graphmill_engine.support.limits import Cancellation, Limits
 
 LONGEST_LINE = 64 << 20
 ERRORS_KEPT = 20

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Array, Block, Column
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.text import natural
-from graphmill_engine.errors import DataError, listing, suggestion
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.support.errors import DataError, listing, suggestion
 
 GUESSED = " (no 'dim' is configured, so the start of the file set it)"
 

@@ -11,7 +11,7 @@ from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.table_cells import is_amount, is_number
 from graphmill_engine.data.readers.table_headings import Headings
 from graphmill_engine.data.text import shown
-from graphmill_engine.errors import DataError
+from graphmill_engine.support.errors import DataError
 
 WHITE_SPACE = " "
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Block, Column, to_float
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.table_cells import KEY_NAME, LABEL_NAME
 from graphmill_engine.data.readers.table_dialect import WHITE_SPACE, Dialect, sniff, split
 from graphmill_engine.data.text import number, numbers, shown
-from graphmill_engine.errors import DataError, listing, suggestion
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.support.errors import DataError, listing, suggestion
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|average", re.IGNORECASE)
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _BLOCK_CELLS = 200, 1 << 16, 1 << 17

@@ -9,7 +9,7 @@ from graphmill_engine.data.readers import FILE_OPTIONS
 from graphmill_engine.data.readers.format_detection import main_files
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.zips import ZIP_ERRORS, unpack
-from graphmill_engine.errors import DataError
+from graphmill_engine.support.errors import DataError
 
 LONE_FILE = "data"
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Block, Record, Rows, gather, sparse_rows
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.text import natural, shown
-from graphmill_engine.errors import DataError
-from graphmill_engine.sparse import Sparse
+from graphmill_engine.support.errors import DataError
 
 
 def vocabulary(name: str, source: Source) -> dict[str, int]:

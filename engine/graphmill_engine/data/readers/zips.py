@@ -7,8 +7,8 @@ from pathlib import Path, PureWindowsPath
 from typing import IO
 
 from graphmill_engine.data.text import shown
-from graphmill_engine.errors import DataError, LimitError
-from graphmill_engine.limits import Cancellation
+from graphmill_engine.support.errors import DataError, LimitError
+from graphmill_engine.support.limits import Cancellation
 
 # What the zipfile module raises for damaged, encrypted and exotic archives.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError, ValueError)

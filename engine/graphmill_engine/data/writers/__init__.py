@@ -10,14 +10,14 @@ from copy import deepcopy
 from pathlib import Path, PurePath
 from typing import Any
 
+from graphmill_engine.core.sparse import Sparse
+from graphmill_engine.core.values import concatenated
 from graphmill_engine.data.blocks import Block, Record, Rows, gather, width
 from graphmill_engine.data.cntk_names import resolve_type
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.writers import binary, speech, text
 from graphmill_engine.data.writers.staging import StagedFiles
-from graphmill_engine.errors import DataError, listing
-from graphmill_engine.sparse import Sparse
-from graphmill_engine.values import concatenated
+from graphmill_engine.support.errors import DataError, listing
 
 Writer = Mapping[str, Any] | str | os.PathLike[str]
 """A configuration, or a path that stands for `{"file": path}`."""

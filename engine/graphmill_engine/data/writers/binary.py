@@ -19,7 +19,7 @@ from graphmill_engine.data.readers.arrays import KEYS, LENGTHS_SUFFIX
 from graphmill_engine.data.text import encoded
 from graphmill_engine.data.writers.staging import StagedFiles
 from graphmill_engine.data.writers.values import as_matrix
-from graphmill_engine.errors import DataError
+from graphmill_engine.support.errors import DataError
 
 SECTION_ALIGNMENT = 1 << 16
 

@@ -19,7 +19,7 @@ from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.text import encoded
 from graphmill_engine.data.writers.staging import StagedFiles
 from graphmill_engine.data.writers.values import as_matrix, as_texts, only_output
-from graphmill_engine.errors import DataError
+from graphmill_engine.support.errors import DataError
 
 HTK_USER_KIND = 9
 _FLOAT32 = np.dtype(np.float32)

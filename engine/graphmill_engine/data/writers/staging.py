@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from graphmill_engine.errors import DataError
+from graphmill_engine.support.errors import DataError
 
 
 class StagedFiles:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.core.sparse import Sparse
+from graphmill_engine.core.values import with_names_for_non_finite
 from graphmill_engine.data.blocks import Block, Rows, width
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Source
@@ -16,9 +18,7 @@ from graphmill_engine.data.readers.words import vocabulary
 from graphmill_engine.data.text import encoded, is_natural
 from graphmill_engine.data.writers.staging import StagedFiles
 from graphmill_engine.data.writers.values import as_matrix, as_texts, only_output, require_steps
-from graphmill_engine.errors import DataError, listing
-from graphmill_engine.sparse import Sparse
-from graphmill_engine.values import with_names_for_non_finite
+from graphmill_engine.support.errors import DataError, listing
 
 
 def _word(name: str) -> str:

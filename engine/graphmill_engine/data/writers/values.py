@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmill_engine.data.blocks import Array, Block, Rows, width
 from graphmill_engine.data.config import Config
-from graphmill_engine.errors import DataError, listing
+from graphmill_engine.support.errors import DataError, listing
 
 
 def as_matrix(rows: Rows) -> Array:

@@ -1,0 +1,368 @@
+"""Deciding which nodes are stored in memory, and which are computed inside the kernel that uses them.
+
+One sweep runs from the outputs back. When it reaches a node, every use of it is known: the kernel that wants it,
+and at which indices. A view passes its uses on. Anything else joins its user's kernel if that repeats no work, and
+is otherwise stored by a kernel of its own.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphmill_engine.compiler.forms import CONTRACT, COPY, buffer_of
+from graphmill_engine.compiler.kernels import Access, Index, Kernel, Term, row_major
+from graphmill_engine.compiler.plan import holds_a_size
+from graphmill_engine.compiler.views import VIEWS, Indices, broadcast_indices, source_indices, window_indices
+from graphmill_engine.core.indexing import GATHER, SCATTER, densify
+from graphmill_engine.core.movement import CONCATENATE, PAD, fold, inverse_order, iota, windows
+from graphmill_engine.core.node import INT64, Node, Op, Size
+from graphmill_engine.core.reductions import REDUCE
+from graphmill_engine.core.walk import in_order, users_of
+
+_WRITERS = (CONCATENATE, COPY, SCATTER, densify, fold)
+"""Ops that are always stored, by one kernel or several."""
+_MOST_NODES = 96
+"""Bounds a kernel's size, since compile time grows faster than that."""
+
+
+def is_fusable(node: Node) -> bool:
+    return node.op.elementwise or node.op in (*VIEWS, *_WRITERS, CONTRACT, GATHER, REDUCE, iota)
+
+
+def is_bookkeeping(node: Node) -> bool:
+    """Arithmetic on sizes, and checks: the host does these."""
+    return all(map(holds_a_size, (node, *node.inputs)))
+
+
+class _Use(NamedTuple):
+    """An element of a node that a kernel wants."""
+
+    group: _Group
+    node: Node
+    indices: Indices
+    guards: tuple[tuple[Index, Size], ...] = ()
+    fill: float = 0
+    repeats: bool = False
+    """Whether one element may be wanted at several points, in a way that the indices do not show."""
+    direct: bool = False
+    """Whether it must be a plain read of memory."""
+
+
+@dataclass(eq=False)
+class _Group:
+    """A kernel in the making."""
+
+    root: Node
+    shape: list[Size]
+    combine: str | None = None
+    position: Index = field(default_factory=Index)
+    value: _Use | None = None
+    inner: list[int] = field(default_factory=list)
+    anchor: Node | None = None
+    operands: Sequence[_Use] = ()
+    lookups: list[tuple[_Use, Size]] = field(default_factory=list)
+    """Index variable ~k is the value of the k-th use, which must lie below the size."""
+    members: dict[Node, None] = field(default_factory=dict)
+    recipes: dict[_Use, _Use | tuple[Term, Sequence[_Use]]] = field(default_factory=dict)
+    """Each use is another one, or a term of some others; users come before what they use."""
+
+    def variables(self, first: int = 0) -> Indices:
+        return tuple(Index() if size == 1 else Index.of(axis) for axis, size in enumerate(self.shape))[first:]
+
+    def add_inner(self, shape: Sequence[Size]) -> None:
+        self.inner = list(range(len(self.shape), len(self.shape) + len(shape)))
+        self.shape += shape
+
+    def unused(self, use: _Use) -> list[int]:
+        """The loop axes along which a use stays the same."""
+        used = {variable for index in use.indices for variable, _ in index.steps}
+        return [axis for axis, size in enumerate(self.shape) if size != 1 and axis not in used]
+
+
+class Fusion:
+    """The kernels that compute some outputs.
+
+    `compiled(node)` says whether the back end can generate a fusable node; the others are its own business, and
+    their operands are stored. `anchors` are ops of its own that take an elementwise epilogue.
+    """
+
+    def __init__(self, outputs: Sequence[Node], compiled: Callable[[Node], bool], anchors: Collection[Op] = ()) -> None:
+        order = in_order(outputs)
+        self._anchors = {CONTRACT, *anchors}
+        self._stored = set(outputs)
+        self._uses: defaultdict[Node, dict[_Use, None]] = defaultdict(dict)
+        self._after_reduce: set[Node] = set()
+        self._after_anchor: set[Node] = set()
+        users = users_of(order)
+        for node in order:
+            alike = [x for x in node.inputs if x.shape == node.shape] if node.op.elementwise else []
+            if node.op is REDUCE or any(x in self._after_reduce for x in alike):
+                self._after_reduce.add(node)
+            if node.op in self._anchors or any(x in self._after_anchor and len(users[x]) == 1 for x in alike):
+                self._after_anchor.add(node)
+        groups: dict[Node, list[_Group]] = {}
+        self.others: list[Node] = []
+        """The nodes that no kernel computes: leaves, ops that are not compiled, and reshapes of stored nodes."""
+        for node in reversed(order):
+            self._stored.update(node.needs[len(node.inputs) :])
+            if (is_fusable(node) or node.op in self._anchors) and not is_bookkeeping(node) and compiled(node):
+                if made := self._place(node):
+                    groups[node] = made
+            else:
+                self._leave(node)
+        self.others.reverse()
+        self.kernels = {node: [_finish(group) for group in groups[node]] for node in order if node in groups}
+        """For each node that is stored, the kernels that write it."""
+
+    def _want(self, use: _Use) -> _Use:
+        self._uses[use.node][use] = None
+        return use
+
+    def _leave(self, node: Node) -> None:
+        self.others.append(node)
+        self._stored.update(node.inputs)
+        for use in self._uses.pop(node, ()):
+            if node.is_constant and node.value.size == 1 and not use.guards and not use.direct:
+                use.group.recipes[use] = Term("literal", node.dtype, (), node.value.item()), ()
+            else:
+                _load(use)
+
+    def _place(self, node: Node) -> list[_Group]:
+        uses = list(self._uses[node])
+        if node not in self._stored and all(self._can_join(use, len(uses)) for use in uses):
+            for use in self._uses.pop(node):
+                self._join(use)
+            return []
+        if buffer_of(node) is not node:
+            self._leave(node)
+            return []
+        for use in self._uses.pop(node):
+            _load(use)
+        if node.op in _WRITERS:
+            return self._writers(node)
+        group = _Group(node, list(node.shape))
+        group.position = row_major(group.variables(), node.shape)
+        group.value = _Use(group, node, group.variables())
+        self._join(group.value)
+        return [group]
+
+    def _can_join(self, use: _Use, count: int) -> bool:
+        node, group = use.node, use.group
+        if node.op in _WRITERS or len(group.members) >= _MOST_NODES * (1 + (node.op in VIEWS)):
+            return False
+        if node.op in VIEWS:
+            if node.op is PAD and (use.guards or use.direct):
+                return False
+            return count <= _MOST_NODES and source_indices(node, use.indices) is not None
+        if use.guards or use.direct:
+            return False
+        if node.op is iota:
+            return True
+        if count > 1 or use.repeats:
+            return False
+        unused = group.unused(use)
+        if node in self._after_anchor:  # An epilogue stays with its anchor, here or in a kernel of their own.
+            return not (group.anchor is not None or group.inner or group.combine or unused) and _is_aligned(use)
+        if node.op is REDUCE:
+            reduced = [node.inputs[0].shape[axis] for axis in node["axes"]]
+            if group.anchor is not None or group.combine or (group.inner and unused != group.inner):
+                return False
+            return not unused or [group.shape[axis] for axis in unused] == reduced
+        if node.op is GATHER and group.anchor is not None:
+            return False
+        return unused in ([], group.inner) or node in self._after_reduce or all(size == 1 for size in node.shape)
+
+    def _join(self, use: _Use) -> None:
+        """Compute a node inside the kernel that uses it."""
+        node, group, indices = use.node, use.group, use.indices
+        group.members[node] = None
+        if node.op in VIEWS:
+            group.recipes[use] = self._want(_through_view(use))
+        elif node.op is GATHER:
+            (table, chosen), axis = node.inputs, node["axis"]
+            after = axis + chosen.rank
+            row = self._look_up(_Use(group, chosen, indices[axis:after]), table.shape[axis])
+            group.recipes[use] = self._want(_Use(group, table, (*indices[:axis], row, *indices[after:]), repeats=True))
+        elif node.op is iota:
+            group.recipes[use] = Term("index", INT64, (), indices[0]), ()
+        elif node.op is REDUCE:
+            group.inner = group.inner or group.unused(use)
+            if not group.inner:
+                group.add_inner([node.inputs[0].shape[axis] for axis in node["axes"]])
+            along = dict(zip(node["axes"], map(Index.of, group.inner), strict=True))
+            source = _Use(group, node.inputs[0], tuple(along.get(axis, index) for axis, index in enumerate(indices)))
+            group.recipes[use] = Term("reduce", node.dtype, (), node["kind"]), [self._want(source)]
+        elif node.op in self._anchors:
+            self._anchor(use)
+        else:
+            operands = [self._want(_Use(group, x, broadcast_indices(indices, x.shape))) for x in node.inputs]
+            group.recipes[use] = Term(node.op.name, node.dtype), operands
+
+    def _look_up(self, use: _Use, size: Size) -> Index:
+        use.group.lookups.append((self._want(use), size))
+        return Index.of(-len(use.group.lookups))
+
+    def _anchor(self, use: _Use) -> None:
+        node, group = use.node, use.group
+        group.anchor = node
+        group.recipes[use] = Term("anchor", node.dtype), ()
+        if node.op is not CONTRACT:
+            self._stored.update(node.inputs)
+            group.operands = [self._want(_Use(group, x, (Index(),) * x.rank, direct=True)) for x in node.inputs]
+            return
+        left, right = node.inputs
+        group.add_inner(left.shape[left.rank - node["depth"] :])
+        indices = (*use.indices, *group.variables(group.inner[0]))
+        packed = (*indices, Index()) if node["panel"] else indices
+        group.operands = [
+            self._want(_Use(group, x, broadcast_indices(wanted, x.shape), direct=True))
+            for x, wanted in ((left, indices), (right, packed))
+        ]
+
+    def _writer(
+        self, root: Node, source: Node, place: Callable[[_Group], Indices], combine: str | None = None
+    ) -> _Group:
+        """A kernel that puts each element of `source` at some indices of `root`."""
+        group = _Group(root, list(source.shape), combine, members={root: None})
+        group.value = self._want(_Use(group, source, group.variables()))
+        group.position = row_major(place(group), root.shape)
+        return group
+
+    def _writers(self, node: Node) -> list[_Group]:
+        first = node.inputs[0]
+        if node.op is CONCATENATE:
+            groups = []
+            offsets: list[Size] = [0] * node.rank
+
+            def shifted(group: _Group) -> Indices:
+                return tuple(Index(by, index.steps) for index, by in zip(group.variables(), offsets, strict=True))
+
+            for part in node.inputs:
+                groups.append(self._writer(node, part, shifted))
+                offsets[node["axis"]] += part.shape[node["axis"]]
+            return groups
+        if node.op is COPY:
+            return [self._writer(node, first, _Group.variables)]
+        if node.op is SCATTER:
+            _, chosen, updates = node.inputs
+            axis, after = node["axis"], node["axis"] + chosen.rank
+
+            def scattered(group: _Group) -> Indices:
+                indices = group.variables()
+                row = self._look_up(_Use(group, chosen, indices[axis:after]), node.shape[axis])
+                return (*indices[:axis], row, *indices[after:])
+
+            combine = None if node["distinct"] and node["combine"] == "replace" else node["combine"]
+            return [self._writer(node, first, _Group.variables), self._writer(node, updates, scattered, combine)]
+
+        if node.op is fold:
+            return [_zeros(node), self._folding(node)]
+
+        def place(group: _Group) -> Indices:
+            pairs = zip(node.inputs, node.shape, strict=False)
+            return tuple(self._look_up(_Use(group, chosen, group.variables()), size) for chosen, size in pairs)
+
+        return [_zeros(node), self._writer(node, node.inputs[-1], place, "add")]
+
+    def _folding(self, node: Node) -> _Group:
+        """Its loops go through each window before the axes that follow the windows' own, such as the channels."""
+        (source,), split = node.inputs, max(node["axes"], default=-1) + 1
+        order = [*range(split), *range(node.rank, source.rank), *range(split, node.rank)]
+        group = _Group(node, [source.shape[axis] for axis in order], "add", members={node: None})
+        indices = tuple(group.variables()[axis] for axis in inverse_order(order))
+        group.value = self._want(_Use(group, source, indices))
+        group.position = row_major(window_indices(indices, **node.attributes), node.shape)
+        return group
+
+
+def _zeros(node: Node) -> _Group:
+    group = _Group(node, list(node.shape), members={node: None})
+    group.position = row_major(group.variables(), node.shape)
+    group.value = _Use(group, node, ())
+    group.recipes[group.value] = Term("literal", node.dtype, (), 0), ()
+    return group
+
+
+def _load(use: _Use) -> None:
+    buffer = use.node
+    while buffer_of(buffer) is not buffer:  # A reshape moves nothing, but its checks still come first.
+        use.group.members[buffer] = None
+        buffer = buffer.inputs[0]
+    access = Access(buffer, row_major(use.indices, use.node.shape), use.guards, use.fill)
+    use.group.recipes[use] = Term("load", use.node.dtype, (), access), ()
+
+
+def _through_view(use: _Use) -> _Use:
+    view, (source,) = use.node, use.node.inputs
+    indices = source_indices(view, use.indices)
+    assert indices is not None
+    use = use._replace(node=source, indices=indices)
+    if view.op is PAD:
+        sides = zip(indices, source.shape, view["before"], view["after"], strict=True)
+        guards = tuple((index, size) for index, size, before, after in sides if before != 0 or after != 0)
+        return use._replace(guards=guards, fill=view["fill"])
+    overlaps = view.op is windows and any(size > by for size, by in zip(view["window"], view["strides"], strict=True))
+    return use._replace(repeats=True) if overlaps else use
+
+
+def _is_aligned(use: _Use) -> bool:
+    """Whether the kernel's axes are the anchor's own: in any order for a product, but with the column last."""
+    node, shape = use.node, use.group.shape
+    if node.op is not CONTRACT and not node.op.elementwise:
+        return tuple(shape) == node.shape and use.indices == use.group.variables()
+    own = list(zip(use.group.variables(), shape, strict=True))
+    wanted = list(zip(use.indices, node.shape, strict=True))
+    return wanted[-1:] == own[-1:] and all(pair[1] == 1 or pair in own for pair in wanted)
+
+
+class _Numbering:
+    """Numbers a group's terms, each after those that it needs."""
+
+    def __init__(self, group: _Group, axes: Sequence[int]) -> None:
+        self.terms: dict[Term, int] = {}
+        self._group = group
+        self._variables = {axis: number for number, axis in enumerate(axes)}
+        self._done: dict[_Use, int] = {}
+
+    def index(self, index: Index) -> Index:
+        for variable, _ in index.steps:
+            if variable not in self._variables:
+                use, size = self._group.lookups[~variable]
+                lookup = Term("lookup", INT64, (self.term(use),), size)
+                self._variables[variable] = ~self.terms.setdefault(lookup, len(self.terms))
+        return index.renumbered(self._variables)
+
+    def recipe(self, use: _Use) -> tuple[Term, Sequence[_Use]]:
+        found = self._group.recipes[use]
+        while isinstance(found, _Use):
+            found = self._group.recipes[found]
+        return found
+
+    def term(self, use: _Use) -> int:
+        # The recursion is bounded by the size of a kernel.
+        if use not in self._done:
+            term, operands = self.recipe(use)
+            term = term.with_indices(self.index)._replace(operands=tuple([self.term(x) for x in operands]))
+            self._done[use] = self.terms.setdefault(term, len(self.terms))
+        return self._done[use]
+
+
+def _finish(group: _Group) -> Kernel:
+    assert group.value
+    outer = [axis for axis in range(len(group.shape)) if axis not in group.inner]
+    numbering = _Numbering(group, outer + group.inner)
+    store = Access(group.root, numbering.index(group.position))
+    operands = tuple(numbering.recipe(use)[0].detail.mapped(numbering.index) for use in group.operands)
+    value = numbering.term(group.value)
+    # A group and its uses refer to each other. Left so, they would keep the weights until the collector came by.
+    group.value, group.operands, group.lookups, group.recipes = None, (), [], {}
+    terms = list(numbering.terms)
+    if value != len(terms) - 1:
+        terms.append(Term("cast", terms[value].dtype, (value,)))
+    outer_shape, inner_shape = (tuple(group.shape[axis] for axis in axes) for axes in (outer, group.inner))
+    members = tuple(group.members)
+    kernel = Kernel(outer_shape, inner_shape, tuple(terms), store, group.combine, group.anchor, operands, members)
+    return kernel.simplified() if group.anchor is None or group.anchor.op is CONTRACT else kernel

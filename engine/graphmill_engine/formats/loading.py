@@ -1,0 +1,56 @@
+"""Opening a model, whatever its format."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from graphmill_engine.formats.cntk.model_file import read_model
+from graphmill_engine.formats.cntk.protobuf import is_dictionary
+from graphmill_engine.formats.cntk.v1 import is_v1_model, read_v1_model
+from graphmill_engine.formats.json import looks_like_json, read_graph
+from graphmill_engine.formats.onnx.protobuf import is_onnx
+from graphmill_engine.graph.graph import Graph
+from graphmill_engine.support.errors import ModelError
+from graphmill_engine.support.limits import Limits
+
+
+def load(source: str | os.PathLike[str] | bytes | Mapping[str, Any], *, limits: Limits | None = None) -> Graph:
+    """Open a CNTK model, an ONNX model or graph JSON, from a path, from bytes or from parsed JSON.
+
+    The content decides the format, never the file's name.
+    """
+    limits = limits or Limits()
+    path = None
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        try:
+            if path.is_file() and is_onnx(_start_of(path)):
+                return _load_onnx(path, limits, path)
+            source = path.read_bytes()
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read {str(path)[:200]!r}: {getattr(error, 'strerror', error)}.") from None
+    if isinstance(source, bytearray | memoryview):
+        source = bytes(source)
+    if isinstance(source, bytes) and not source:
+        raise ModelError("Expected a CNTK model, an ONNX model or graph JSON, but the content is empty.")
+    if isinstance(source, Mapping) or (isinstance(source, bytes) and looks_like_json(source)):
+        return read_graph(source, limits)
+    if isinstance(source, bytes) and is_v1_model(source):
+        return read_v1_model(source, limits)
+    if isinstance(source, bytes) and is_onnx(source):
+        return _load_onnx(source, limits, path)
+    if isinstance(source, bytes) and is_dictionary(source):
+        return read_model(source, limits)
+    raise ModelError("Expected a CNTK model, an ONNX model or graph JSON, but the content is none of these.")
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1 << 16)
+
+
+def _load_onnx(source: bytes | Path, limits: Limits, path: Path | None) -> Graph:
+    from graphmill_engine.formats.onnx.importer import load_onnx  # The onnx package is slow to import.
+
+    return load_onnx(source, limits, path and path.parent)

@@ -1,0 +1,133 @@
+"""One declaration for each op, which drives validation, lowering and the catalogue.
+
+Operands, shapes and axes are in the order of CNTK's Python API, as in graph JSON.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from graphmill_engine.core.tensor import Tensor
+from graphmill_engine.graph.lowering import Lowering
+from graphmill_engine.graph.variables import Definition, Function, Variable
+from graphmill_engine.ops.attributes import OBJECT, REQUIRED, Attribute
+from graphmill_engine.support.errors import ModelError, listing, suggestion
+
+CUSTOM_ATTRIBUTES = Attribute("customAttributes", OBJECT, None, "Free-form data, which any node may carry.", inert=True)
+_NAME_ENDINGS = {("TopK", 1): "_TopKIndexMask", ("UnpackSequence", 1): "_UnpackSequenceMask"}
+"""What CNTK adds to a node's name for some second outputs."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """What an op's lowering is given besides its operands. Index it for an attribute."""
+
+    lowering: Lowering
+    function: Function
+
+    def __getitem__(self, name: str) -> Any:
+        return self.function.attributes.get(name)
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """An operand's name ends in `?` if it is optional, and in `...` if there may be any number from one up."""
+
+    name: str
+    doc: str
+    operands: tuple[str, ...]
+    attributes: Mapping[str, Attribute]
+    outputs: tuple[str, ...]
+    definition: Definition
+    count_outputs: Callable[[int, Mapping[str, Any]], int] | None = None
+    """From the number of operands and the attributes, for an op that does not always have all its `outputs`."""
+
+    @property
+    def fewest_operands(self) -> int:
+        return sum(not name.endswith("?") for name in self.operands)
+
+    @property
+    def most_operands(self) -> int | None:
+        return None if any("..." in name for name in self.operands) else len(self.operands)
+
+    def check_operands(self, count: int) -> None:
+        if not self.fewest_operands <= count <= (count if self.most_operands is None else self.most_operands):
+            raise ModelError(f"Expected the operands ({', '.join(self.operands)}), but got {count}.")
+
+    def parse_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Checked, in their one spelling, and with the defaults filled in. None is the same as leaving one out."""
+        known = {**self.attributes, CUSTOM_ATTRIBUTES.name: CUSTOM_ATTRIBUTES}
+        for name in map(str, given):
+            if name not in known:
+                hint = suggestion(name, known)
+                raise ModelError(f"There is no attribute {name[:80]!r}.{hint} It takes {listing(known, 20)}.")
+        parsed = {}
+        for name, attribute in known.items():
+            value = attribute.default if given.get(name) is None else given[name]
+            if value is REQUIRED:
+                raise ModelError(f"The attribute {name!r} is missing; expected {attribute.kind.description}.")
+            if value is not None:
+                parsed[name] = attribute.parse(value)
+        return parsed
+
+
+DECLARATIONS: dict[str, Declaration] = {}
+"""Every op by name. Importing `graphmill_engine.ops` declares CNTK's."""
+Rule = TypeVar("Rule", bound=Callable[..., "Tensor | Sequence[Tensor]"])
+
+
+def declare(
+    name: str,
+    operands: str,
+    doc: str,
+    *attributes: Attribute,
+    outputs: str = "output",
+    count_outputs: Callable[[int, Mapping[str, Any]], int] | None = None,
+    lower_cycle: Callable[[Lowering, Sequence[Function]], None] | None = None,
+    prepare: Callable[[Lowering, Function], None] | None = None,
+) -> Callable[[Rule], Rule]:
+    """Declare the op that the decorated `rule(call, *operand_tensors)` lowers. Names are separated by spaces."""
+
+    def register(rule: Rule) -> Rule:
+        def lower(lowering: Lowering, function: Function, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+            found = rule(Call(lowering, function), *tensors)
+            return [found] if isinstance(found, Tensor) else found
+
+        assert name not in DECLARATIONS, f"{name} is declared twice."
+        by_name = {attribute.name: attribute for attribute in attributes}
+        definition = Definition(lower, lower_cycle, prepare)
+        DECLARATIONS[name] = Declaration(
+            name, doc, tuple(operands.split()), by_name, tuple(outputs.split()), definition, count_outputs
+        )
+        return rule
+
+    return register
+
+
+def make_function(
+    op: str, operands: Sequence[Variable | None], attributes: Mapping[str, Any], uid: str, name: str = ""
+) -> Function:
+    """A validated function. Its outputs have the uids `<uid>_Output_<i>`, and its name.
+
+    An operand that does not exist yet may be None, and be put into `operands` before a graph is made.
+    """
+    if (declaration := DECLARATIONS.get(op)) is None:
+        raise ModelError(f"Node {name or uid!r}: there is no op {op[:80]!r}.{suggestion(op, DECLARATIONS)}")
+    try:
+        declaration.check_operands(len(operands))
+        parsed = declaration.parse_attributes(attributes)
+    except ModelError as error:
+        raise ModelError(f"Node {name or uid!r} ({op}): {error}") from None
+    function = Function(op, uid, declaration.definition, name, list(operands), parsed)
+    count = declaration.count_outputs
+    for index in range(count(len(operands), parsed) if count else len(declaration.outputs)):
+        function._add_output(f"{uid}_Output_{index}", name and name + _NAME_ENDINGS.get((op, index), ""))
+    return function
+
+
+def apply_op(call: Call, op: str, *operands: Tensor, **attributes: Any) -> Tensor:
+    """Another op's first output, for an op that is defined in terms of others."""
+    declaration = DECLARATIONS[op]
+    outer, parsed = call.function, declaration.parse_attributes(attributes)
+    inner = Function(op, outer.uid, declaration.definition, outer.name, [], parsed, outer.outputs)
+    return declaration.definition.lower(call.lowering, inner, operands)[0]

@@ -1,0 +1,74 @@
+"""What can be asked of a program, and what comes back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from graphmill_engine.support.limits import Cancellation
+from graphmill_engine.support.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """A batch of sequences that is already concatenated on axis 0: an array or a Sparse, and each one's length."""
+
+    data: Any
+    lengths: ArrayLike
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Reduce the variable `of` with one of CNTK's ten reductions, over one axis or several."""
+
+    name: str
+    of: str
+    op: str
+    axis: int | str | Sequence[int | str] = "all"
+    _: KW_ONLY
+    keep_dimensions: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.axis, Sequence) and not isinstance(self.axis, str):
+            object.__setattr__(self, "axis", tuple(self.axis))  # Plans are looked up by their reductions.
+
+
+@dataclass(frozen=True, eq=False)
+class Gradients:
+    """The gradient of `sum(of * weights)` for each variable in `wrt`. The weights default to ones."""
+
+    of: str
+    wrt: Sequence[str]
+    _: KW_ONLY
+    weights: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """One evaluation. Without `outputs` the graph's own are computed; an empty list asks for none.
+
+    `state` maps a kind of state, such as "rngOffset", to the values that nodes start from, by node.
+    """
+
+    inputs: Mapping[str, Any]
+    outputs: Sequence[str] | None = None
+    _: KW_ONLY
+    reductions: Sequence[Reduction] = ()
+    gradients: Gradients | None = None
+    options: Options | None = None
+    state: Mapping[str, Mapping[str, Any]] | None = None
+    cancellation: Cancellation | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Result:
+    """Values by the names asked for: an array, or for sequences a list of arrays.
+
+    `state` has the form of `Request.state`; pass it back to continue where this evaluation ended.
+    """
+
+    outputs: dict[str, Any] = field(default_factory=dict)
+    reductions: dict[str, Any] = field(default_factory=dict)
+    gradients: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, dict[str, Any]] = field(default_factory=dict)

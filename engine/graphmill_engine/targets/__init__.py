@@ -1,0 +1,1 @@
+"""What runs a plan: `numpy` is the plain reference, and `cpu` and `cuda` print the compiler's kernels."""
