@@ -9,7 +9,7 @@ import numpy as np
 
 from graphmill_engine.targets.cpu import jit
 from graphmill_engine.targets.cpu.ir import POINTER, WORD, Function, Type
-from graphmill_engine.targets.cpu.target import host_target
+from graphmill_engine.targets.cpu.processor import host_processor
 
 Timer = Callable[[int], list[float]]
 """Makes one call to warm up and then so many more, and returns the seconds that each of those took."""
@@ -53,7 +53,7 @@ def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
 
 def peak_operations() -> float:
     """Float32 operations a second on one core, from a loop of independent multiply-adds in registers."""
-    target, chains, steps = host_target(), 12, 10_000_000
+    target, chains, steps = host_processor(), 12, 10_000_000
     vector = Type("float", target.vector_bytes // 4)
     function = Function(POINTER, WORD)
     memory, count = function.parameters

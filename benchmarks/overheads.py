@@ -32,7 +32,7 @@ print(json.dumps([seconds, int(peak.split()[1]) / 1024]))
 """
 OURS = START.format(
     imports="import graphmill_engine as gm, graphmill_engine.formats.onnx.importer\n"
-    "import graphmill_engine.targets.cpu.backend",
+    "import graphmill_engine.targets.cpu.target",
     answer="gm.compile(gm.load(sys.argv[1])).run(inputs)",
 )
 THEIRS = START.format(

@@ -14,7 +14,7 @@ import pytest
 import graphmill_engine as gm
 from graphmill import cli, server, service
 from graphmill.settings import Settings
-from graphmill_engine.targets.cuda import cards
+from graphmill_engine.targets.cuda import opening
 from graphs import SEQUENCE, WITH_DEFAULT, X, Z, embedding, graph, node, scaled, upload, values
 from onnx_models import normal, parse
 from servers import EXAMPLES
@@ -179,7 +179,7 @@ def test_a_server_with_cupy_but_no_card_says_that_it_uses_the_cpu(tmp_path, monk
     def no_driver():
         raise gm.DeviceError("The driver is missing.")
 
-    monkeypatch.setattr(cards, "_survey", no_driver)
+    monkeypatch.setattr(opening, "_survey", no_driver)
     for installed, device, warns in ((True, "auto", True), (True, "cpu", False), (False, "auto", False)):
         caplog.clear()
         monkeypatch.setattr(service, "find_spec", {"cupy": installed}.get)

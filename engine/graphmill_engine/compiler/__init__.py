@@ -1,5 +1,6 @@
-"""Grouping core nodes into kernels, for every compiled back end.
+"""From a core graph to a plan. Everything that does not depend on the device is decided here, once.
 
-`forms` rewrites the graph into the few ops that fuse, `grouping` decides what is computed where, and the result is
-a list of `kernels.Kernel`: loop nests over strided buffers, which a back end only has to print.
+`products` gives each product its types, `forms` rewrites the graph into the few ops that fuse, and `grouping` decides
+what is stored and what is computed inside which kernel. The result is a `schedule` of `kernels`: loop nests over
+strided buffers. A `target` says what it can print, prints those kernels, and wraps them in the steps of a `plan`.
 """

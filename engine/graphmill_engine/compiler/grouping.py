@@ -12,13 +12,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphmill_engine.compiler.forms import CONTRACT, COPY, buffer_of
+from graphmill_engine.compiler.forms import COPY, buffer_of
 from graphmill_engine.compiler.kernels import Access, Index, Kernel, Term, row_major
 from graphmill_engine.compiler.plan import holds_a_size
+from graphmill_engine.compiler.products import CONTRACT
 from graphmill_engine.compiler.views import VIEWS, Indices, broadcast_indices, source_indices, window_indices
+from graphmill_engine.core.elementwise import expansion
 from graphmill_engine.core.indexing import GATHER, SCATTER, densify
 from graphmill_engine.core.movement import CONCATENATE, PAD, fold, inverse_order, iota, windows
-from graphmill_engine.core.node import INT64, Node, Op, Size
+from graphmill_engine.core.node import INT64, OPS, Node, Op, Size
 from graphmill_engine.core.reductions import REDUCE
 from graphmill_engine.core.walk import in_order, users_of
 
@@ -85,17 +87,19 @@ class _Group:
 class Fusion:
     """The kernels that compute some outputs.
 
-    `compiled(node)` says whether the back end can generate a fusable node; the others are its own business, and
-    their operands are stored. `anchors` are ops of its own that take an elementwise epilogue.
+    `has_kernel(node)` says whether a node is for a kernel; the others are the target's own business, and their
+    operands are stored. `anchors` are the target's own ops that take an elementwise epilogue.
     """
 
-    def __init__(self, outputs: Sequence[Node], compiled: Callable[[Node], bool], anchors: Collection[Op] = ()) -> None:
+    def __init__(self, outputs: Sequence[Node], has_kernel: Callable[[Node], bool], anchors: Collection[Op]) -> None:
         order = in_order(outputs)
         self._anchors = {CONTRACT, *anchors}
         self._stored = set(outputs)
         self._uses: defaultdict[Node, dict[_Use, None]] = defaultdict(dict)
         self._after_reduce: set[Node] = set()
+        """Reductions, and the elementwise work on their results."""
         self._after_anchor: set[Node] = set()
+        """Anchors, and their epilogues: the elementwise work that alone uses their results."""
         users = users_of(order)
         for node in order:
             alike = [x for x in node.inputs if x.shape == node.shape] if node.op.elementwise else []
@@ -104,16 +108,13 @@ class Fusion:
             if node.op in self._anchors or any(x in self._after_anchor and len(users[x]) == 1 for x in alike):
                 self._after_anchor.add(node)
         groups: dict[Node, list[_Group]] = {}
-        self.others: list[Node] = []
-        """The nodes that no kernel computes: leaves, ops that are not compiled, and reshapes of stored nodes."""
         for node in reversed(order):
             self._stored.update(node.needs[len(node.inputs) :])
-            if (is_fusable(node) or node.op in self._anchors) and not is_bookkeeping(node) and compiled(node):
+            if has_kernel(node):
                 if made := self._place(node):
                     groups[node] = made
             else:
                 self._leave(node)
-        self.others.reverse()
         self.kernels = {node: [_finish(group) for group in groups[node]] for node in order if node in groups}
         """For each node that is stored, the kernels that write it."""
 
@@ -122,11 +123,11 @@ class Fusion:
         return use
 
     def _leave(self, node: Node) -> None:
-        self.others.append(node)
+        """No kernel computes it: it is a leaf, an op that is not compiled, or a reshape of a stored node."""
         self._stored.update(node.inputs)
         for use in self._uses.pop(node, ()):
             if node.is_constant and node.value.size == 1 and not use.guards and not use.direct:
-                use.group.recipes[use] = Term("literal", node.dtype, (), node.value.item()), ()
+                use.group.recipes[use] = _literal(node), ()
             else:
                 _load(use)
 
@@ -150,30 +151,39 @@ class Fusion:
         return [group]
 
     def _can_join(self, use: _Use, count: int) -> bool:
+        """Whether a node that has `count` uses in all can be computed inside the kernel of this one."""
         node, group = use.node, use.group
-        if node.op in _WRITERS or len(group.members) >= _MOST_NODES * (1 + (node.op in VIEWS)):
+        room = 2 * _MOST_NODES if node.op in VIEWS else _MOST_NODES
+        if node.op in _WRITERS or len(group.members) >= room:
             return False
+        must_be_read = bool(use.guards) or use.direct
         if node.op in VIEWS:
-            if node.op is PAD and (use.guards or use.direct):
+            if node.op is PAD and must_be_read:
                 return False
             return count <= _MOST_NODES and source_indices(node, use.indices) is not None
-        if use.guards or use.direct:
+        if must_be_read:
             return False
         if node.op is iota:
             return True
-        if count > 1 or use.repeats:
-            return False
-        unused = group.unused(use)
+        return count == 1 and not use.repeats and self._fits_the_loops(use)
+
+    def _fits_the_loops(self, use: _Use) -> bool:
+        """Whether the kernel's loops can compute the node without doing any of its work twice."""
+        node, group = use.node, use.group
+        repeating_axes = group.unused(use)
+        is_plain = group.anchor is None and not group.combine
         if node in self._after_anchor:  # An epilogue stays with its anchor, here or in a kernel of their own.
-            return not (group.anchor is not None or group.inner or group.combine or unused) and _is_aligned(use)
+            return is_plain and not group.inner and not repeating_axes and _is_aligned(use)
         if node.op is REDUCE:
+            # The axes along which the kernel reuses the result must be the very ones that it reduces, as in a softmax.
             reduced = [node.inputs[0].shape[axis] for axis in node["axes"]]
-            if group.anchor is not None or group.combine or (group.inner and unused != group.inner):
+            if not is_plain or (group.inner and repeating_axes != group.inner):
                 return False
-            return not unused or [group.shape[axis] for axis in unused] == reduced
+            return not repeating_axes or [group.shape[axis] for axis in repeating_axes] == reduced
         if node.op is GATHER and group.anchor is not None:
             return False
-        return unused in ([], group.inner) or node in self._after_reduce or all(size == 1 for size in node.shape)
+        is_computed_once = repeating_axes in ([], group.inner)  # What only the inner loops repeat is hoisted.
+        return is_computed_once or node in self._after_reduce or all(size == 1 for size in node.shape)
 
     def _join(self, use: _Use) -> None:
         """Compute a node inside the kernel that uses it."""
@@ -278,6 +288,10 @@ class Fusion:
         return group
 
 
+def _literal(constant: Node) -> Term:
+    return Term("literal", constant.dtype, (), constant.value.item())
+
+
 def _zeros(node: Node) -> _Group:
     group = _Group(node, list(node.shape), members={node: None})
     group.position = row_major(group.variables(), node.shape)
@@ -345,9 +359,19 @@ class _Numbering:
         # The recursion is bounded by the size of a kernel.
         if use not in self._done:
             term, operands = self.recipe(use)
-            term = term.with_indices(self.index)._replace(operands=tuple([self.term(x) for x in operands]))
-            self._done[use] = self.terms.setdefault(term, len(self.terms))
+            self._done[use] = self._add(term.with_indices(self.index), [self.term(x) for x in operands])
         return self._done[use]
+
+    def _add(self, term: Term, operands: Sequence[int]) -> int:
+        """The number of a term. One whose op has a definition is replaced by the terms of that."""
+        if term.op not in OPS or (definition := OPS[term.op].definition) is None:
+            return self.terms.setdefault(term._replace(operands=tuple(operands)), len(self.terms))
+        parameters, steps = expansion(definition, term.dtype, len(operands))
+        numbers = dict(zip(parameters, operands, strict=True))
+        for step in steps:
+            inner = _literal(step) if step.is_constant else Term(step.op.name, step.dtype)
+            numbers[step] = self._add(inner, [numbers[x] for x in step.inputs])
+        return numbers[steps[-1]]
 
 
 def _finish(group: _Group) -> Kernel:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from graphmill_engine.core import sizes
+from graphmill_engine.core.indexing import GATHER, SCATTER, densify
 from graphmill_engine.core.node import DType, Node, Size, as_size
 
 
@@ -70,7 +71,7 @@ class Access(NamedTuple):
 class Term(NamedTuple):
     """One value inside a kernel. `operands` are the numbers of earlier terms.
 
-    `op` is an elementwise core op's name, or one of these, with its `detail`:
+    `op` is the name of an elementwise core op that has no definition, or one of these, with its `detail`:
       load      an Access
       literal   a Python number
       index     an Index, whose value this is
@@ -97,6 +98,17 @@ class Term(NamedTuple):
         return [*self.operands, *(~variable for index in self.indices() for variable, _ in index.steps if variable < 0)]
 
 
+class ProductAxes(NamedTuple):
+    """A contraction's loop axes, as those of a stack of matrix products."""
+
+    batch: list[int]
+    """Those along which the right operand changes too."""
+    rows: list[int]
+    column: int
+    depth: list[int]
+    """Those that are summed over."""
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """For each point of the `outer` axes, stores the last term. The `inner` axes are numbered after the outer ones.
@@ -104,8 +116,8 @@ class Kernel:
     Without an anchor, reduce terms run over the inner axes. If `store` uses those too, as in a softmax, a value is
     stored for each inner point once the reductions are known.
 
-    With a `contract` anchor, the anchor term is the sum of `operands[0] * operands[1]` over the inner axes. The last
-    outer axis is then the column, which `operands[0]` does not use. Any other anchor is a back end's own op: the
+    With a `contract` anchor, the anchor term is the sum of `operands[0] * operands[1]` over the inner axes, and the
+    other terms are its epilogue. `product_axes` sorts the axes. Any other anchor is a target's own op: the
     outer axes are that node's, and `operands` are whole buffers.
 
     With `combine` (add, multiply, maximum, minimum, replace), the value is combined into what the buffer holds, and
@@ -125,6 +137,20 @@ class Kernel:
     @property
     def shape(self) -> tuple[Size, ...]:
         return (*self.outer, *self.inner)
+
+    def product_axes(self) -> ProductAxes:
+        column, right = len(self.outer) - 1, self.operands[1].position
+        rows = [axis for axis in range(column) if right.step(axis) == 0]
+        batch = [axis for axis in range(column) if axis not in rows]
+        return ProductAxes(batch, rows, column, list(range(len(self.outer), len(self.shape))))
+
+    def anchor_term(self) -> int:
+        return next(number for number, term in enumerate(self.terms) if term.op == "anchor")
+
+    def lookup_origin(self) -> str:
+        """The user's nodes that a bad index in it may come from."""
+        origins = (node.origin for node in self.nodes if node.op in (GATHER, SCATTER, densify) and node.origin)
+        return ", ".join(list(dict.fromkeys(origins))[:3])
 
     def reads(self) -> list[Access]:
         return [*self.operands, *(term.detail for term in self.terms if term.op == "load")]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphmill_engine.core.footprint import check_shape, freed_after
-from graphmill_engine.core.node import Array, Node, Type, map_nodes, nodes_in
+from graphmill_engine.core.node import SEVERAL, Array, Node, Type, map_nodes, nodes_in
 from graphmill_engine.support.budget import Budget
 from graphmill_engine.support.caching import Recent
 from graphmill_engine.support.errors import InputError
@@ -208,7 +208,7 @@ class Plan:
         releases: dict[Step, list[int]] = {step: [] for step in self.steps}
         outputs = set(self.outputs)
         for node, step in last.items():
-            if not keep_values and node not in outputs and (node.shape or node.dtype.hasobject):
+            if not keep_values and node not in outputs and (node.shape or node.dtype == SEVERAL):
                 releases[step].append(self._slots[node])
         slot = self._slots.__getitem__
         return {

@@ -67,3 +67,11 @@ def source_indices(view: Node, indices: Indices) -> Indices | None:
                 found[axis] = Index.combination([(found[axis], sizes.smaller(size - 1, 1))])
         return tuple(found)
     return indices
+
+
+def step_along(x: Node, axis: int) -> Size:
+    """How many elements apart a value's neighbours along an axis lie, in the memory behind its views."""
+    indices = tuple(map(Index.of, range(x.rank)))
+    while x.op in VIEWS and (found := source_indices(x, indices)) is not None:
+        x, indices = x.inputs[0], found
+    return row_major(indices, x.shape).step(axis)

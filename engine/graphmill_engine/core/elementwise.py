@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from graphmill_engine.core import sizes
 from graphmill_engine.core.blocks import block_size, map_blocks
 from graphmill_engine.core.footprint import possible
-from graphmill_engine.core.node import BOOL, Array, DType, Node, Op, Type, as_node, is_scalar
+from graphmill_engine.core.node import BOOL, Array, DType, Node, Op, Type, as_node, constant, is_scalar, placeholder
+from graphmill_engine.core.walk import in_order
 from graphmill_engine.support.errors import ModelError
 
 Rule = Callable[..., "Node | Sequence[Node | None]"]
@@ -36,6 +37,7 @@ def _op(
     kernel: Callable[..., Array] | None = None,
     dtype: DType | None = None,
     simplify: Callable[..., Node | None] | None = None,
+    definition: Callable[..., Node] | None = None,
 ) -> Op:
     """An op whose kernel defaults to numpy's function of that name.
 
@@ -59,7 +61,36 @@ def _op(
         rule if gradient else None,
         simplify,
         elementwise=True,
+        definition=definition,
     )
+
+
+def define(name: str, definition: Callable[..., Node], gradient: Rule | None = None) -> Op:
+    """An op in terms of other elementwise ones. That is all that numpy and the compiled targets need of it."""
+
+    def kernel(xp: Any, *arrays: Array) -> Array:
+        parameters, steps = expansion(definition, arrays[0].dtype, len(arrays))
+        values = dict(zip(parameters, arrays, strict=True))
+        for step in steps:
+            values[step] = step.op.kernel(xp, *(values[x] for x in step.inputs), **step.attributes)
+        return values[steps[-1]]
+
+    return _op(name, gradient, kernel=kernel, definition=definition)
+
+
+@cache
+def expansion(definition: Callable[..., Node], dtype: DType, count: int) -> tuple[list[Node], list[Node]]:
+    """A definition on so many operands of a dtype: their placeholders, and its other nodes with the result last."""
+    parameters = [placeholder(dtype, (1,)) for _ in range(count)]
+    return parameters, [node for node in in_order([definition(*parameters)]) if node not in parameters]
+
+
+def primitives_of(node: Node) -> list[Node]:
+    """The node itself, or if its op has a definition, the nodes without one that this comes down to."""
+    if node.op.definition is None:
+        return [node]
+    _, steps = expansion(node.op.definition, node.dtype, len(node.inputs))
+    return [primitive for step in steps if not step.is_constant for primitive in primitives_of(step)]
 
 
 def _both_sizes(x: Node, y: Node) -> bool:
@@ -89,9 +120,15 @@ def _simplify_equal(x: Node, y: Node) -> Node | None:
     return None
 
 
-def _sigmoid(xp: Any, x: Array) -> Array:
-    small = xp.exp(-xp.abs(x))
-    return (xp.where(x >= 0, xp.ones_like(small), small) / (1 + small)).astype(x.dtype)
+def _sigmoid(x: Node) -> Node:
+    small = exp(-absolute(x))  # It cannot overflow.
+    return select(x < 0, small, 1) / (small + 1)
+
+
+def _sign(x: Node) -> Node:
+    zero, one = constant(0, x.dtype), constant(1, x.dtype)
+    rest = x if x.dtype.kind in "ub" else select(x < zero, -1, select(equal(x, zero), zero, x))  # NaN stays.
+    return select(x > zero, one, rest)
 
 
 def _erf(xp: Any, x: Array) -> Array:
@@ -124,7 +161,7 @@ def _split(first: Node, g: Node) -> tuple[Node, Node]:
 
 negate = _op("negate", lambda g, z, x: -g, kernel=lambda xp, x: xp.negative(x))
 absolute = _op("absolute", lambda g, z, x: g * sign(x))
-sign: Op = _op("sign")
+sign: Op = define("sign", _sign)
 floor = _op("floor")
 ceil = _op("ceil")
 rint = _op("rint")
@@ -133,7 +170,7 @@ exp = _op("exp", lambda g, z, x: g * z)
 expm1 = _op("expm1", lambda g, z, x: g * (z + 1))
 log = _op("log", lambda g, z, x: g / x)
 log1p = _op("log1p", lambda g, z, x: g / (x + 1))
-sigmoid = _op("sigmoid", lambda g, z, x: g * z * (1 - z), kernel=_sigmoid)
+sigmoid = define("sigmoid", _sigmoid, lambda g, z, x: g * z * (1 - z))
 tanh = _op("tanh", lambda g, z, x: g * (1 - z * z))
 erf = _op("erf", lambda g, z, x: g * exp(-(x * x)) * (2 / math.sqrt(math.pi)), kernel=_erf)
 sin = _op("sin", lambda g, z, x: g * cos(x))

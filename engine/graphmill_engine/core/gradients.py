@@ -8,7 +8,7 @@ from graphmill_engine.core.calls import RESULT, RESULT_SIZE, Body
 from graphmill_engine.core.elementwise import CAST, is_float, select, with_gradient
 from graphmill_engine.core.indexing import GATHER, SCATTER
 from graphmill_engine.core.movement import broadcast, full
-from graphmill_engine.core.node import BOOL, Node, constant, made_for
+from graphmill_engine.core.node import BOOL, SEVERAL, Node, constant, made_for
 from graphmill_engine.core.products import matmul
 from graphmill_engine.core.reductions import ARGSORT, argreduce, sum_to
 from graphmill_engine.core.sequences import SCAN, Recurrence, at_edge, per_row, shift, state
@@ -37,7 +37,7 @@ class _Reach:
         for node in order:
             if origin := self._rounding_behind(node):
                 self.rounded[node] = origin
-            carries = is_float(node.dtype) or node.dtype.hasobject
+            carries = is_float(node.dtype) or node.dtype == SEVERAL
             if carries and (origin or any(operand in self.floats for operand in node.inputs)):
                 self.floats.add(node)
 

@@ -25,9 +25,10 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = Any
 """A numpy or CuPy array."""
 
-BOOL, INT64, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "float32", "float64"))
-SEVERAL = np.dtype(object)
-"""The dtype of a node that has several results; `result` picks one."""
+BOOL, INT8, UINT8, INT16, INT32, INT64 = map(np.dtype, ("bool", "int8", "uint8", "int16", "int32", "int64"))
+FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
+SEVERAL = np.dtype([("results", object)])
+"""Stands for the dtype of a node that has several results, of which `result` picks one. No tensor has it."""
 SMALL = 64
 """Constants of up to this many elements are interned by value, and integer ones are folded as nodes are made."""
 
@@ -47,6 +48,7 @@ class Op:
     `kernel` gets the array module first, and integers in place of the size nodes among the attributes.
     `gradient(node, cotangent)` returns a cotangent, or None, for each operand.
     `simplify` may return an equivalent node, which is then used in place of a new one.
+    `definition` builds an elementwise op from others, so that no target has to know it.
     """
 
     name: str
@@ -55,6 +57,7 @@ class Op:
     gradient: Callable[[Node, Node], Sequence[Node | None]] | None = None
     simplify: Callable[..., Node | None] | None = None
     elementwise: bool = False
+    definition: Callable[..., Node] | None = None
 
     def __post_init__(self) -> None:
         OPS[self.name] = self

@@ -19,7 +19,7 @@ from graphmill_engine.core.movement import (
     windows_view,
 )
 from graphmill_engine.core.multiplying import multiply_matrices, tile_size
-from graphmill_engine.core.node import Array, Node, Op, Shape, Type
+from graphmill_engine.core.node import Array, DType, Node, Op, Shape, Type
 from graphmill_engine.support.budget import reserve
 from graphmill_engine.support.errors import ModelError
 
@@ -29,7 +29,7 @@ def _same_dtype(left: Node, right: Node) -> None:
         raise ModelError(f"Expected operands of one data type, but got {left.dtype} and {right.dtype}.")
 
 
-def _infer_matmul(left: Node, right: Node) -> Type:
+def _infer_matmul(left: Node, right: Node, precision: DType | None = None) -> Type:
     _same_dtype(left, right)
     message = "Cannot multiply matrices of shapes {} and {}."
     checks = list(sizes.require(min(left.rank, right.rank) >= 2, message, left.shape, right.shape))
@@ -50,11 +50,15 @@ def _matmul_gradient(node: Node, g: Node) -> tuple[Node, Node]:
     return g @ swap_last_axes(right), swap_last_axes(left) @ g
 
 
-matmul = Op("matmul", _infer_matmul, multiply_matrices, _matmul_gradient)
-"""As in numpy, for operands with at least two axes."""
+matmul = Op("matmul", _infer_matmul, lambda xp, *operands, **_: multiply_matrices(xp, *operands), _matmul_gradient)
+"""As in numpy, for operands with at least two axes. Their dtype is that of the sums, so narrow values are cast to it.
+
+The compiler sees through those casts. The optional attribute `precision` is a narrower float type, to which a target
+may round both operands.
+"""
 
 
-def _infer_convolution(x: Node, weights: Node, strides: Integers, dilations: Integers, groups: int) -> Type:
+def _infer_convolution(x: Node, weights: Node, strides: Integers, dilations: Integers, groups: int, **_: DType) -> Type:
     _same_dtype(x, weights)
     *window, depth, features = weights.shape
     if not all(isinstance(size, int) for size in weights.shape):
@@ -68,7 +72,9 @@ def _infer_convolution(x: Node, weights: Node, strides: Integers, dilations: Int
     return Type(x.dtype, possible((x.shape[0], *(count for count, _ in counts), features)), checks)
 
 
-def _convolution(xp: Any, x: Array, weights: Array, strides: Integers, dilations: Integers, groups: int) -> Array:
+def _convolution(
+    xp: Any, x: Array, weights: Array, strides: Integers, dilations: Integers, groups: int, **_: DType
+) -> Array:
     """A product of the weights with the windows, which are copied out for a block of places at a time."""
     *window, depth, features = weights.shape
     spatial, taps = len(window), math.prod(window)
@@ -127,7 +133,10 @@ def _convolution_gradient(node: Node, g: Node) -> tuple[Node, Node]:
     patches = _by_group(reshape(patches, (*g.shape[:-1], groups * depth * taps)), groups)
     kernels = reshape(swap_last_axes(patches) @ _by_group(g, groups), (groups, depth, taps, features // groups))
     for_weights = reshape(transpose(kernels, (2, 1, 0, 3)), weights.shape)
-    return transposed_convolution(g, weights, x.shape, **node.attributes), for_weights
+    for_x = transposed_convolution(
+        g, weights, x.shape, strides=node["strides"], dilations=node["dilations"], groups=groups
+    )
+    return for_x, for_weights
 
 
 convolution = Op("convolution", _infer_convolution, _convolution, _convolution_gradient)
@@ -135,4 +144,5 @@ convolution = Op("convolution", _infer_convolution, _convolution, _convolution_g
 
 Channels come last: x is (batch, *spatial, channels) and the weights (*window, channels / groups, features).
 Pad first, and transpose around it; the optimiser cancels the transposes between layers.
+Types and `precision` are as for `matmul`.
 """

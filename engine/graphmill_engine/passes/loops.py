@@ -7,7 +7,7 @@ steps, which makes a state just an earlier block of its own update.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,23 @@ def _schedule(lengths: Array, rows: int, reverse: bool) -> tuple[Array, ...]:
     return starts, order, inverse
 
 
+def time_steps(
+    boundaries: Array, delays: Sequence[int], by_time: Sequence[Array], stored: Sequence[Array]
+) -> Iterator[tuple[int, list[Array], list[Array]]]:
+    """Walk through a loop. Each step gives its number of rows, the body's arguments, and where its outputs belong.
+
+    `by_time` are the initial states and then the stepped values. `stored` are the loop's results, updates first.
+    """
+    initials, blocks, start_of = by_time[: len(delays)], by_time[len(delays) :], boundaries.item
+    for step in range(boundaries.searchsorted(boundaries[-1])):
+        here, count = slice(start_of(step), start_of(step + 1)), start_of(step + 1) - start_of(step)
+        states = [
+            update[start_of(step - delay) :][:count] if step >= delay else initial[here]
+            for update, initial, delay in zip(stored, initials, delays, strict=False)
+        ]
+        yield count, [*states, *(block[here] for block in blocks)], [result[here] for result in stored]
+
+
 def _loop(
     xp: Any,
     boundaries: Array,
@@ -67,20 +84,12 @@ def _loop(
     widest: int,
     results: tuple[tuple[DType, tuple[int, ...]], ...],
 ) -> list[Array]:
-    initials, blocks = operands[: len(delays)], operands[len(delays) : len(delays) + stepped]
-    captured = operands[len(delays) + stepped :]
+    by_time, captured = operands[: len(delays) + stepped], operands[len(delays) + stepped :]
     reserve(sum(math.prod(shape) * dtype.itemsize for dtype, shape in results), "the steps of a recurrence")
     stored = [xp.empty(shape, dtype) for dtype, shape in results]
-    start_of = boundaries.item
-    for step in range(boundaries.searchsorted(boundaries[-1])):
-        here, count = slice(start_of(step), start_of(step + 1)), start_of(step + 1) - start_of(step)
-        states = [
-            update[start_of(step - delay) :][:count] if step >= delay else initial[here]
-            for update, initial, delay in zip(stored, initials, delays, strict=False)
-        ]
-        found = body(np.asarray(count, INT64), *states, *(block[here] for block in blocks), *captured)
-        for target, value in zip(stored, found, strict=True):
-            target[here] = value
+    for count, arguments, places in time_steps(boundaries, delays, by_time, stored):
+        for place, value in zip(places, body(np.asarray(count, INT64), *arguments, *captured), strict=True):
+            place[...] = value
     return stored
 
 

@@ -9,7 +9,7 @@ from graphmill_engine.runtime.program import Program, compile
 from graphmill_engine.support.errors import DeviceError
 from graphmill_engine.support.limits import Limits
 from graphmill_engine.support.machine import host_memory
-from graphmill_engine.targets.cuda import cards
+from graphmill_engine.targets.cuda import opening as cards
 
 
 class Device:

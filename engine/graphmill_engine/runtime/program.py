@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from graphmill_engine.compiler.plan import Plan, Run, StepInfo
+from graphmill_engine.compiler.target import Compilation
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.guesses import VERIFY, WrongGuessError
 from graphmill_engine.graph.variables import Variable
@@ -20,7 +21,6 @@ from graphmill_engine.support.caching import Recent
 from graphmill_engine.support.errors import InputError, RankError, SizeError, listing
 from graphmill_engine.support.limits import Cancellation, Limits
 from graphmill_engine.support.options import Options
-from graphmill_engine.targets.numpy import Compilation
 from graphmill_engine.targets.opening import open_backend
 
 _MOST_QUESTIONS = 64

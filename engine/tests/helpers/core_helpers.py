@@ -3,12 +3,12 @@
 import numpy as np
 
 from graphmill_engine.compiler.plan import Run
+from graphmill_engine.compiler.target import Compilation
 from graphmill_engine.core import sizes
 from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.node import INT64, Node, placeholder
 from graphmill_engine.core.sequences import Packing
 from graphmill_engine.support.limits import Limits
-from graphmill_engine.targets.numpy import Compilation
 from graphmill_engine.targets.opening import open_backend
 
 

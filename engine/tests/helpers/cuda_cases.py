@@ -4,6 +4,7 @@ import numpy as np
 
 from core_helpers import Feeds
 from graphmill_engine.compiler.plan import Run
+from graphmill_engine.compiler.target import Compilation
 from graphmill_engine.core import control, sizes
 from graphmill_engine.core.compositions import log_sum_exp, relu, softmax, standardize
 from graphmill_engine.core.elementwise import cast, checked, select, sigmoid, tanh
@@ -27,7 +28,6 @@ from graphmill_engine.core.products import convolution
 from graphmill_engine.core.reductions import argreduce, argsort, cumulative_sum, flip, reduce
 from graphmill_engine.core.sequences import Recurrence, shift, state
 from graphmill_engine.support.limits import Limits
-from graphmill_engine.targets.numpy import Compilation
 from graphmill_engine.targets.opening import open_backend
 
 _ANY = "negate absolute sign add subtract multiply floor_divide remainder power maximum minimum equal less less_equal"

@@ -27,7 +27,7 @@ from unittest import mock
 import cupy as real
 import numpy as np
 
-from graphmill_engine.targets.cuda import blas, cards, compiler
+from graphmill_engine.targets.cuda import blas, cards, nvrtc, opening
 
 HEADER = Path(__file__).with_name("host_cuda.h")
 GUARD = 64
@@ -464,8 +464,8 @@ def installed(self_test=False):
     machine.__init__()
     library = Cublas()
     with (
-        mock.patch.object(cards, "import_cupy", lambda: cupy),
-        mock.patch.object(cards, "_cards", {} if self_test else {0: cards.Card(cupy, 0)}),
+        mock.patch.object(opening, "import_cupy", lambda: cupy),
+        mock.patch.object(opening, "_cards", {} if self_test else {0: cards.Card(cupy, 0)}),
         mock.patch.object(blas, "load_library", lambda: library),
     ):
         yield machine
@@ -476,6 +476,6 @@ def compile_for_a_card(sources, capability=90):
     start = 'extern "C" __global__'
     kernels = sorted({start + kernel.rstrip() for source in sources for kernel in source.split(start)[1:]})
     for first in range(0, len(kernels), 50):
-        source = "\n".join([compiler.PRELUDE, *kernels[first : first + 50]])
-        assert compiler.compile_source(real.cuda.nvrtc, source, capability).startswith(b"\x7fELF")
+        source = "\n".join([nvrtc.PRELUDE, *kernels[first : first + 50]])
+        assert nvrtc.compile_source(real.cuda.nvrtc, source, capability).startswith(b"\x7fELF")
     return len(kernels)

@@ -5,8 +5,8 @@ import mmap
 
 import numpy as np
 
-from graphmill_engine.targets.cpu.backend import CpuBackend
 from graphmill_engine.targets.cpu.memory import Allocator
+from graphmill_engine.targets.cpu.target import CpuTarget
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -23,7 +23,7 @@ def guarded(shape, dtype, at_end):
     return np.ndarray(shape, dtype, memory, mmap.PAGESIZE + (inner - size if at_end else 0))
 
 
-def guarded_backend(at_end, threads=1, target=None):
+def guarded_backend(at_end, threads=1, processor=None):
     class Guarded(Allocator):
         def scratch(self, counts):
             self.blocks = [guarded([count], np.uint8, at_end) for count in counts]
@@ -39,6 +39,6 @@ def guarded_backend(at_end, threads=1, target=None):
             copy[...] = array
             return copy
 
-    backend = CpuBackend(threads, target)
+    backend = CpuTarget(threads, processor)
     backend.allocator = Guarded
     return backend

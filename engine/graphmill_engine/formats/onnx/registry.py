@@ -86,6 +86,11 @@ def unrounded(x: Node) -> Node:
     return widened(x)
 
 
+def precision_of(x: Node) -> dict[str, DType]:
+    """The attribute that tells a product of `unrounded` values which type the model gives them."""
+    return {} if widened(x) is x else {"precision": x.dtype}
+
+
 def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def lower(*operands: Node | None, **attributes: Any) -> Any:

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from graphmill_engine.compiler.products import Multiplication
 from graphmill_engine.core.node import DType
+from graphmill_engine.targets.cpu.instructions import load_left, load_right, multiply_add
 from graphmill_engine.targets.cpu.ir import CACHE_LINE, POINTER, WORD, Function, Integer, Type, Value
 from graphmill_engine.targets.cpu.operations import element_of
 
@@ -18,6 +20,8 @@ LONGEST_RUN = 1 << 16
 
 class Variant(NamedTuple):
     dtype: DType
+    """That of the sums."""
+    multiplication: Multiplication
     lanes: int
     registers: int
     vectors: int
@@ -33,7 +37,7 @@ class Variant(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """The micro-kernel's last argument, as words. It sums `segments` runs of `length`; steps are in bytes."""
+    """The micro-kernel's last argument, as words. It sums `segments` runs of `length` steps, given in bytes."""
 
     length: Integer
     left_step: Integer
@@ -54,17 +58,18 @@ def micro_kernel(variant: Variant, rows: int) -> str:
     function = Function(POINTER, POINTER, POINTER, WORD, POINTER, POINTER)
     addresses, right, tile, columns, ahead, words = function.parameters
     walk = Walk(*(function.field(words, number) for number in range(len(Walk._fields))))
-    lanes, scalar = variant.lanes, Type(element_of(variant.dtype))
-    vector, vector_bytes = Type(scalar.element, lanes), lanes * variant.dtype.itemsize
+    lanes, how = variant.lanes, variant.multiplication
+    vector, vector_bytes = Type(element_of(variant.dtype), lanes), lanes * variant.dtype.itemsize
+    right_bytes = lanes * how.group * how.right.itemsize
     starts = [function.field(addresses, row, POINTER) for row in range(rows)]
-    right_step = variant.vectors * vector_bytes if variant.columns == "packed" else walk.right_step
+    right_step = variant.vectors * right_bytes if variant.columns == "packed" else walk.right_step
 
     def sum_columns(chosen: range, lines: Sequence[int]) -> None:
         places = [tile + (row * variant.vectors + n) * vector_bytes for row in range(rows) for n in chosen]
         masks = [
             None if variant.columns == "packed" else function.first_lanes(columns - n * lanes, lanes) for n in chosen
         ]
-        offsets: list[Integer] = [n * vector_bytes for n in chosen]
+        offsets: list[Integer] = [n * right_bytes for n in chosen]
         if variant.columns == "strided":
             step = function.splat(function.word(walk.column_step), lanes)
             offsets = [(function.lane_numbers(lanes) + n * lanes) * step for n in chosen]
@@ -76,12 +81,12 @@ def micro_kernel(variant: Variant, rows: int) -> str:
                     for line in lines:
                         function.prefetch(ahead + line * CACHE_LINE)
                 weights = [
-                    function.load(vector, at + offset, mask) for offset, mask in zip(offsets, masks, strict=True)
+                    load_right(at + offset, mask, how, lanes) for offset, mask in zip(offsets, masks, strict=True)
                 ]
                 for row, start in enumerate(starts):
-                    value = function.splat(function.load(scalar, start + left), lanes)
+                    value = load_left(start + left, how, lanes)
                     for number, weight in enumerate(weights, row * len(chosen)):
-                        totals[number] = function.fma(value, weight, totals[number])
+                        totals[number] = multiply_add(value, weight, totals[number], how, variant.dtype)
                 left, at, ahead = left + left_step, at + right_step, ahead + walk.ahead_step
             return left, at, ahead
 

@@ -15,7 +15,7 @@ from graphmill_engine.core.sizes import known_count
 from graphmill_engine.targets.cpu import operations
 from graphmill_engine.targets.cpu.frame import KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.targets.cpu.ir import Integer, Value
-from graphmill_engine.targets.cpu.target import Target
+from graphmill_engine.targets.cpu.processor import Processor
 from graphmill_engine.targets.cpu.terms import Point, cycles_of, lanes_for
 
 _CHUNK = 4096
@@ -43,15 +43,15 @@ def _vector_axis(kernel: Kernel) -> int | None:
 
 
 class _Nest:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, processor: Processor) -> None:
         self.kernel, self.function = kernel, KernelFunction()
-        axis, lanes = _vector_axis(kernel), lanes_for(kernel, target)
+        axis, lanes = _vector_axis(kernel), lanes_for(kernel, processor)
         varying = kernel.axes_of_terms()
         steps = kernel.store.position.steps
         if kernel.combine and axis is not None:  # Two lanes must not combine into one element.
             looked_up = any(variable < 0 and axis in varying[~variable] for variable, _ in steps)
             lanes = 1 if looked_up or kernel.store.position.step(axis) == 0 else lanes
-        self.start = Point.outside(self.function, kernel, target, lanes, axis)
+        self.start = Point.outside(self.function, kernel, processor, lanes, axis)
         self.shape = [self.function.size(size) for size in kernel.shape]
         self.outer = [other for other in range(len(kernel.outer)) if other != axis]
         self.inner = [other for other in range(len(kernel.outer), len(self.shape)) if other != axis]
@@ -141,7 +141,7 @@ class _Nest:
         name = COMBINERS[term.detail]
         if term.dtype == BOOL:
             name = "maximum" if term.detail in ("sum", "max") else "minimum"
-        return operations.apply(name, [left, right], term.dtype, point.target)
+        return operations.apply(name, [left, right], term.dtype, point.processor)
 
     def _accumulate(self, point: Point, number: int, total: Value) -> Value:
         """Take the point's element into a running reduction."""
@@ -298,5 +298,5 @@ def _is_at_most(shape: Sequence[Size], count: int) -> bool:
     return (known := known_count(shape)) is not None and known <= count
 
 
-def write_nest(kernel: Kernel, target: Target) -> Source:
-    return _Nest(kernel, target).write()
+def write_nest(kernel: Kernel, processor: Processor) -> Source:
+    return _Nest(kernel, processor).write()

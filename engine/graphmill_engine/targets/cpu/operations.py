@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, DType, Node
+from graphmill_engine.core.node import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Node
 from graphmill_engine.targets.cpu.ir import Type, Value
-from graphmill_engine.targets.cpu.target import Target, host_target
+from graphmill_engine.targets.cpu.processor import Processor, host_processor
 from graphmill_engine.targets.cpu.transcendentals import FLOAT32_FUNCTIONS, LARGEST_ANGLE, sine
 
-HALF = np.dtype(np.float16)
 _INTRINSICS = {"absolute": "fabs", "floor": "floor", "ceil": "ceil", "rint": "rint", "sqrt": "sqrt"}
 _C_LIBRARY = {
     **{name: name for name in ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "tan", "sinh", "cosh"]},
@@ -20,26 +19,26 @@ _C_LIBRARY = {
 _BITWISE = {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 _COMPARISONS = {"equal": "eq", "less": "lt", "less_equal": "le"}
 _FOR_ALL = {"cast", "select", "maximum", "minimum", *_COMPARISONS}
-_FOR_NUMBERS = {*_FOR_ALL, "add", "subtract", "multiply", "negate", "absolute", "sign"}
+_FOR_NUMBERS = {*_FOR_ALL, "add", "subtract", "multiply", "negate", "absolute"}
 _BY_KIND = {
     "b": {*_FOR_ALL, *_BITWISE, "invert"},
     "i": {*_FOR_NUMBERS, *_BITWISE, "invert", "floor_divide", "remainder"},
     "u": {*_FOR_NUMBERS, *_BITWISE, "invert", "floor_divide", "remainder"},
-    "f": {*_FOR_NUMBERS, *_INTRINSICS, *_C_LIBRARY, "divide", "sigmoid"},
+    "f": {*_FOR_NUMBERS, *_INTRINSICS, *_C_LIBRARY, "divide"},
 }
 
 
 def has_dtype(dtype: DType) -> bool:
-    """float16 can be moved and converted; the back end widens it for arithmetic."""
-    if dtype == HALF:
-        return host_target().has("f16c") or not host_target().is_x86
+    """float16 can be moved and converted; the compiler widens it for arithmetic."""
+    if dtype == FLOAT16:
+        return host_processor().has("f16c") or not host_processor().is_x86
     return dtype.kind in "biu" or dtype in (FLOAT32, FLOAT64)
 
 
 def has_operation(node: Node) -> bool:
     dtypes = {node.dtype, node.inputs[-1].dtype}
-    if HALF in dtypes:
-        return node.op.name == "select" or dtypes == {HALF, FLOAT32}
+    if FLOAT16 in dtypes:
+        return node.op.name == "select" or dtypes == {FLOAT16, FLOAT32}
     return node.op.name in _BY_KIND[node.inputs[-1].dtype.kind]
 
 
@@ -53,7 +52,7 @@ def element_of(dtype: DType) -> str:
 def as_element(number: float, dtype: DType) -> float:
     """A number as a constant of that type spells it: float16 is held as its bits."""
     with np.errstate(over="ignore"):
-        return int(np.float16(number).view(np.uint16)) if dtype == HALF else number
+        return int(np.float16(number).view(np.uint16)) if dtype == FLOAT16 else number
 
 
 def _compare(name: str, left: Value, right: Value | int, dtype: DType) -> Value:
@@ -105,9 +104,9 @@ def convert(x: Value, source: DType, dtype: DType) -> Value:
     element, signed = element_of(dtype), source.kind == "i"
     if element == x.type.element:
         return x
-    if source == HALF:
+    if source == FLOAT16:
         return x.convert("bitcast", "half").convert("fpext", "float")
-    if dtype == HALF:
+    if dtype == FLOAT16:
         return x.convert("fptrunc", "half").convert("bitcast", "i16")
     if dtype == BOOL:
         return x.compare("une" if source.kind == "f" else "ne", 0)
@@ -124,7 +123,7 @@ def convert(x: Value, source: DType, dtype: DType) -> Value:
     return x.convert("trunc" if narrower else "sext" if signed else "zext", element)
 
 
-def apply(name: str, operands: Sequence[Value], dtype: DType, target: Target) -> Value:
+def apply(name: str, operands: Sequence[Value], dtype: DType, processor: Processor) -> Value:
     """Any op but a cast. `dtype` is that of the last operand."""
     x, y = operands[0], operands[-1]
     function = x.function
@@ -147,14 +146,8 @@ def apply(name: str, operands: Sequence[Value], dtype: DType, target: Target) ->
             return _extreme(name, x, y, dtype)
         case "floor_divide" | "remainder":
             return _divide_integers(name, x, y, dtype)
-        case "sign":
-            positive = function.select(_compare("gt", x, 0, dtype), 1, x)
-            return function.select(_compare("lt", x, 0, dtype), -1, positive)
         case "absolute" if dtype.kind != "f":
             return function.select(_compare("lt", x, 0, dtype), -x, x)
-        case "sigmoid":
-            small = apply("exp", [-function.intrinsic("fabs", x)], dtype, target)
-            return function.select(x < 0.0, small, 1.0) / (small + 1.0)
         case "sin" | "cos" if dtype == FLOAT32:
             large = function.intrinsic("fabs", x) > LARGEST_ANGLE
             return function.maybe(
@@ -169,5 +162,5 @@ def apply(name: str, operands: Sequence[Value], dtype: DType, target: Target) ->
     if name in _INTRINSICS:
         return function.intrinsic(_INTRINSICS[name], x)
     if dtype == np.float32 and name in FLOAT32_FUNCTIONS:
-        return FLOAT32_FUNCTIONS[name](x, target)
+        return FLOAT32_FUNCTIONS[name](x, processor)
     return _by_library(_C_LIBRARY[name], operands)

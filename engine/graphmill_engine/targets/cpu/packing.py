@@ -5,29 +5,20 @@ Packing is ordinary graph. For weights it is folded at compile time, once for al
 
 from collections.abc import Sequence
 
-from graphmill_engine.compiler.forms import CONTRACT, COPY
-from graphmill_engine.compiler.kernels import Index, row_major
-from graphmill_engine.compiler.views import VIEWS, source_indices
+from graphmill_engine.compiler.forms import COPY
+from graphmill_engine.compiler.products import CONTRACT
+from graphmill_engine.compiler.views import step_along
 from graphmill_engine.core import sizes
-from graphmill_engine.core.movement import move_axis, pad_axis, reshape
-from graphmill_engine.core.node import Node, Size
-from graphmill_engine.core.walk import in_order, rewrite, users_of
-from graphmill_engine.targets.cpu.cells import count_gates
-from graphmill_engine.targets.cpu.products import panel_width
-from graphmill_engine.targets.cpu.target import Target
-
-
-def _column_step(right: Node, column: int) -> Size:
-    """How far apart the columns lie in the memory behind a view."""
-    indices = tuple(map(Index.of, range(right.rank)))
-    while right.op in VIEWS and (found := source_indices(right, indices)) is not None:
-        right, indices = right.inputs[0], found
-    return row_major(indices, right.shape).step(column)
+from graphmill_engine.core.movement import move_axis, pad_axis, reshape, swap_last_axes
+from graphmill_engine.core.node import Node
+from graphmill_engine.core.walk import rewrite
+from graphmill_engine.targets.cpu.processor import Processor
+from graphmill_engine.targets.cpu.tiling import panel_width
 
 
 def _is_worth_packing(product: Node, column: int) -> bool:
     right = product.inputs[1]
-    if right.fixed or _column_step(right, column) != 1:
+    if right.fixed or step_along(right, column) != 1 or product["gates"] > 1 or product["group"] > 1:
         return True
     # Rows that are far apart in memory evict each other from the cache, which matters only if they are read often.
     depth, rows = sizes.product(right.shape[column + 1 :]), product.shape[-2]
@@ -35,28 +26,33 @@ def _is_worth_packing(product: Node, column: int) -> bool:
     return deep and tall and isinstance(product.shape[-1], int) and product.shape[-1] >= 128
 
 
-def pack_products(outputs: Sequence[Node], target: Target) -> list[Node]:
-    users = users_of(in_order(outputs))
+def _in_panels(right: Node, column: int, width: int, gates: int) -> Node:
+    """From (..., columns, *depth) to (..., panels, *depth, width). A panel holds an equal share of each gate."""
+    before, units, depth = right.shape[:column], right.shape[column] // gates, right.shape[column + 1 :]
+    share = width // gates
+    panels = sizes.ceiling_divide(units, share)
+    if gates == 1:
+        split = pad_axis(right, column, 0, panels * width - units)
+    else:
+        padded = pad_axis(reshape(right, (*before, gates, units, *depth)), column + 1, 0, panels * share - units)
+        split = move_axis(reshape(padded, (*before, gates, panels, share, *depth)), column, column + 1)
+    return move_axis(reshape(split, (*before, panels, width, *depth)), column + 1, -1)
 
+
+def pack_products(outputs: Sequence[Node], processor: Processor) -> list[Node]:
     def rule(node: Node, original: Node) -> Node | None:
         if node.op is not CONTRACT or node["panel"]:
             return None
         left, right = node.inputs
-        column = right.rank - node["depth"] - 1
+        column, group = right.rank - node["depth"] - 1, node["group"]
         if not _is_worth_packing(node, column):
             return None
-        gates = count_gates(original, users)
-        width = panel_width(node.shape[-1], node.dtype, target, gates)
-        before, units, after = right.shape[:column], node.shape[-1] // gates, right.shape[column + 1 :]
-        panels, share = sizes.ceiling_divide(units, width // gates), width // gates
-        if gates == 1:
-            split = reshape(pad_axis(right, column, 0, panels * width - units), (*before, panels, width, *after))
-        else:
-            padded = pad_axis(reshape(right, (*before, gates, units, *after)), column + 1, 0, panels * share - units)
-            by_panel = move_axis(reshape(padded, (*before, gates, panels, share, *after)), column, column + 1)
-            split = reshape(by_panel, (*before, panels, width, *after))
-        packed = move_axis(split, column + 1, -1)
-        layout = {"panel": width, "gates": gates}
-        return CONTRACT(left, packed if packed.fixed else COPY(packed, key=0), **{**node.attributes, **layout})
+        width = panel_width(node.shape[-1], node.dtype, processor, node["gates"])
+        panels = packed = _in_panels(right, column, width, node["gates"])
+        if group > 1:  # The values of a column that one instruction takes lie together, within their rows of the panel.
+            *rest, depth, _ = panels.shape
+            packed = swap_last_axes(reshape(panels, (*rest, depth // group, group, width)))
+        packed = reshape(packed if packed.fixed else COPY(packed, key=0), panels.shape)
+        return CONTRACT(left, packed, **{**node.attributes, "panel": width})
 
     return rewrite(outputs, rule)

@@ -4,138 +4,87 @@ The kernel finds a tile's rows, wherever a view puts them, has the micro-kernel 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from graphmill_engine.compiler.kernels import Access, Index, Kernel
-from graphmill_engine.core.node import DType, Node, Size
-from graphmill_engine.core.sizes import known_count
-from graphmill_engine.targets.cpu.cells import gate_position
+from graphmill_engine.compiler.cells import Cell, gate_position
+from graphmill_engine.compiler.kernels import Access, Index
+from graphmill_engine.core.node import Node
 from graphmill_engine.targets.cpu.frame import Argument, Header, KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.targets.cpu.ir import CACHE_LINE, POINTER, WORD, Integer, Type, Value
-from graphmill_engine.targets.cpu.micro_kernel import LONGEST_RUN, Variant, Walk, micro_kernel
-from graphmill_engine.targets.cpu.target import Target
+from graphmill_engine.targets.cpu.micro_kernel import Walk, micro_kernel
+from graphmill_engine.targets.cpu.processor import Processor
 from graphmill_engine.targets.cpu.terms import Point, cycles_of
+from graphmill_engine.targets.cpu.tiling import Tiling
 
-_BLOCK_BYTES = 192 << 10
-"""How much of the left operand is kept in the second-level cache while the panels pass over it."""
-_SMALL_WEIGHTS_BYTES = 160 << 10
-"""A right operand of up to this size stays in that cache. The panels then pass over each tile in turn, so that the
-result is written in order."""
 _MOST_FETCHING_TILES = 8
-_NARROWEST_BAND, _SHARED_WEIGHTS_BYTES = 4, 16 << 20
-"""With fewer tiles, or more weights, it does not pay for every thread to read all the weights."""
-_COST_OF_NARROW = {4: 1.0, 3: 1.02, 2: 1.08, 1: 1.3}
-
-
-def panel_width(columns: Size, dtype: DType, target: Target, gates: int = 1) -> int:
-    """The width that wastes least on padding, and on narrow tiles that load more for each multiplication."""
-    lanes = target.vector_bytes // dtype.itemsize
-    if gates > 1:
-        return lanes * gates * (4 // gates)
-    if not isinstance(columns, int):
-        return 4 * lanes if lanes < 16 else 2 * lanes
-    choices = (4, 3, 2, 1) if target.vector_registers > 16 else (4, 2, 1)
-    return lanes * min(choices, key=lambda n: math.ceil(columns / (n * lanes)) * n * _COST_OF_NARROW[n])
 
 
 class _Product:
-    def __init__(self, kernel: Kernel, target: Target, followers: Sequence[Kernel]) -> None:
+    def __init__(self, cell: Cell, processor: Processor) -> None:
+        kernel = cell.first
         assert kernel.anchor is not None
-        self.kernel, self.function = kernel, KernelFunction()
+        self.kernel, self.function, self.tiling = kernel, KernelFunction(), Tiling(kernel, processor)
         self.left, self.right = kernel.operands
-        self.dtype, self.packed = kernel.anchor.dtype, bool(kernel.anchor["panel"])
-        self.column, self.lanes = len(kernel.outer) - 1, target.vector_bytes // self.dtype.itemsize
-        self.width: int = kernel.anchor["panel"] or panel_width(kernel.outer[-1], self.dtype, target)
-        self.start = Point.outside(self.function, kernel, target, self.lanes, self.column)
-        self.followers = [Point.outside(self.function, other, target, self.lanes, self.column) for other in followers]
+        self.batch, self.rows, self.column, self.depth = kernel.product_axes()
+        self.variant, self.width, self.height = self.tiling.variant, self.tiling.width, self.tiling.height
+        self.dtype, self.lanes, self.packed = self.variant.dtype, self.variant.lanes, self.variant.columns == "packed"
+        self.start, *self.followers = (
+            Point.outside(self.function, member, processor, self.lanes, self.column) for member in cell.kernels
+        )
         self.shape = [self.function.size(size) for size in kernel.shape]
         self.gates: int = kernel.anchor["gates"]
         self.gate_columns, self.gate_width = self.shape[self.column] // self.gates, self.width // self.gates
         """A gate's columns, in all and in one panel. A plain product is one gate."""
         self.panels = ceiling_divide(self.gate_columns, self.gate_width)
-        self.rows = [axis for axis in range(self.column) if self.right.position.step(axis) == 0]
-        self.batch = [axis for axis in range(self.column) if axis not in self.rows]
-        self.depth = list(range(len(kernel.outer), len(kernel.shape)))
-        vectors = self.width // self.lanes
-        self.height = 6 if vectors == 4 or target.vector_registers == 16 else 8
-        contiguous = self.right.position.step(self.column) == 1 or kernel.outer[-1] == 1
-        length = kernel.inner[-1] if kernel.inner else 1
-        weights, depth = known_count(kernel.shape[self.column :]), known_count(kernel.inner)
-        self.is_small = weights is not None and weights * self.dtype.itemsize <= _SMALL_WEIGHTS_BYTES
-        self.variant = Variant(
-            self.dtype,
-            self.lanes,
-            target.vector_registers,
-            vectors,
-            "packed" if self.packed else "masked" if contiguous else "strided",
-            math.gcd(length, 2 if self.lanes >= 16 else 4) if isinstance(length, int) else 1,
-            left_step=self.dtype.itemsize if self.depth and self.left.position.step(self.depth[-1]) == 1 else None,
-            accumulates=len(self.depth) > 2,
-            prefetches=self.packed and not (self.is_small and not self.batch),
-            interruptible=depth is None or depth > LONGEST_RUN,
-        )
         self.tile = self.function.stack(self.height * self.width * self.dtype.itemsize)
         self.addresses = self.function.stack(self.height * 8)
         self.places = self.function.stack(self.height * 8 * max(len(self.rows), 1))
         self.walk = self.function.stack(len(Walk._fields) * 8)
 
     def _bytes(self, access: Access, axis: int | None) -> Integer:
-        return 0 if axis is None else self.function.size(access.position.step(axis)) * self.dtype.itemsize
+        return 0 if axis is None else self.function.size(access.position.step(axis)) * access.buffer.dtype.itemsize
 
     def _address(self, access: Access, counters: dict[int, Integer]) -> Value:
         """With the axes that are not given at 0."""
-        offset = self.function.size(access.position.offset) * self.dtype.itemsize
+        offset = self.function.size(access.position.offset) * access.buffer.dtype.itemsize
         moved = (
             counter * self._bytes(access, axis) for axis, counter in counters.items() if access.position.step(axis) != 0
         )
         return self.function.buffer(access.buffer) + sum(moved, offset)
 
     def _describe_walk(self) -> None:
-        words: list[Integer] = []
-        for axis in [None, None, *self.depth][:-3:-1]:
-            words += [
-                1 if axis is None else self.shape[axis],
-                self._bytes(self.left, axis),
-                self._bytes(self.right, axis),
-            ]
-        for number, word in enumerate([*words, self._bytes(self.right, self.column)]):
-            self.function.set_field(self.walk, number, word)
+        """The micro-kernel walks the last two of the axes that are summed. A missing one has size 1."""
+        function, group = self.function, self.variant.multiplication.group
+        *_, outer, inner = None, None, *self.depth
+        words = {
+            "length": 1 if inner is None else self.shape[inner] // group,
+            "left_step": self._bytes(self.left, inner) * group,
+            "right_step": self._bytes(self.right, inner) * group,
+            "segments": 1 if outer is None else self.shape[outer],
+            "left_segment": self._bytes(self.left, outer),
+            "right_segment": self._bytes(self.right, outer),
+            "column_step": self._bytes(self.right, self.column),
+        }
         if self.variant.interruptible:
-            flag = self.function.field(self.function.frame, Header.CANCELLED.value)
-            self.function.set_field(self.walk, Walk._fields.index("cancelled"), flag)
-
-    def _divide(self, batches: Integer, tiles: Integer, depth: Integer) -> tuple[Integer, Integer, Integer, Integer]:
-        """The counts of bands, of blocks of tiles in each, and of the panels taken outside and inside a block."""
-        function, panels = self.function, self.panels
-        tile_bytes = function.greatest(depth, 1) * (self.height * self.dtype.itemsize)
-        blocks = ceiling_divide(tiles, function.least(function.greatest(_BLOCK_BYTES // tile_bytes, 10), 24))
-        outer_panels, inner_panels = (1, panels) if self.is_small else (panels, 1)
-        if isinstance(depth, Value):  # A weight's gradient: with a small batch, writing it is all the work.
-            fits = depth * panels * (self.width * self.dtype.itemsize) < _SMALL_WEIGHTS_BYTES
-            outer_panels, inner_panels = function.select(fits, 1, panels), function.select(fits, panels, 1)
-        # Enough units for the threads to share evenly, even when there is one panel.
-        others = function.greatest(batches * outer_panels, 1)
-        blocks = function.greatest(blocks, function.least(8 // others, tiles // 2))
-        # A thread takes a band of rows, as in the kernels before and after, rather than a share of the weights.
-        bands: Integer = 1
-        weights = known_count(self.right.buffer.shape) if self.right.buffer.fixed else None
-        if weights is not None and weights * self.dtype.itemsize <= _SHARED_WEIGHTS_BYTES and not self.followers:
-            threads = function.field(function.frame, Header.THREADS.value)
-            bands = function.greatest(function.least(threads, tiles // _NARROWEST_BAND), 1)
-        return bands, ceiling_divide(blocks, bands), outer_panels, inner_panels
+            words["cancelled"] = function.field(function.frame, Header.CANCELLED.value)
+        for name, word in words.items():
+            function.set_field(self.walk, Walk._fields.index(name), word)
 
     def write(self) -> Source:
         function, shape = self.function, self.shape
         rows, depth = (math.prod(shape[axis] for axis in axes) for axes in (self.rows, self.depth))
         if isinstance(columns := shape[self.column], Value):  # Without columns, memory does not bound the rows.
             function.return_if(columns < 1)
-        if isinstance(depth, Value) and self.packed and not self.batch and self.gates == 1:
+        is_plain = self.gates == 1 and self.dtype.kind == "f" and self.right.buffer.dtype == self.dtype
+        if isinstance(depth, Value) and self.packed and not self.batch and is_plain:
             with function.when(is_outer := depth.compare("eq", 1)):
                 self._outer_product(rows)
             function.return_if(is_outer)
         batches = math.prod(shape[axis] for axis in self.batch)
         tiles, panels = ceiling_divide(rows, self.height), self.panels
-        bands, blocks, outer_panels, inner_panels = self._divide(batches, tiles, depth)
+        bands, blocks, outer_panels, inner_panels = self.tiling.units(
+            function, batches, tiles, panels, depth, in_cell=bool(self.followers)
+        )
         units = [bands, *(shape[axis] for axis in self.batch), blocks, outer_panels]
         terms = [term for point in (self.start, *self.followers) for term in point.kernel.terms]
         each_row = panels * (depth + sum(map(cycles_of, terms))) * self.variant.vectors
@@ -144,8 +93,9 @@ class _Product:
         self._describe_walk()
         # Tiles differ by at most one row, so that there is no slow remainder.
         low = rows // function.greatest(tiles, 1)
-        taller = rows - low * tiles
+        taller = rows - low * tiles  # So many of the first tiles have `low + 1` rows, and the rest have `low`.
         counts = range(1, self.height + 1) if isinstance(low, Value) else range(low, low + 1 + bool(taller))
+        # The micro-kernels for these counts of rows are neighbouring arguments, so a count finds its own.
         first_code = min(
             function.number(Argument("code", micro_kernel(self.variant, count))) for count in counts if count
         )
@@ -217,12 +167,12 @@ class _Product:
         function = self.function
         if not self.variant.prefetches:
             return 0
-        panels = self.panels if self.is_small else 1
-        each_step = panels * self.width * self.dtype.itemsize
+        panels, how = self.panels if self.tiling.is_small else 1, self.variant.multiplication
+        each_step = panels * self.width * how.group * how.right.itemsize
         share = function.least(2 * CACHE_LINE, each_step // function.least(tiles, _MOST_FETCHING_TILES))
         function.set_field(self.walk, Walk._fields.index("ahead_step"), share)
-        depth = math.prod(self.shape[axis] for axis in self.depth)
-        return depth * (each_step + function.least(place, _MOST_FETCHING_TILES - 1) * share)
+        steps = math.prod(self.shape[axis] for axis in self.depth) // how.group
+        return steps * (each_step + function.least(place, _MOST_FETCHING_TILES - 1) * share)
 
     def _sum(self, outer: dict[int, Integer], panel: Integer, code: Value, count: Integer, ahead: Integer) -> None:
         function, shape = self.function, self.shape
@@ -284,7 +234,6 @@ class _Product:
     def _finish(self, point: Point, first: Integer, sums: Callable[[Integer], Value]) -> None:
         """Apply the epilogue to one row of a panel. `sums` gives the vector that starts at a column of the panel."""
         function, columns, lanes, terms = self.function, self.gate_columns, self.lanes, self.kernel.terms
-        anchor = next(number for number, term in enumerate(terms) if term.op == "anchor")
         even = isinstance(columns, int) and columns % self.gate_width == 0
         whole = isinstance(columns, int) and columns % lanes == 0
         point.hoist(len(terms) - 1)
@@ -294,7 +243,7 @@ class _Product:
             stored: dict[tuple[Node, Index], Value] = {}
             for gate in range(self.gates):
                 here = point.at({self.column: first + offset + gate * columns}, mask)
-                here.values[anchor] = sums(gate * self.gate_width + offset)
+                here.values[self.kernel.anchor_term()] = sums(gate * self.gate_width + offset)
                 here.store()
                 if self.followers:
                     stored[self.kernel.store.buffer, gate_position(self.kernel, gate)] = here.term(len(terms) - 1)
@@ -320,6 +269,5 @@ def _follow(point: Point, stored: dict[tuple[Node, Index], Value]) -> None:
     stored[kernel.store.buffer, kernel.store.position] = point.term(len(kernel.terms) - 1)
 
 
-def write_product(kernel: Kernel, target: Target, followers: Sequence[Kernel] = ()) -> Source:
-    """`followers` are the rest of a recurrent cell (`cells.py`)."""
-    return _Product(kernel, target, followers).write()
+def write_product(cell: Cell, processor: Processor) -> Source:
+    return _Product(cell, processor).write()

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from graphmill_engine.compiler.cells import Cell
 from graphmill_engine.compiler.forms import buffer_of
-from graphmill_engine.compiler.kernels import Kernel
 from graphmill_engine.compiler.plan import StepInfo
-from graphmill_engine.compiler.views import VIEWS
+from graphmill_engine.compiler.schedule import describe
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import result
 from graphmill_engine.core.node import Node, Shape, Size, as_node, as_size, map_nodes
@@ -35,19 +35,9 @@ class Row:
         return [self.text, *(subject for kind, subject in self.arguments if kind == "code")]
 
 
-def _describe(kernels: Sequence[Kernel]) -> StepInfo:
-    nodes = [node for kernel in kernels for node in reversed(kernel.nodes)]
-    working = [node for node in nodes if node.op not in VIEWS] or nodes[-1:]
-    names = [node["label"] if "label" in node.attributes else node.op.name for node in working]
-    main = next((node for node in working if node is kernels[0].anchor or node.op.name == "reduce"), None)
-    origins = tuple(dict.fromkeys(node.origin for node in working if node.origin))
-    return StepInfo(names[-1 if main is None else working.index(main)], "cpu", origins, tuple(names))
-
-
-def kernel_row(kernels: Sequence[Kernel], source: Source) -> Row:
-    """The row for one piece of code, which does these kernels."""
-    writes = {kernel.store.buffer: kernel.store.buffer.shape for kernel in kernels}
-    return Row(source.text, source.arguments, _describe(kernels), writes, kernels[0].shape)
+def kernel_row(cell: Cell, source: Source) -> Row:
+    writes = {kernel.store.buffer: kernel.store.buffer.shape for kernel in cell.kernels}
+    return Row(source.text, source.arguments, describe(cell.kernels, "cpu"), writes, cell.first.shape)
 
 
 def loop_results(loop: Node) -> list[Node]:
@@ -55,7 +45,10 @@ def loop_results(loop: Node) -> list[Node]:
 
 
 def _write_control(loop: Node, outputs: Sequence[Node], *, entering: bool) -> Source:
-    """Point the body's buffers at the next step's rows. Entering, return 1 if there is no step; later, if there is."""
+    """`passes.loops.time_steps` as native code: it points the body's buffers at the next step's rows.
+
+    It returns 1 to make the runner jump: past a loop without steps when `entering`, else back while there are more.
+    """
     function, delays = KernelFunction(), loop["delays"]
     live, *parameters = loop["body"].parameters
     starts, *operands = loop.inputs

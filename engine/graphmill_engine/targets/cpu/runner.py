@@ -18,7 +18,7 @@ from graphmill_engine.support.machine import host_cores
 from graphmill_engine.targets.cpu import jit
 from graphmill_engine.targets.cpu.frame import Header
 from graphmill_engine.targets.cpu.ir import FLAG, POINTER, VOID, WORD, WORD_BYTES, Function, Integer, Type, Value
-from graphmill_engine.targets.cpu.target import Target, host_target
+from graphmill_engine.targets.cpu.processor import Processor, host_processor
 
 ROW_WORDS = 3
 _PARTS_PER_THREAD = 4
@@ -78,8 +78,8 @@ def _drain(function: Function, team: Value, me: Integer, threads: Value) -> Valu
     return done
 
 
-def _relax(function: Function, spins: Value, target: Target) -> None:
-    if target.is_x86:
+def _relax(function: Function, spins: Value, processor: Processor) -> None:
+    if processor.is_x86:
         function.call(VOID, "llvm.x86.sse2.pause")
     else:
         function.call(VOID, "llvm.aarch64.hint", function.constant(1, Type("i32")))
@@ -87,7 +87,7 @@ def _relax(function: Function, spins: Value, target: Target) -> None:
         function.call(Type("i32"), "sched_yield")
 
 
-def write_leader(target: Target) -> str:
+def write_leader(processor: Processor) -> str:
     """`(frame)`; returns non-zero if the run was stopped."""
     function = Function(POINTER)
     (frame,) = function.parameters
@@ -106,7 +106,7 @@ def write_leader(target: Target) -> str:
         def wait(spins: Value) -> tuple[Value, Sequence[Value]]:
             unfinished = function.shared_word(team + _DONE * WORD_BYTES, "acquire") < parts
             with function.when(unfinished):
-                _relax(function, spins, target)
+                _relax(function, spins, processor)
             return unfinished, [spins + 1]
 
         function.loop(0, threads, 1, deal)
@@ -146,14 +146,14 @@ def write_leader(target: Target) -> str:
     return function.finish()
 
 
-def write_helper(target: Target) -> str:
+def write_helper(processor: Processor) -> str:
     """`(team, my number, threads)`; returns once no run has come for a while."""
     function = Function(POINTER, WORD, WORD)
     team, me, threads = function.parameters
 
     def poll(spins: Value) -> tuple[Value, Sequence[Value]]:
         spins = function.select(_drain(function, team, me, threads) > 0, 0, spins + 1)
-        _relax(function, spins, target)
+        _relax(function, spins, processor)
         running = function.shared_word(team + _RUNNING * WORD_BYTES).compare("ne", 0)
         return running | (spins < _IDLE_SPINS), [spins]
 
@@ -165,8 +165,8 @@ class Runner:
     """The leader's and the helpers' code, as Python calls it."""
 
     def __init__(self) -> None:
-        sources = write_leader(host_target()), write_helper(host_target())
-        leader, helper = jit.load(sources, host_target()).values()
+        sources = write_leader(host_processor()), write_helper(host_processor())
+        leader, helper = jit.load(sources, host_processor()).values()
         # Helpers may still be in this code while the interpreter shuts down, so it is never unloaded.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((leader, helper)))
         word = ctypes.c_int64

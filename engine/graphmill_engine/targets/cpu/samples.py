@@ -63,8 +63,8 @@ def _find_front(order: Sequence[Node], batch: Size) -> list[Node]:
     return in_order(ends, apart.__contains__)
 
 
-def loop_over_samples(outputs: Sequence[Node], lower: Callable[[Sequence[Node]], list[Node]]) -> list[Node]:
-    """`lower` is what the back end does to the rest of the graph, and is done to the loop's body too."""
+def loop_over_samples(outputs: Sequence[Node], lower: Callable[[Sequence[Node]], Sequence[Node]]) -> list[Node]:
+    """`lower` is what the target does to the rest of the graph, and is done to the loop's body too."""
     order = in_order(outputs)
     first = next((node for node in order if node.op is convolution and not node.fixed), None)
     if first is None or (batch := first.shape[0]) == 1:

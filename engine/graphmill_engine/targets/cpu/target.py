@@ -1,43 +1,182 @@
-"""The processor that code is generated for."""
+"""The `cpu` target. It prints each kernel as LLVM IR, and joins neighbouring kernels into one native call."""
 
-from dataclasses import dataclass
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
-import llvmlite.binding as llvm
+from graphmill_engine.compiler.cells import Cell
+from graphmill_engine.compiler.forms import buffer_of, with_own_buffers
+from graphmill_engine.compiler.plan import Step
+from graphmill_engine.compiler.products import CONTRACT, Multiplication, Product
+from graphmill_engine.compiler.schedule import Schedule
+from graphmill_engine.compiler.target import Compilation, CompiledTarget
+from graphmill_engine.core import sizes
+from graphmill_engine.core.calls import RESULT
+from graphmill_engine.core.indexing import SCATTER, densify
+from graphmill_engine.core.movement import fold
+from graphmill_engine.core.node import BOOL, FLOAT16, PLACEHOLDER, Node, nodes_in
+from graphmill_engine.core.products import convolution, matmul
+from graphmill_engine.core.reductions import REDUCE, argreduce
+from graphmill_engine.core.walk import in_order
+from graphmill_engine.passes.loops import LOOP
+from graphmill_engine.support.machine import host_cores
+from graphmill_engine.targets.cpu import jit, operations
+from graphmill_engine.targets.cpu.frame import Argument
+from graphmill_engine.targets.cpu.instructions import choose_multiplication
+from graphmill_engine.targets.cpu.lengths import RememberedSteps, work_on_lengths
+from graphmill_engine.targets.cpu.memory import Allocator
+from graphmill_engine.targets.cpu.nests import write_nest
+from graphmill_engine.targets.cpu.packing import pack_products
+from graphmill_engine.targets.cpu.processor import Processor, host_processor
+from graphmill_engine.targets.cpu.products import write_product
+from graphmill_engine.targets.cpu.rows import Row, kernel_row, loop_rows
+from graphmill_engine.targets.cpu.samples import loop_over_samples
+from graphmill_engine.targets.cpu.segment import Segment
+from graphmill_engine.targets.cpu.transposing import reading_axis, write_transposing
+from graphmill_engine.targets.cpu.winograd import WINOGRAD_WRITERS, use_winograd
+
+Needs = Callable[[Node], Sequence[Node]]
 
 
-@dataclass(frozen=True)
-class Target:
-    triple: str
-    processor: str
-    features: str
-    """LLVM's list, such as "+avx2,+fma"."""
+@dataclass
+class NativeWork:
+    """The rows that write a node, and what must be evaluated before them."""
 
-    def has(self, feature: str) -> bool:
-        return f",+{feature}," in f",{self.features},"
-
-    @property
-    def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
-
-    @property
-    def is_supported(self) -> bool:
-        """Windows is left out: its calling convention needs a stack probe that the JIT does not link."""
-        return (self.is_x86 or self.triple.startswith(("aarch64", "arm64"))) and "windows" not in self.triple
-
-    @property
-    def vector_bytes(self) -> int:
-        return 64 if self.has("avx512f") else 32 if self.has("avx2") else 16
-
-    @property
-    def vector_registers(self) -> int:
-        return 16 if self.is_x86 and not self.has("avx512f") else 32
+    rows: list[Row]
+    needs: Sequence[Node]
+    own: set[Argument] = field(default_factory=set)
+    """The arguments that a loop among the rows sets for itself."""
 
 
-@cache
-def host_target() -> Target:
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system; the processor's name then implies them.
-        features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+class CpuTarget(CompiledTarget):
+    name = "cpu"
+    own_ops = WINOGRAD_WRITERS
+    allocator = Allocator
+
+    def __init__(self, threads: int | None, processor: Processor | None = None) -> None:
+        super().__init__()
+        self.threads, self.processor = threads or host_cores(), processor or host_processor()
+
+    def prints(self, node: Node) -> bool:
+        if not all(operations.has_dtype(part.dtype) for part in (node, *node.inputs)):
+            return False
+        if node.op in (SCATTER, densify, fold):
+            return node.dtype not in (BOOL, FLOAT16)
+        if node.op in (matmul, convolution):
+            return node.dtype.itemsize >= 4
+        if node.op in (REDUCE, argreduce):
+            return node.inputs[0].dtype != FLOAT16
+        return not node.op.elementwise or operations.has_operation(node)
+
+    def multiplication(self, product: Product) -> Multiplication:
+        return choose_multiplication(product, self.processor)
+
+    def restructure(self, outputs: Sequence[Node], compilation: Compilation) -> Sequence[Node]:
+        return loop_over_samples(outputs, self.lower)
+
+    def choose_algorithms(self, outputs: Sequence[Node]) -> Sequence[Node]:
+        return use_winograd(outputs, self.processor)
+
+    def lay_out(self, outputs: Sequence[Node]) -> Sequence[Node]:
+        return pack_products(outputs, self.processor)
+
+    def native_work(self, schedule: Schedule, compilation: Compilation) -> dict[Node, NativeWork]:
+        """The printed kernels and loops, by the node that they are for."""
+        found = {}
+        for node in schedule.order:
+            compilation.check()
+            if kernels := schedule.kernels.get(node):
+                found[node] = NativeWork([self._row(Cell(kernel, [])) for kernel in kernels], schedule.needs(node))
+            elif node.op is LOOP and (loop := self._native_loop(node)):
+                found[node] = loop
+        return found
+
+    def _row(self, cell: Cell) -> Row:
+        kernel = cell.first
+        if kernel.anchor is None:
+            write = write_nest if reading_axis(kernel) is None else write_transposing
+            return kernel_row(cell, write(kernel, self.processor))
+        if kernel.anchor.op is CONTRACT:
+            return kernel_row(cell, write_product(cell, self.processor))
+        return kernel_row(cell, WINOGRAD_WRITERS[kernel.anchor.op](kernel, self.processor))
+
+    def _native_loop(self, loop: Node) -> NativeWork | None:
+        """None if some part of the body needs the host. The loop then runs there, around a compiled body."""
+        body = loop["body"]
+        if not all(map(self.can_print, body.outputs)):
+            return None
+        outputs = with_own_buffers(self.constants.fold(body.outputs), self.has_kernel)
+        schedule = self.schedule(outputs)
+        if (cells := schedule.as_cells()) is None:
+            return None
+        rows = [self._row(cell) for cell in cells]
+        # The frame has a slot for each of the body's parameters, but no room for a size that is used as a number.
+        numbers = [body.parameters[0], *(node for node in schedule.order if node.op is sizes.POLYNOMIAL)]
+        for kind, subject in (argument for row in rows for argument in row.arguments):
+            if (kind == "size" and subject not in body.parameters) or (kind == "buffer" and subject in numbers):
+                return None
+        rows, own = loop_rows(loop, outputs, rows)
+        shapes = tuple(shape for row in rows for shape in (row.space, *row.writes.values()))
+        return NativeWork(rows, [*loop.needs, *nodes_in(shapes)], own)
+
+    def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
+        native = self.native_work(self.schedule(outputs), compilation)
+        texts = [text for work in native.values() for row in work.rows for text in row.texts()]
+        code = jit.load(texts, self.processor, compilation.check)
+
+        def needs(node: Node) -> Sequence[Node]:
+            return native[node].needs if node in native else node.needs
+
+        def steps_for(order: Sequence[Node], wanted: dict[Node, None]) -> list[Step]:
+            """From the last step back, so that a segment knows which of its values are `wanted` afterwards."""
+            steps: list[Step] = []
+            for is_native, nodes in reversed(_stretches(order, native, needs)):
+                made: list[Step]
+                if is_native:
+                    work, members = [native[node] for node in nodes if node in native], set(nodes)
+                    made = [self._segment(work, [node for node in wanted if node in members], code, compilation)]
+                else:
+                    made = [self.numpy_step(node, compilation) for node in reversed(nodes)]
+                wanted.update((node, None) for step in made for node in step.reads)
+                steps += made
+            return steps[::-1]
+
+        order = in_order(outputs, needs=needs)
+        computed = [node for node in order if not node.is_constant and node.op is not PLACEHOLDER]
+        early, wanted = work_on_lengths(order, needs).intersection(computed), dict.fromkeys(outputs)
+        steps = steps_for([node for node in computed if node not in early], wanted)
+        if not early:
+            return steps
+        wanted.update(dict.fromkeys(nodes_in(tuple(node.shape for node in wanted))))
+        results = [node for node in wanted if node in early]
+        first = steps_for([node for node in computed if node in early], dict.fromkeys(results))
+        return [RememberedSteps(first, results), *steps]
+
+    def _segment(
+        self, work: Sequence[NativeWork], writes: Sequence[Node], code: dict[str, jit.Code], compilation: Compilation
+    ) -> Segment:
+        rows = [row for part in work for row in part.rows]
+        own = {argument for part in work for argument in part.own}
+        share = compilation.options.share_node_value_matrices
+        return Segment(rows, writes, own, code, threads=self.threads, share=share, allocator=self.allocator)
+
+
+def _stretches(order: Sequence[Node], native: Collection[Node], needs: Needs) -> list[tuple[bool, list[Node]]]:
+    """The nodes in stretches, which are on the host and native (True) in turn.
+
+    Each node joins the earliest stretch of its kind that has its needs, which makes as few native calls as possible.
+    """
+    numbers: defaultdict[Node, int] = defaultdict(int)
+    members: defaultdict[int, list[Node]] = defaultdict(list)
+
+    def is_native(number: int) -> bool:
+        return number % 2 == 1
+
+    for node in order:
+        earliest = max((numbers[need] for need in needs(node)), default=0)
+        # A loop's result or a reshape is only another name for memory, so it stays with what wrote that.
+        is_alias = node.op is RESULT or buffer_of(node) is not node
+        fits = is_native(earliest) == (node in native) or (is_alias and numbers[node.inputs[0]] == earliest)
+        numbers[node] = earliest if fits else earliest + 1
+        members[numbers[node]].append(node)
+    return [(is_native(number), nodes) for number, nodes in sorted(members.items())]

@@ -13,9 +13,9 @@ from graphmill_engine.core.node import BOOL, FLOAT64, DType, Size
 from graphmill_engine.targets.cpu import operations
 from graphmill_engine.targets.cpu.frame import Header, KernelFunction
 from graphmill_engine.targets.cpu.ir import CACHE_LINE, Integer, Type, Value
-from graphmill_engine.targets.cpu.target import Target
+from graphmill_engine.targets.cpu.processor import Processor
 
-_CYCLES = {"load": 1, "literal": 0, "divide": 5, "sqrt": 8, "exp": 10, "sigmoid": 16, "tanh": 18, "erf": 18, "log": 20}
+_CYCLES = {"load": 1, "literal": 0, "divide": 5, "sqrt": 8, "exp": 10, "tanh": 18, "erf": 18, "log": 20}
 
 
 def cycles_of(term: Term) -> int:
@@ -23,8 +23,8 @@ def cycles_of(term: Term) -> int:
     return _CYCLES.get(term.op, 1)
 
 
-def lanes_for(kernel: Kernel, target: Target) -> int:
-    return target.vector_bytes // (8 if any(term.dtype == FLOAT64 for term in kernel.terms) else 4)
+def lanes_for(kernel: Kernel, processor: Processor) -> int:
+    return processor.vector_bytes // (8 if any(term.dtype == FLOAT64 for term in kernel.terms) else 4)
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Point:
 
     function: KernelFunction
     kernel: Kernel
-    target: Target
+    processor: Processor
     lanes: int
     axis: int | None
     varying: list[frozenset[int]]
@@ -48,8 +48,10 @@ class Point:
     """How many lanes the mask leaves, if that is known."""
 
     @classmethod
-    def outside(cls, function: KernelFunction, kernel: Kernel, target: Target, lanes: int, axis: int | None) -> Point:
-        return cls(function, kernel, target, lanes, axis, kernel.axes_of_terms())
+    def outside(
+        cls, function: KernelFunction, kernel: Kernel, processor: Processor, lanes: int, axis: int | None
+    ) -> Point:
+        return cls(function, kernel, processor, lanes, axis, kernel.axes_of_terms())
 
     def at(self, counters: Mapping[int, Integer], mask: Value | None = None) -> Point:
         kept = self.mask if mask is None else mask
@@ -101,7 +103,7 @@ class Point:
         dtype = self.kernel.terms[term.operands[-1]].dtype
         if term.op == "cast":
             return operations.convert(operands[0], dtype, term.dtype)
-        return operations.apply(term.op, operands, dtype, self.target)
+        return operations.apply(term.op, operands, dtype, self.processor)
 
     def _checked(self, index: Value, size: Integer, operand: int) -> Value:
         function = self.function
@@ -227,7 +229,7 @@ class Point:
         value = self.term(len(kernel.terms) - 1) if value is None else value
         if kernel.combine not in (None, "replace"):
             assert kernel.combine
-            value = operations.apply(kernel.combine, [self.load(access), value], access.buffer.dtype, self.target)
+            value = operations.apply(kernel.combine, [self.load(access), value], access.buffer.dtype, self.processor)
         if access.buffer.dtype == BOOL:
             value = value.convert("zext", "i8")
         if addresses := self._strided(access):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from graphmill_engine.targets.cpu.ir import Type, Value
-from graphmill_engine.targets.cpu.target import Target
+from graphmill_engine.targets.cpu.processor import Processor
 
 _ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float to an integer, which then stands in the sum's low bits."""
@@ -54,11 +54,11 @@ def _power_of_two(integer: Value) -> Value:
     return (integer + 127).binary("shl", 23).convert("bitcast", "float")
 
 
-def exp(x: Value, target: Target) -> Value:
+def exp(x: Value, processor: Processor) -> Value:
     function = x.function
     whole, integer, rest = _split_exponent(_at_most(_at_least(x, -104.0), 89.0))
     near_one = _polynomial(rest, [1 / math.factorial(power) for power in range(7)])
-    if target.has("avx512f") and x.type.lanes == 16:
+    if processor.has("avx512f") and x.type.lanes == 16:
         every_lane, usual_rounding = function.constant(-1, Type("i16")), function.constant(4, Type("i32"))
         name = "llvm.x86.avx512.mask.scalef.ps.512"
         return function.call(x.type, name, near_one, whole, near_one, every_lane, usual_rounding)
@@ -74,9 +74,9 @@ def _moderate_expm1(x: Value) -> Value:
     return x.function.fma(x.function.fma(rest * rest, series, rest), scale, scale - 1.0)
 
 
-def expm1(x: Value, target: Target) -> Value:
+def expm1(x: Value, processor: Processor) -> Value:
     moderate = _moderate_expm1(_at_most(_at_least(x, -20.0), 20.0))
-    return x.function.intrinsic("copysign", x.function.select(x > 20.0, exp(x, target), moderate), x)
+    return x.function.intrinsic("copysign", x.function.select(x > 20.0, exp(x, processor), moderate), x)
 
 
 def sine(x: Value, *, quarter_turn: bool) -> Value:
@@ -91,19 +91,19 @@ def sine(x: Value, *, quarter_turn: bool) -> Value:
     return signed.convert("bitcast", "double").convert("fptrunc", "float")
 
 
-def tanh(x: Value, target: Target) -> Value:
+def tanh(x: Value, processor: Processor) -> Value:
     size = _at_most(x.function.intrinsic("fabs", x), 10.0)
     grown = _moderate_expm1(size + size)
     return x.function.intrinsic("copysign", grown / (grown + 2.0), x)
 
 
-def erf(x: Value, target: Target) -> Value:
+def erf(x: Value, processor: Processor) -> Value:
     size = _at_most(x.function.intrinsic("fabs", x), 4.0)
     exponent = size * _polynomial(size, [-coefficient for coefficient in _ERF_EXPONENT])
     return x.function.intrinsic("copysign", _moderate_expm1(exponent), x)
 
 
-def log(x: Value, target: Target) -> Value:
+def log(x: Value, processor: Processor) -> Value:
     function = x.function
     tiny = x < 2.0**-126
     # x = 2**n * m with m between the square roots of 1/2 and 2; then log(m) = 2 atanh((m - 1) / (m + 1)).
@@ -118,10 +118,10 @@ def log(x: Value, target: Target) -> Value:
     return function.select(x < 0.0, math.nan, result)
 
 
-def log1p(x: Value, target: Target) -> Value:
+def log1p(x: Value, processor: Processor) -> Value:
     """The rounding of 1 + x is undone by the ratio of x to what was really added."""
     total = x + 1.0
-    corrected = log(total, target) * (x / (total - 1.0))
+    corrected = log(total, processor) * (x / (total - 1.0))
     return x.function.select(total.compare("oeq", 1.0) | total.compare("oeq", math.inf), x, corrected)
 
 

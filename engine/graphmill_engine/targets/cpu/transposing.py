@@ -8,7 +8,7 @@ import math
 from graphmill_engine.compiler.kernels import Kernel
 from graphmill_engine.targets.cpu.frame import KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.targets.cpu.ir import Integer, Value
-from graphmill_engine.targets.cpu.target import Target
+from graphmill_engine.targets.cpu.processor import Processor
 from graphmill_engine.targets.cpu.terms import Point, cycles_of, lanes_for
 
 _BLOCK = 64
@@ -47,11 +47,11 @@ def _turned(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def write_transposing(kernel: Kernel, target: Target) -> Source:
-    function, lanes = KernelFunction(), lanes_for(kernel, target)
+def write_transposing(kernel: Kernel, processor: Processor) -> Source:
+    function, lanes = KernelFunction(), lanes_for(kernel, processor)
     along, across = reading_axis(kernel), len(kernel.outer) - 1
     assert along is not None
-    reading, writing = (Point.outside(function, kernel, target, lanes, axis) for axis in (along, across))
+    reading, writing = (Point.outside(function, kernel, processor, lanes, axis) for axis in (along, across))
     shape = [function.size(size) for size in kernel.outer]
     units = [ceiling_divide(size, _BLOCK) if axis in (along, across) else size for axis, size in enumerate(shape)]
     vector, vector_bytes = reading.vector(kernel.store.buffer.dtype), lanes * kernel.store.buffer.dtype.itemsize

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from graphmill_engine.compiler.forms import checks_of, compiled_op, contract_matrices
+from graphmill_engine.compiler.forms import checks_of, compiled_op
 from graphmill_engine.compiler.kernels import Kernel
+from graphmill_engine.compiler.products import contract_matrices
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import checked
 from graphmill_engine.core.movement import PAD, reshape
@@ -20,7 +21,7 @@ from graphmill_engine.core.products import convolution
 from graphmill_engine.core.walk import rewrite
 from graphmill_engine.targets.cpu.frame import KernelFunction, Source, coordinates
 from graphmill_engine.targets.cpu.ir import Integer, Type, Value
-from graphmill_engine.targets.cpu.target import Target
+from graphmill_engine.targets.cpu.processor import Processor
 from graphmill_engine.targets.cpu.terms import Point, cycles_of
 
 TO_TILES = compiled_op("winograd_input")
@@ -56,9 +57,9 @@ def _tile_size(node: Node, lanes: int) -> int | None:
     return 4 if side >= 12 else 2 if side >= 4 else None
 
 
-def use_winograd(outputs: Sequence[Node], target: Target) -> list[Node]:
+def use_winograd(outputs: Sequence[Node], processor: Processor) -> list[Node]:
     def rule(node: Node, original: Node) -> Node | None:
-        if node.op is not convolution or not (size := _tile_size(node, target.vector_bytes // 4)):
+        if node.op is not convolution or not (size := _tile_size(node, processor.vector_bytes // 4)):
             return None
         image, weights = node.inputs
         before: Sequence[Size] = (0, 0)
@@ -72,13 +73,12 @@ def use_winograd(outputs: Sequence[Node], target: Target) -> list[Node]:
         grid = (node.shape[0], *(sizes.ceiling_divide(side, size) for side in node.shape[1:3]))
         shape = ((size + 2) ** 2, sizes.product(grid), channels)
         image = checked(image, checks=checks_of(node))
-        tiles = TO_TILES(
-            image, shape=shape, size=size, grid=grid, before=before, source=image.shape, label="convolution"
-        )
+        tiling = {"dtype": FLOAT32, "size": size, "grid": grid, "label": "convolution"}
+        tiles = TO_TILES(image, shape=shape, before=before, source=image.shape, **tiling)
         transform = constant(np.kron(_KERNEL_TRANSFORMS[size], _KERNEL_TRANSFORMS[size]), FLOAT32)
         kernels = reshape(transform @ reshape(weights, (9, channels * features)), (shape[0], channels, features))
-        products = contract_matrices(tiles, kernels, (*shape[:2], features), "convolution")
-        return FROM_TILES(products, shape=node.shape, size=size, grid=grid, label="convolution")
+        products = contract_matrices(tiles, kernels, FLOAT32, (*shape[:2], features), "convolution")
+        return FROM_TILES(products, shape=node.shape, **tiling)
 
     return rewrite(outputs, rule)
 
@@ -121,8 +121,8 @@ def _over_tiles(function: KernelFunction, anchor: Node, cycles: int, body: Calla
     function.loop(*function.share(math.prod(grid), math.prod(grid) * cycles), 1, tile)
 
 
-def _write_input(kernel: Kernel, target: Target) -> Source:
-    function, anchor, width = KernelFunction(), kernel.anchor, target.vector_bytes
+def _write_input(kernel: Kernel, processor: Processor) -> Source:
+    function, anchor, width = KernelFunction(), kernel.anchor, processor.vector_bytes
     assert anchor is not None and len(kernel.terms) == 1
     span, vector, pixel = anchor["size"] + 2, Type("float", width // 4), anchor["source"][3] * 4
     height, row_length = (function.size(size) for size in anchor["source"][1:3])
@@ -163,16 +163,15 @@ def _write_input(kernel: Kernel, target: Target) -> Source:
     return function.source()
 
 
-def _write_output(kernel: Kernel, target: Target) -> Source:
-    function, anchor, width = KernelFunction(), kernel.anchor, target.vector_bytes
+def _write_output(kernel: Kernel, processor: Processor) -> Source:
+    function, anchor, width = KernelFunction(), kernel.anchor, processor.vector_bytes
     assert anchor is not None
     size, lanes = anchor["size"], width // 4
     span, vector = size + 2, Type("float", lanes)
     _, height, row_length, features = (function.size(extent) for extent in anchor.shape)
     assert isinstance(features, int)
     plane = function.size(sizes.product(anchor["grid"])) * (features * 4)
-    source, start = function.buffer(kernel.operands[0].buffer), Point.outside(function, kernel, target, lanes, 3)
-    term = next(number for number, term in enumerate(kernel.terms) if term.op == "anchor")
+    source, start = function.buffer(kernel.operands[0].buffer), Point.outside(function, kernel, processor, lanes, 3)
     half, done = function.stack(span * size * width), function.stack(size * width)
 
     def tile(number: Integer, image: Integer, top: Integer, left: Integer) -> None:
@@ -195,7 +194,7 @@ def _write_output(kernel: Kernel, target: Target) -> Source:
 
                 def pixel(column: Integer) -> None:
                     here = outer.at({1: top + row, 2: left + column})
-                    here.values[term] = function.load(vector, done + column * width)
+                    here.values[kernel.anchor_term()] = function.load(vector, done + column * width)
                     here.store()
 
                 function.loop(0, columns, 1, pixel)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from graphmill_engine.core.node import FLOAT64, DType
 
 DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2}
+LARGEST_DIMENSION = 2**31 - 1
 _COMPUTE_FLOAT32, _COMPUTE_FLOAT64, _COMPUTE_TF32 = 68, 70, 77
 _DEFAULT_ALGORITHM = -1
 _ALLOCATION_FAILED = 3
@@ -37,11 +38,22 @@ class BlasError(RuntimeError):
 
 
 class Matrices(NamedTuple):
-    """Row-major matrices, `stride` elements apart. Transposed ones are stored with their two axes swapped."""
+    """A stack of row-major matrices. Transposed ones are stored with their two axes swapped. Steps count elements."""
 
     address: int
     transposed: bool
-    stride: int
+    line_step: int
+    stack_step: int
+
+    @classmethod
+    def laid_out(cls, shape: tuple[int, int], steps: tuple[int, int], stack_step: int) -> "Matrices | None":
+        """At address 0. None unless the rows or the columns are contiguous, and do not overlap."""
+        for transposed in False, True:
+            (lines, length), (line_step, step) = (shape[::-1], steps[::-1]) if transposed else (shape, steps)
+            line_step = length if lines == 1 else line_step
+            if (step == 1 or length == 1) and length <= line_step <= LARGEST_DIMENSION and stack_step >= 0:
+                return cls(0, transposed, line_step, stack_step)
+        return None
 
 
 @functools.cache
@@ -79,18 +91,21 @@ class Blas:
     def multiply(
         self, left: Matrices, right: Matrices, result: int, sizes: tuple[int, int, int, int], dtype: DType, tf32: bool
     ) -> None:
-        """`result = left @ right`, for `sizes` (count, rows, depth, columns), none of them 0."""
+        """`result = left @ right`, for `sizes` (count, rows, depth, columns), none of them 0.
+
+        The operands have the `dtype`, and so has the result, except that the sums of float16 stay float32.
+        """
         count, rows, depth, columns = sizes
         kind = DATA_TYPES[dtype.name]
         one, zero = map(ctypes.addressof, _DOUBLES if dtype == FLOAT64 else _SINGLES)
         compute = _COMPUTE_FLOAT64 if dtype == FLOAT64 else _COMPUTE_TF32 if tf32 and not kind else _COMPUTE_FLOAT32
         # cuBLAS is column-major, so it sees every matrix transposed, and computes result' = right' @ left'.
         head = (self._handle, int(right.transposed), int(left.transposed), columns, rows, depth, one)
-        first = (right.address, kind, depth if right.transposed else columns)
-        second = (left.address, kind, rows if left.transposed else depth)
-        third = (result, kind, columns)
+        first = (right.address, kind, right.line_step)
+        second = (left.address, kind, left.line_step)
+        third = (result, DATA_TYPES["float64" if dtype == FLOAT64 else "float32"], columns)
         if count == 1:
             self._call("cublasGemmEx", *head, *first, *second, zero, *third, compute, _DEFAULT_ALGORITHM)
         else:
-            stacks = (*first, right.stride, *second, left.stride, zero, *third, rows * columns, count)
+            stacks = (*first, right.stack_step, *second, left.stack_step, zero, *third, rows * columns, count)
             self._call("cublasGemmStridedBatchedEx", *head, *stacks, compute, _DEFAULT_ALGORITHM)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.core.node import BOOL, FLOAT64, DType
+from graphmill_engine.core.node import BOOL, FLOAT16, FLOAT64, DType
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 C_TYPES = {
@@ -18,9 +18,8 @@ C_TYPES = {
     FLOAT64: "double",
 }
 """The type that each dtype is computed in. Other dtypes stay on the host."""
-HALF = np.dtype("float16")
 
-_LIBRARY = "floor ceil rint sqrt exp expm1 log log1p tanh erf sin cos tan sinh cosh sigmoid".split()  # noqa: SIM905
+_LIBRARY = "floor ceil rint sqrt exp expm1 log log1p tanh erf sin cos tan sinh cosh".split()  # noqa: SIM905
 _FOR_ALL = {
     "maximum": "larger({0}, {1})",
     "minimum": "smaller({0}, {1})",
@@ -28,7 +27,6 @@ _FOR_ALL = {
     "less": "{0} < {1}",
     "less_equal": "{0} <= {1}",
     "select": "{0} ? {1} : {2}",
-    "sign": "sign_of({0})",
     "cast": "{0}",
 }
 _FOR_FLOATS = {
@@ -68,15 +66,15 @@ _TEMPLATES = {"f": _FOR_FLOATS, "i": _FOR_INTEGERS, "u": _FOR_INTEGERS, "b": {**
 
 
 def storage_type(dtype: DType) -> str:
-    return "unsigned short" if dtype == HALF else C_TYPES[dtype]
+    return "unsigned short" if dtype == FLOAT16 else C_TYPES[dtype]
 
 
 def loaded(element: str, dtype: DType) -> str:
-    return f"from_half({element})" if dtype == HALF else element
+    return f"from_half({element})" if dtype == FLOAT16 else element
 
 
 def stored(value: str, dtype: DType) -> str:
-    return f"to_half({value})" if dtype == HALF else value
+    return f"to_half({value})" if dtype == FLOAT16 else value
 
 
 def literal(number: Any, dtype: DType) -> str:

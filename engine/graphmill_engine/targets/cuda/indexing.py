@@ -14,9 +14,9 @@ from graphmill_engine.core.node import Array, Node, map_nodes
 from graphmill_engine.support.errors import InputError
 from graphmill_engine.targets.cuda.c_scalars import C_TYPES, apply_elementwise, loaded, storage_type, stored
 from graphmill_engine.targets.cuda.cards import Card
-from graphmill_engine.targets.cuda.compiler import THREADS
-from graphmill_engine.targets.cuda.context import current_context
-from graphmill_engine.targets.cuda.steps import DeviceStep, Sizes, bad_index, shape_of
+from graphmill_engine.targets.cuda.nvrtc import THREADS
+from graphmill_engine.targets.cuda.steps import NodeStep, Sizes, bad_index, shape_of
+from graphmill_engine.targets.cuda.streams import current_stream
 
 _EACH_ITEM = (
     "for (long long item = (long long)blockIdx.x * THREADS + threadIdx.x; item < items; "
@@ -32,14 +32,14 @@ def _integers(names: str) -> list[str]:
     return [f"long long {name}" for name in names.split()]
 
 
-class ScatterStep(DeviceStep):
+class ScatterStep(NodeStep):
     """The indices are sorted, and each element of the result looks up its own updates, in their original order.
 
     With `host_indices`, the indices come from the host's bookkeeping and are sorted there.
     """
 
     def __init__(self, card: Card, node: Node, host_indices: bool) -> None:
-        super().__init__([node], [node])
+        super().__init__(node)
         self._host_indices = host_indices
         dtype, kind = node.dtype, storage_type(node.dtype)
         combined = (
@@ -66,31 +66,31 @@ class ScatterStep(DeviceStep):
     output[item] = {stored("value", dtype)};
   }}"""
         parameters = [*arrays, f"{kind}* output", "bits64* errors", *_integers("check items size inner count")]
-        self.kernels = (card.compiler.kernel(parameters, body),)
+        self.entries = (card.compiler.entry(parameters, body),)
 
     def run(self, run: Run, values: dict[Node, Array], known: Sizes) -> Sequence[Array]:
-        context, (node,) = current_context(), self.nodes
-        base, indices, updates = (context.device(values[operand]) for operand in node.inputs)
+        stream, node = current_stream(), self.node
+        base, indices, updates = (stream.device(values[operand]) for operand in node.inputs)
         if self._host_indices or indices.size < 2:
-            unsorted = context.host(values[node.inputs[1]]) if indices.size > 1 else np.zeros(indices.size)
-            order = context.device(np.argsort(np.ravel(unsorted), kind="stable").astype(np.int64))
+            unsorted = stream.host(values[node.inputs[1]]) if indices.size > 1 else np.zeros(indices.size)
+            order = stream.device(np.argsort(np.ravel(unsorted), kind="stable").astype(np.int64))
         else:
-            context.spoil()
-            order = context.cupy.argsort(indices.reshape(indices.size)).astype(np.int64, copy=False)  # It is stable.
+            stream.spoil()
+            order = stream.cupy.argsort(indices.reshape(indices.size)).astype(np.int64, copy=False)  # It is stable.
         shape, axis = shape_of(node.shape, known), node["axis"]
-        output = context.empty(shape, node.dtype, node)
-        check = context.check_number(node.origin, partial(bad_index, node.origin))
-        arguments = [array.data.ptr for array in (base, updates, indices, order, output, context.errors)]
+        output = stream.empty(shape, node.dtype, node)
+        check = stream.check_number(node.origin, partial(bad_index, node.origin))
+        arguments = [array.data.ptr for array in (base, updates, indices, order, output, stream.errors)]
         arguments += [check, output.size, shape[axis], math.prod(shape[axis + 1 :]), indices.size]
-        context.launch(self.kernels[0], _grid(max(output.size, 1)), arguments)
+        stream.launch(self.entries[0], _grid(max(output.size, 1)), arguments)
         return [output]
 
 
-class RunningSumStep(DeviceStep):
+class RunningSumStep(NodeStep):
     """A thread for each line, which adds in order. CuPy's scan is faster on a long line, but its order varies."""
 
     def __init__(self, card: Card, node: Node) -> None:
-        super().__init__([node], [node])
+        super().__init__(node)
         dtype, kind = node.dtype, storage_type(node.dtype)
         body = f"""
   {_EACH_ITEM} {{
@@ -102,29 +102,29 @@ class RunningSumStep(DeviceStep):
     }}
   }}"""
         parameters = [f"const {kind}* input", f"{kind}* output", *_integers("items size inner")]
-        self.kernels = (card.compiler.kernel(parameters, body),)
+        self.entries = (card.compiler.entry(parameters, body),)
 
     def run(self, run: Run, values: dict[Node, Array], known: Sizes) -> Sequence[Array]:
-        context, (node,) = current_context(), self.nodes
+        stream, node = current_stream(), self.node
         shape, axis = shape_of(node.shape, known), node["axis"]
-        x, output = context.device(values[node.inputs[0]]), context.empty(shape, node.dtype, node)
+        x, output = stream.device(values[node.inputs[0]]), stream.empty(shape, node.dtype, node)
         inner = math.prod(shape[axis + 1 :])
         lines = math.prod(shape[:axis]) * inner
-        context.launch(self.kernels[0], _grid(lines), (x.data.ptr, output.data.ptr, lines, shape[axis], inner))
+        stream.launch(self.entries[0], _grid(lines), (x.data.ptr, output.data.ptr, lines, shape[axis], inner))
         return [output]
 
 
-class RequireStep(DeviceStep):
+class RequireStep(NodeStep):
     """Checks an array on the card. The run goes on, since every kernel checks its own indices, and fails at its end."""
 
     def __init__(self, card: Card, node: Node) -> None:
-        super().__init__([node], [node])
+        super().__init__(node)
         body = f"  {_EACH_ITEM}\n    if (!condition[item]) report(errors, check, 0, 0);"
         parameters = ["const bool* condition", "bits64* errors", *_integers("check items")]
-        self.kernels = (card.compiler.kernel(parameters, body),)
+        self.entries = (card.compiler.entry(parameters, body),)
 
     def run(self, run: Run, values: dict[Node, Array], known: Sizes) -> Sequence[Array]:
-        context, (node,) = current_context(), self.nodes
+        stream, node = current_stream(), self.node
         shown = map_nodes(node["shown"], known.__getitem__)
 
         def explain(*_: int) -> InputError:
@@ -134,7 +134,7 @@ class RequireStep(DeviceStep):
                 return blamed(error, node.origin)
             raise AssertionError("A check passed on a false condition.")
 
-        condition, check = context.device(values[node.inputs[0]]), context.check_number((node, shown), explain)
-        arguments = (condition.data.ptr, context.errors.data.ptr, check, condition.size)
-        context.launch(self.kernels[0], _grid(condition.size), arguments)
+        condition, check = stream.device(values[node.inputs[0]]), stream.check_number((node, shown), explain)
+        arguments = (condition.data.ptr, stream.errors.data.ptr, check, condition.size)
+        stream.launch(self.entries[0], _grid(condition.size), arguments)
         return [np.asarray(True)]

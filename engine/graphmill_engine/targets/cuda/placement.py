@@ -1,22 +1,21 @@
 """Which nodes the host computes, and the rewrites that leave the rest in forms that the card has kernels for."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
+from graphmill_engine.compiler.forms import checks_of
 from graphmill_engine.compiler.grouping import is_bookkeeping
+from graphmill_engine.compiler.plan import holds_a_size
+from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import HOST, RESULT
-from graphmill_engine.core.elementwise import cast
-from graphmill_engine.core.indexing import densify, scatter
-from graphmill_engine.core.movement import CONCATENATE, concatenate, full, reshape
-from graphmill_engine.core.node import INT64, SEVERAL, Node
+from graphmill_engine.core.elementwise import cast, checked, equal, select
+from graphmill_engine.core.indexing import densify, gather, scatter
+from graphmill_engine.core.movement import fold, full, positions, reshape
+from graphmill_engine.core.node import INT64, SEVERAL, Node, as_node, constant
+from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.sizes import REQUIRE
 from graphmill_engine.core.walk import rewrite
 from graphmill_engine.passes.cleanup import first_of
 from graphmill_engine.targets.cuda.c_scalars import C_TYPES
-from graphmill_engine.targets.cuda.products import as_blas_product, as_pointwise_product, as_tiled_convolution
-from graphmill_engine.targets.cuda.steps import is_host_scalar
-
-_MOST_PARTS = 32
-"""Each part of a concatenation is a parameter of its kernel, and those are limited."""
 
 
 def fits_a_card(node: Node) -> bool:
@@ -35,7 +34,7 @@ def host_nodes(order: Sequence[Node]) -> set[Node]:
             vectors.add(node)
     found: set[Node] = set()
     for node in reversed(order):
-        steers = is_host_scalar(node) and node.op is not REQUIRE and node in vectors
+        steers = holds_a_size(node) and node.op is not REQUIRE and node in vectors
         if node in found or steers or node.op is HOST or is_bookkeeping(node):
             found.update([node, *vectors.intersection(node.inputs)])
         elif not fits_a_card(node) or (node.op is RESULT and node.inputs[0].op is HOST):
@@ -51,18 +50,28 @@ def _densify_by_scatter(node: Node) -> Node | None:
     return reshape(scatter(full((height * width,), 0, node.dtype), places, values), node.shape)
 
 
-def _concatenate_in_stages(node: Node) -> Node | None:
-    if node.op is not CONCATENATE or len(parts := list(node.inputs)) <= _MOST_PARTS:
+def _fold_by_gathering(node: Node) -> Node | None:
+    """Each element collects from the windows that cover it, so that no two threads write to one place.
+
+    Inside a recurrence this waits until the body has been cut out, and is planned by itself.
+    """
+    if node.op is not fold or node.loops or 0 in node.inputs[0].shape:
         return None
-    while len(parts) > _MOST_PARTS:
-        parts = [concatenate(parts[at : at + _MOST_PARTS], node["axis"]) for at in range(0, len(parts), _MOST_PARTS)]
-    return concatenate(parts, node["axis"])
+    x, shape = checked(node.inputs[0], checks=checks_of(node)), (*node.shape, *node["window"])
+    places, covered = [positions(shape, axis) for axis in range(x.rank)], constant(True)
+    for tap, axis, stride, dilation in zip(
+        places[node.rank :], node["axes"], node["strides"], node["dilations"], strict=True
+    ):
+        start = places[axis] - tap * dilation
+        is_window = (start >= 0) & equal(start % stride, 0) & (start // stride < as_node(x.shape[axis]))
+        places[axis], covered = select(is_window, start // stride, 0), covered & is_window
+    flat = constant(0, INT64)
+    for place, size in zip(places, x.shape, strict=True):
+        flat = flat * as_node(size) + place
+    terms = select(covered, gather(reshape(x, (sizes.product(x.shape),)), flat), 0)
+    return reshape(reduce(terms, "sum", range(node.rank, x.rank)), node.shape)
 
 
-def to_card_forms(outputs: Sequence[Node], disabled: Collection[str]) -> list[Node]:
-    rules = [_densify_by_scatter, _concatenate_in_stages]
-    if "product" not in disabled:
-        rules += [as_blas_product, as_pointwise_product]
-    if "convolution" not in disabled:
-        rules.append(as_tiled_convolution)
-    return rewrite(outputs, first_of(rules))
+def without_collisions(outputs: Sequence[Node]) -> list[Node]:
+    """Adding into one place from many threads would need atomics, whose order varies. `scatter` sorts instead."""
+    return rewrite(outputs, first_of([_densify_by_scatter, _fold_by_gathering]))

@@ -25,12 +25,12 @@ INLINE unsigned short to_half(float value) {
 
 template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T smaller(T a, T b) { return a < b || a != a ? a : b; }
-template <class T> INLINE T sign_of(T a) { return a > T(0) ? T(1) : a < T(0) ? T(-1) : a == T(0) ? T(0) : a; }
+INLINE bool inside(long long index, long long size) { return 0 <= index && index < size; }
 
-template <class T> INLINE T sigmoid(T a) {
-  const T small = exp(-fabs(a));
-  return (a >= T(0) ? T(1) : small) / (T(1) + small);
-}
+// Products are fused with their sums only here.
+template <class T> INLINE T multiply_add(T a, T b, T total) { return total + a * b; }
+template <> INLINE float multiply_add(float a, float b, float total) { return fma(a, b, total); }
+template <> INLINE double multiply_add(double a, double b, double total) { return fma(a, b, total); }
 
 template <class T> INLINE T float_remainder(T a, T b) {
   const T rest = fmod(a, b);
@@ -87,11 +87,14 @@ INLINE void report(bits64* errors, long long check, long long first, long long s
   }
 }
 
-// The ways to combine two values. A `Best` whose place is negative stands for no element at all.
-template <class T> struct Best {
-  T value;
-  long long place;
-};
+// An index that comes from data. A bad one is reported, and the run goes on with 0 in its place.
+INLINE long long look_up(long long index, long long size, bits64* errors, long long check) {
+  if (inside(index, size)) return index;
+  report(errors, check, index, size);
+  return 0;
+}
+
+// The ways to combine two values.
 struct Sum {
   template <class T> static INLINE T of(T a, T b) { return T(a + b); }
 };
@@ -103,15 +106,6 @@ struct Max {
 };
 struct Min {
   template <class T> static INLINE T of(T a, T b) { return smaller(a, b); }
-};
-template <bool largest> struct Arg {
-  template <class T> static INLINE Best<T> of(Best<T> a, Best<T> b) {
-    if (a.place < 0 || b.place < 0) return a.place < 0 ? b : a;
-    const bool a_is_nan = a.value != a.value, b_is_nan = b.value != b.value;
-    if (a_is_nan != b_is_nan) return a_is_nan ? a : b;
-    if (a_is_nan || a.value == b.value) return a.place < b.place ? a : b;
-    return (a.value > b.value) == largest ? a : b;
-  }
 };
 
 // A block is divided into teams of `team` threads (a power of two), whose members lie `stride` apart. This gives

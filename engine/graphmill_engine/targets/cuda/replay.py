@@ -15,7 +15,7 @@ import numpy as np
 
 from graphmill_engine.compiler.plan import Plan, Run
 from graphmill_engine.core.node import Array
-from graphmill_engine.targets.cuda.context import Context, Mirrored, Trace
+from graphmill_engine.targets.cuda.streams import Mirrored, Stream, Trace
 
 log = logging.getLogger("graphmill.cuda")
 
@@ -29,36 +29,36 @@ _MOST_SIGHTINGS = 1024
 
 
 class _Recording:
-    def __init__(self, context: Context, trace: Trace, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self.trace, self.checks = trace, context.checks
+    def __init__(self, stream: Stream, trace: Trace, arguments: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self.trace, self.checks = trace, stream.checks
         self.memory: int = sum(array.nbytes for array in trace.arrays)
         self.inputs = [
-            (index, context.pinned(value.device.shape, value.device.dtype), value.device)
+            (index, stream.pinned(value.device.shape, value.device.dtype), value.device)
             for index, value in enumerate(arguments)
             if isinstance(value, Mirrored) and value.device is not None
         ]
         self.outputs = [
-            (value, context.pinned(value.shape, value.dtype))
-            if isinstance(value, context.cupy.ndarray)
-            else (None, np.array(context.host(value), order="C"))
+            (value, stream.pinned(value.shape, value.dtype))
+            if isinstance(value, stream.cupy.ndarray)
+            else (None, np.array(stream.host(value), order="C"))
             for value in outputs
         ]
-        context.stream.begin_capture()
+        stream.handle.begin_capture()
         try:
             for action in trace.actions:
                 action()
         finally:
-            self.graph = context.stream.end_capture()
+            self.graph = stream.handle.end_capture()
 
-    def replay(self, context: Context, arguments: Sequence[Array]) -> list[Array]:
+    def replay(self, stream: Stream, arguments: Sequence[Array]) -> list[Array]:
         for index, staging, device in self.inputs:
-            context.send(arguments[index], staging, device)
-        self.graph.launch(context.stream)
+            stream.send(arguments[index], staging, device)
+        self.graph.launch(stream.handle)
         for device, staging in self.outputs:
             if device is not None:
-                context.fetch(device, staging)
-        context.checks = self.checks
-        context.finish()
+                stream.fetch(device, staging)
+        stream.checks = self.checks
+        stream.finish()
         return [staging.copy() for _, staging in self.outputs]
 
 
@@ -77,35 +77,35 @@ class Replayer:
         with self._lock:
             return sum(recording.memory for recording in self._recordings.values())
 
-    def run(self, context: Context, plan: Plan, arguments: Sequence[Array], run: Run) -> list[Array]:
-        key = self._key(context, plan, arguments) if run.timings is None else None
+    def run(self, stream: Stream, plan: Plan, arguments: Sequence[Array], run: Run) -> list[Array]:
+        key = self._key(stream, plan, arguments) if run.timings is None else None
         with self._lock:
             if recording := self._recordings.get(key):
                 self._recordings.move_to_end(key)
         if recording:
             if run.cancellation:
                 run.cancellation.check()
-            return recording.replay(context, arguments)
+            return recording.replay(stream, arguments)
         if self._repeatable.get(key):
-            context.trace = Trace(_MOST_BYTES_EACH)
+            stream.trace = Trace(_MOST_BYTES_EACH)
         values = [value if _is_size(value) else Mirrored(value) for value in arguments]
         outputs = plan.run(values, run)
-        results = context.collect(outputs)
+        results = stream.collect(outputs)
         if key is not None:
-            self._learn(context, plan, arguments, values, outputs)
+            self._learn(stream, plan, arguments, values, outputs)
         return results
 
-    def _key(self, context: Context, plan: Plan, arguments: Sequence[Array]) -> Hashable:
-        """None if the run is not to be recorded. A recording uses its context's workspace, so it belongs to that."""
+    def _key(self, stream: Stream, plan: Plan, arguments: Sequence[Array]) -> Hashable:
+        """None if the run is not to be recorded. A recording uses its stream's workspace, so it belongs to that."""
         places = self._read_on_host.get(plan)
         read = [np.asarray(arguments[index]) for index in places or ()]
         if not self._enabled or sum(array.nbytes for array in read) > _MOST_KEY_BYTES:
             return None
         shapes = tuple([int(value) if _is_size(value) else np.shape(value) for value in arguments])
-        return context, plan, shapes, places, *(array.tobytes() for array in read)
+        return stream, plan, shapes, places, *(array.tobytes() for array in read)
 
     def _learn(
-        self, context: Context, plan: Plan, arguments: Sequence[Array], values: Sequence[Any], outputs: Sequence[Any]
+        self, stream: Stream, plan: Plan, arguments: Sequence[Array], values: Sequence[Any], outputs: Sequence[Any]
     ) -> None:
         read = {index for index, value in enumerate(values) if isinstance(value, Mirrored) and value.read_on_host}
         with self._lock:
@@ -113,15 +113,15 @@ class Replayer:
                 self._repeatable.clear()
                 self._read_on_host.clear()
             self._read_on_host[plan] = tuple(sorted(read.union(self._read_on_host.get(plan, ()))))
-            if (key := self._key(context, plan, arguments)) is None:
+            if (key := self._key(stream, plan, arguments)) is None:
                 return
-            trace, seen = context.trace, key in self._repeatable
+            trace, seen = stream.trace, key in self._repeatable
             # A key gets one chance to be recorded: a second sighting that fails is not traced again.
-            self._repeatable[key] = context.repeatable and not seen
+            self._repeatable[key] = stream.repeatable and not seen
         if trace is None or not 0 < len(trace.actions) <= _MOST_ACTIONS:
             return
         try:
-            recording = _Recording(context, trace, values, outputs)
+            recording = _Recording(stream, trace, values, outputs)
         except (RuntimeError, MemoryError) as error:  # The answer is already in hand, and the next run finds a fault.
             log.warning("A CUDA graph could not be captured: %s", error)
             return

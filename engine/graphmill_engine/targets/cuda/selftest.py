@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from graphmill_engine.compiler.plan import Run
+from graphmill_engine.compiler.target import Compilation, Target
 from graphmill_engine.core import sizes
 from graphmill_engine.core.compositions import relu, softmax
 from graphmill_engine.core.elementwise import sigmoid, tanh
@@ -17,9 +18,9 @@ from graphmill_engine.core.reductions import argreduce, reduce
 from graphmill_engine.core.sequences import Packing, Recurrence, state
 from graphmill_engine.support.errors import DeviceError
 from graphmill_engine.support.limits import Limits
-from graphmill_engine.targets.cuda.backend import CudaBackend
 from graphmill_engine.targets.cuda.cards import FAMILIES, Card
-from graphmill_engine.targets.numpy import Backend, Compilation
+from graphmill_engine.targets.cuda.target import CudaTarget
+from graphmill_engine.targets.numpy import NumpyTarget
 
 log = logging.getLogger("graphmill.cuda")
 
@@ -92,26 +93,26 @@ _PROBES: dict[str, Callable[[_Feeds], list[Node]]] = {
 }
 
 
-def _evaluate(backend: Backend, family: str) -> list[Array]:
+def _evaluate(target: Target, family: str) -> list[Array]:
     feeds = _Feeds()
     outputs = _PROBES[family](feeds)
-    plan, results = backend.plan(list(feeds), outputs, Compilation()), []
+    plan, results = target.plan(list(feeds), outputs, Compilation()), []
     # A run is recorded the second time and replayed the third, which must see that run's own inputs.
     for factor in (1, 0.5, -1) if family == "replay" else (1,):
         arguments = [value * factor if node.dtype == FLOAT32 else value for node, value in feeds.items()]
-        results += backend.execute(plan, arguments, Run(Limits()))
+        results += target.execute(plan, arguments, Run(Limits()))
     return results
 
 
 def _fault(card: Card, family: str, disabled: Collection[str]) -> str | None:
     """What is wrong with a family, if anything."""
     try:
-        expected = _evaluate(CudaBackend(card, FAMILIES), family)
+        expected = _evaluate(CudaTarget(card, FAMILIES), family)
     except Exception as error:
         log.warning("Plain CuPy fails on cuda:%d, so numpy checks the %s kernels: %s", card.index, family, error)
-        expected = _evaluate(Backend(), family)
+        expected = _evaluate(NumpyTarget(), family)
     try:
-        found = _evaluate(CudaBackend(card, disabled), family)
+        found = _evaluate(CudaTarget(card, disabled), family)
     except DeviceError:
         raise
     except Exception as error:
@@ -132,6 +133,6 @@ def failing_families(card: Card) -> frozenset[str]:
         else:
             disabled.remove(family)
     if "elementwise" in faults:  # If CuPy's own kernels do not run either, nothing will.
-        _evaluate(CudaBackend(card, FAMILIES), "elementwise")
+        _evaluate(CudaTarget(card, FAMILIES), "elementwise")
     card.release()
     return frozenset(faults)

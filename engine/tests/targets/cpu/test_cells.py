@@ -5,6 +5,7 @@ import pytest
 
 import graphmill_engine as gm
 from core_helpers import Feeds, compute, make_plan, run_plan
+from graphmill_engine.compiler.target import Compilation
 from graphmill_engine.core.calls import host
 from graphmill_engine.core.elementwise import cast, sigmoid, tanh
 from graphmill_engine.core.gradients import gradients
@@ -13,7 +14,6 @@ from graphmill_engine.core.node import INT64, constant
 from graphmill_engine.core.reductions import flip
 from graphmill_engine.core.sequences import Recurrence, state
 from graphmill_engine.support.errors import InputError
-from graphmill_engine.targets.numpy import Compilation
 from guard_pages import guarded_backend
 from onnx_models import load, normal, parse
 

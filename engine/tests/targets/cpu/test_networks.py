@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from core_helpers import Feeds, compute, make_plan, run_plan
+from graphmill_engine.compiler.target import Compilation
 from graphmill_engine.core.compositions import log_sum_exp, relu, softmax, standardize
 from graphmill_engine.core.elementwise import erf, sigmoid, sin, sqrt, tanh
 from graphmill_engine.core.gradients import gradients
@@ -16,10 +17,9 @@ from graphmill_engine.core.sequences import Recurrence, state
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.passes.optimise import optimise
 from graphmill_engine.targets.cpu import jit
-from graphmill_engine.targets.cpu.backend import CpuBackend
+from graphmill_engine.targets.cpu.processor import Processor
 from graphmill_engine.targets.cpu.runner import write_helper, write_leader
-from graphmill_engine.targets.cpu.target import Target
-from graphmill_engine.targets.numpy import Compilation
+from graphmill_engine.targets.cpu.target import CpuTarget
 from guard_pages import guarded_backend
 
 
@@ -105,22 +105,24 @@ def test_a_one_hot_product_is_a_row_lookup(feeds):
 
 
 @pytest.mark.parametrize(
-    ("target", "machine"),
+    ("processor", "machine"),
     [
-        (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), 183),
-        (Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma"), 62),
-        (Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+avx512f,+fma"), 62),
+        (Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), 183),
+        (Processor("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma"), 62),
+        (Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+avx512f,+fma"), 62),
     ],
 )
-def test_every_kind_of_kernel_compiles_for_other_processors(feeds, target, machine):
-    backend, compilation = CpuBackend(1, target), Compilation()
+def test_every_kind_of_kernel_compiles_for_other_processors(feeds, processor, machine):
+    backend, compilation = CpuTarget(1, processor), Compilation()
     matrix = feeds.uniform(feeds.size(20), 20)
     strided = [transpose(sin(matrix), (1, 0)), slice_axis(matrix, 1, 1, 9, 2), transpose(matrix, (1, 0)) @ matrix]
     networks = [softmax(erf(residual_network(feeds)), [1]), gated_recurrence(feeds)]
     outputs = backend.optimise([*networks, *strided], compilation)
-    rows = [row for native in backend.natives(outputs, compilation).values() for row in native.rows]
-    for text in {write_leader(target), write_helper(target), *(text for row in rows for text in row.texts())}:
-        header = jit.compile_object(text, "kernel", target)[:20]
+    rows = [
+        row for native in backend.native_work(backend.schedule(outputs), compilation).values() for row in native.rows
+    ]
+    for text in {write_leader(processor), write_helper(processor), *(text for row in rows for text in row.texts())}:
+        header = jit.compile_object(text, "kernel", processor)[:20]
         assert (header[:4], header[18]) == (b"\x7fELF", machine)
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from core_helpers import Feeds, compute, make_plan, run_plan
+from graphmill_engine.compiler.target import Compilation
 from graphmill_engine.core.elementwise import CAST, cast, select
 from graphmill_engine.core.movement import pad, transpose
 from graphmill_engine.core.node import OPS
 from graphmill_engine.core.reductions import argreduce, argsort, reduce
-from graphmill_engine.targets.cpu.backend import CpuBackend, is_compiled
-from graphmill_engine.targets.cpu.target import host_target
-from graphmill_engine.targets.numpy import Compilation
+from graphmill_engine.targets.cpu.processor import host_processor
+from graphmill_engine.targets.cpu.target import CpuTarget
 from guard_pages import guarded_backend
 
 BINARY = [
@@ -60,7 +60,7 @@ def test_every_op_on_awkward_values(dtype):
     feeds = Feeds()
     x, y = feeds.given(awkward(dtype)), feeds.given(awkward(dtype)[:, None])
     ops = [op for op in OPS.values() if op.elementwise and op not in (CAST, select)]
-    nodes = [node for op in ops if is_compiled(node := op(x, y) if op.name in BINARY else op(x))]
+    nodes = [node for op in ops if CpuTarget(1).can_print(node := op(x, y) if op.name in BINARY else op(x))]
     nodes += [OPS["maximum"](x, feeds[x][1].item()), select(x < y, x, y)] if dtype != np.bool_ else []
     nodes += [
         cast(x, other) for other in (bool, np.float32, np.float64, *[np.int16, np.uint64] * (x.dtype.kind != "f"))
@@ -78,11 +78,11 @@ def test_every_op_on_awkward_values(dtype):
 @pytest.mark.parametrize("baseline", [False, True])
 @pytest.mark.parametrize("name", TRUTH)
 def test_float32_functions_over_the_whole_range(name, baseline):
-    target = replace(host_target(), processor="", features="") if baseline else host_target()
+    processor = replace(host_processor(), name="", features="") if baseline else host_processor()
     every_size = np.arange(0, 0x7F800000, 20011, dtype=np.uint32).view(np.float32)
     values = np.concatenate([every_size, -every_size, np.linspace(-110, 110, 100_001, dtype=np.float32)])
     feeds = Feeds()
-    plan = CpuBackend(1, target).plan([x := feeds.given(values)], [OPS[name](x)], Compilation())
+    plan = CpuTarget(1, processor).plan([x := feeds.given(values)], [OPS[name](x)], Compilation())
     with np.errstate(all="ignore"):
         expected = TRUTH[name](values.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(run_plan(plan, feeds)[0], expected, rtol=4e-7, atol=3e-45)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from core_helpers import compute, run_plan
+from graphmill_engine.compiler.target import Compilation
 from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.node import constant
 from graphmill_engine.support.options import Options
-from graphmill_engine.targets.cpu.target import host_target
-from graphmill_engine.targets.numpy import Compilation
+from graphmill_engine.targets.cpu.processor import host_processor
 from guard_pages import guarded_backend
 from random_graphs import RandomGraph
 
@@ -24,12 +24,12 @@ SEEDS = [
 
 def narrower_targets():
     """This processor, told that it lacks its wider vectors."""
-    host = host_target()
+    host = host_processor()
     targets = [host]
     if host.has("avx512f"):
-        targets.append(replace(host, processor="haswell", features="+avx2,+fma"))
+        targets.append(replace(host, name="haswell", features="+avx2,+fma"))
     if host.has("avx2"):
-        targets.append(replace(host, processor="x86-64", features=""))
+        targets.append(replace(host, name="x86-64", features=""))
     return targets
 
 

@@ -18,9 +18,9 @@ from graphmill_engine.core.elementwise import cast, power
 from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.node import INT64, OPS
 from graphmill_engine.core.walk import in_order
-from graphmill_engine.targets.cuda import cards, fused
-from graphmill_engine.targets.cuda.backend import CudaBackend
-from graphmill_engine.targets.cuda.compiler import compile_source
+from graphmill_engine.targets.cuda import cards, launching, opening
+from graphmill_engine.targets.cuda.nvrtc import compile_source
+from graphmill_engine.targets.cuda.target import CudaTarget
 from graphmill_engine.targets.opening import open_backend
 from random_graphs import RandomGraph
 
@@ -84,7 +84,7 @@ def test_whole_powers_are_exact(machine):
 @pytest.mark.parametrize("name", ["views", "reductions", "long_reductions", "convolutions", "recurrences"])
 def test_wide_indices_and_float64(machine, name):
     outputs, feeds = build(name, np.float64)
-    with mock.patch.object(fused, "NARROW_LIMIT", 0):
+    with mock.patch.object(launching, "NARROW_LIMIT", 0):
         assert_matches_numpy(execute(open_backend("cuda:0", None), outputs, feeds), outputs, feeds)
     assert compile_for_a_card([source for source in machine.sources if "typedef long long index_t" in source])
 
@@ -92,7 +92,7 @@ def test_wide_indices_and_float64(machine, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_plain_cupy_matches_numpy(machine, name):
     outputs, feeds = build(name)
-    assert_matches_numpy(execute(CudaBackend(cards.open_card(0), cards.FAMILIES), outputs, feeds), outputs, feeds)
+    assert_matches_numpy(execute(CudaTarget(opening.open_card(0), cards.FAMILIES), outputs, feeds), outputs, feeds)
     assert not machine.launches
 
 

@@ -15,7 +15,7 @@ import graphmill_engine as gm
 from core_helpers import Feeds, make_plan
 from cuda_cases import lstm
 from cupy_double import cupy
-from graphmill_engine.targets.cuda import cards, compiler, context, replay
+from graphmill_engine.targets.cuda import nvrtc, opening, replay, streams
 from pool_helpers import assert_same, dense, load, node, random, recurrence, sequence, weights
 
 
@@ -128,7 +128,7 @@ def test_sequences_of_cupy_arrays(machine):
 
 
 def test_arrays_too_large_to_pin(machine, monkeypatch):
-    monkeypatch.setattr(context, "_MOST_PINNED_BYTES", 8)
+    monkeypatch.setattr(streams, "_MOST_PINNED_BYTES", 8)
     program, reference = programs(dense())
     assert_same(program.run({"x": random(0, 4, 3)}), reference.run({"x": random(0, 4, 3)}))
 
@@ -157,9 +157,7 @@ def test_the_pool_outlives_a_card_that_is_full_and_then_faults(machine):
 
 @pytest.mark.slow
 def test_the_self_test_switches_off_a_family_that_is_wrong(monkeypatch, caplog):
-    monkeypatch.setattr(
-        compiler, "PRELUDE", compiler.PRELUDE.replace("return larger(a, b)", "return smaller(a, b) * 99")
-    )
+    monkeypatch.setattr(nvrtc, "PRELUDE", nvrtc.PRELUDE.replace("return larger(a, b)", "return smaller(a, b) * 99"))
     with cupy_double.installed(self_test=True), gm.Pool(["cuda:0"]) as pool:
         assert pool.status()[0].disabled_kernels == ("reduction",)
         assert [record.message[:38] for record in caplog.records] == ["The reduction kernels are switched off"]
@@ -195,7 +193,7 @@ def _with_driver(status, version):
     ],
 )
 def test_a_missing_gpu_is_one_line_that_says_what_is_missing(machine, monkeypatch, importer, message):
-    monkeypatch.setattr(cards, "import_cupy", importer)
+    monkeypatch.setattr(opening, "import_cupy", importer)
     with pytest.raises(gm.DeviceError, match=rf"\ACannot use cuda:1\..*{message}.*\Z"):
         gm.Pool(["cuda:1"])
     with gm.Pool(["auto"]) as pool:

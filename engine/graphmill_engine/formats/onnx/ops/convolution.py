@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphmill_engine.core import sizes
+from graphmill_engine.core.elementwise import cast
 from graphmill_engine.core.movement import move_axis, pad, reshape, transpose
 from graphmill_engine.core.node import Node, Shape, Size
 from graphmill_engine.core.products import convolution, transposed_convolution
-from graphmill_engine.formats.onnx.registry import one_of, op
+from graphmill_engine.formats.onnx.registry import one_of, op, precision_of, unrounded
 from graphmill_engine.formats.onnx.shapes import is_static, larger
 from graphmill_engine.support.errors import ModelError, UnsupportedError
 
@@ -87,13 +88,14 @@ def _as_kernels(weights: Node) -> Node:
     return transpose(weights, (*range(2, weights.rank), 1, 0))
 
 
-@op("Conv", widen=True)
+@op("Conv")
 def convolve(x: Node, weights: Node, bias: Node | None = None, *, group: int, **attributes: Any) -> Node:
     geometry = Geometry.of(weights.shape[2:], **attributes)
     before, after = geometry.padding(x.shape[2:])
-    padded = pad(move_axis(x, 1, -1), (0, *before, 0), (0, *after, 0))
-    y = convolution(padded, _as_kernels(weights), strides=geometry.strides, dilations=geometry.dilations, groups=group)
-    return _channels_first(y, bias)
+    padded = pad(move_axis(unrounded(x), 1, -1), (0, *before, 0), (0, *after, 0))
+    steps = {"strides": geometry.strides, "dilations": geometry.dilations}
+    y = convolution(padded, _as_kernels(unrounded(weights)), groups=group, **steps, **precision_of(x))
+    return cast(_channels_first(y, None if bias is None else unrounded(bias)), x.dtype)
 
 
 @op("ConvTranspose", widen=True)

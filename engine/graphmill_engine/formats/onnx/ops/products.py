@@ -19,34 +19,41 @@ from graphmill_engine.core.movement import (
     transpose,
 )
 from graphmill_engine.core.node import Node
+from graphmill_engine.core.products import matmul
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.formats.onnx.broadcasting import broadcast_shape, fitted
 from graphmill_engine.formats.onnx.ops.elimination import cofactors, determinants
-from graphmill_engine.formats.onnx.registry import op
+from graphmill_engine.formats.onnx.registry import op, precision_of, unrounded
 from graphmill_engine.support.errors import ModelError
 
 
-@op("MatMul", widen=True)
-def matrix_product(a: Node, b: Node) -> Node:
-    left, right = expand_axes(a, [0]) if a.rank == 1 else a, expand_axes(b, [1]) if b.rank == 1 else b
+def summed_product(a: Node, b: Node) -> Node:
+    """As numpy's `matmul`. The sums of narrow floats are float32, and are left so."""
+    left, right = unrounded(a), unrounded(b)
+    left, right = expand_axes(left, [0]) if a.rank == 1 else left, expand_axes(right, [1]) if b.rank == 1 else right
     if min(left.rank, right.rank) > 2:
         batch = broadcast_shape([left.shape[:-2], right.shape[:-2]])
         left, right = fitted(left, batch + left.shape[-2:]), fitted(right, batch + right.shape[-2:])
-    product = left @ right
+    product = matmul(left, right, **precision_of(a))
     return drop_axes(product, [product.rank - 2] * (a.rank == 1) + [product.rank - 1] * (b.rank == 1))
 
 
-@op("Gemm", widen=True)
+@op("MatMul")
+def matrix_product(a: Node, b: Node) -> Node:
+    return cast(summed_product(a, b), a.dtype)
+
+
+@op("Gemm")
 def general_product(a: Node, b: Node, c: Node | None = None, *, alpha: float, beta: float, **flags: int) -> Node:
     sizes.require(b.rank == 2, "Expected a matrix for B, but got the shape {}.", b.shape)
     left = swap_last_axes(a) if flags["transA"] and a.rank > 1 else a
-    product = matrix_product(left, swap_last_axes(b) if flags["transB"] else b)
+    product = summed_product(left, swap_last_axes(b) if flags["transB"] else b)
     if alpha != 1 or beta not in (0, 1):
         product = as_float(product)
     if alpha != 1:
         product = product * alpha
     if c is not None and beta != 0:
-        c = cast(fitted(c, product.shape), product.dtype)
+        c = cast(fitted(unrounded(c), product.shape), product.dtype)
         product = product + (c if beta == 1 else c * beta)
     return cast(product, a.dtype)
 

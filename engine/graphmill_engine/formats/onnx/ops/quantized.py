@@ -1,12 +1,10 @@
 """Quantised ops: the standard's, and those that ONNX Runtime's quantiser writes."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphmill_engine.core import sizes
 from graphmill_engine.core.compositions import mean, softmax
 from graphmill_engine.core.elementwise import add, cast, is_float, maximum, minimum, multiply, rint, select, sigmoid
 from graphmill_engine.core.indexing import gather
@@ -94,47 +92,29 @@ def quantize_dynamically(x: Node) -> list[Node]:
     return [quantize(x, scale, zero_point), scale, zero_point]
 
 
-def _exact_type(weights: Node, zero_point: Node | None, axes: Sequence[int]) -> DType:
-    """The float type that holds every partial sum, along these axes, of centred 8-bit values times the weights.
-
-    Float products are exact within it, and far faster than integer ones.
-    """
-    terms = sizes.product(weights.shape[axis] for axis in axes)
-    largest = 255 * terms if isinstance(terms, int) else math.inf
-    if weights.is_constant and (zero_point is None or zero_point.is_constant) and weights.dtype.kind in "iu":
-        zeros = np.zeros(1, np.int16) if zero_point is None else zero_point.value.astype(np.int16)
-        low, high = zeros.min(initial=255), zeros.max(initial=-128)
-        largest = np.maximum(np.abs(weights.value - low), np.abs(weights.value - high)).sum(tuple(axes)).max(initial=0)
-    return FLOAT32 if 255 * largest <= 2**24 else FLOAT64
-
-
 def _per_line(parameter: Node, x: Node, axis: int) -> Node:
     """A matrix's scale or zero point, which may be a vector with an element for each row or column."""
     return _spread(parameter, x, axis) if parameter.rank < 2 else parameter
 
 
-def _centred(x: Node, zero_point: Node | None, axis: int, dtype: DType) -> Node:
+def _centred(x: Node, zero_point: Node | None, axis: int) -> Node:
+    """Less its zero point, and in the type of the sums."""
     if zero_point is None:
-        return convert(x, dtype)
-    x, zero_point = aligned(convert(x, dtype), _per_line(convert(zero_point, dtype), x, axis))
+        return convert(x, INT32)
+    x, zero_point = aligned(convert(x, INT32), _per_line(convert(zero_point, INT32), x, axis))
     return x - zero_point
-
-
-def _centred_product(a: Node, b: Node, a_zero_point: Node | None, b_zero_point: Node | None) -> Node:
-    dtype = _exact_type(b, b_zero_point, [max(b.rank - 2, 0)])
-    return matrix_product(_centred(a, a_zero_point, -2, dtype), _centred(b, b_zero_point, -1, dtype))
 
 
 @op("MatMulInteger")
 def integer_product(a: Node, b: Node, a_zero_point: Node | None = None, b_zero_point: Node | None = None) -> Node:
-    return cast(_centred_product(a, b, a_zero_point, b_zero_point), INT32)
+    return matrix_product(_centred(a, a_zero_point, -2), _centred(b, b_zero_point, -1))
 
 
 @op("QLinearMatMul")
 def quantized_product(
     a: Node, a_scale: Node, a_zero: Node, b: Node, b_scale: Node, b_zero: Node, y_scale: Node, y_zero: Node
 ) -> Node:
-    product = cast(_centred_product(a, b, a_zero, b_zero), FLOAT32)
+    product = cast(integer_product(a, b, a_zero, b_zero), FLOAT32)
     a_scale, b_scale, y_scale, offset, product = aligned(
         _per_line(widened(a_scale), a, -2),
         _per_line(widened(b_scale), b, -1),
@@ -149,9 +129,7 @@ def quantized_product(
 def integer_convolution(
     x: Node, weights: Node, x_zero_point: Node | None = None, w_zero_point: Node | None = None, **geometry: Any
 ) -> Node:
-    dtype = _exact_type(weights, w_zero_point, range(1, weights.rank))
-    centred = _centred(x, x_zero_point, 1, dtype), _centred(weights, w_zero_point, 0, dtype)
-    return cast(rint(convolve(*centred, **geometry)), INT32)
+    return convolve(_centred(x, x_zero_point, 1), _centred(weights, w_zero_point, 0), **geometry)
 
 
 @op("QLinearConv")
@@ -290,7 +268,7 @@ def scaled_integer_product(
     bias: Node | None = None,
 ) -> Node:
     sums, left, right = aligned(
-        cast(_centred_product(a, b, a_zero, b_zero), FLOAT32), widened(a_scale), widened(b_scale)
+        cast(integer_product(a, b, a_zero, b_zero), FLOAT32), widened(a_scale), widened(b_scale)
     )
     y = sums * (left * right)
     return cast(y if bias is None else y + fitted(widened(bias), y.shape), a_scale.dtype)

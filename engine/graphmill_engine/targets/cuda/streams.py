@@ -12,7 +12,7 @@ import numpy as np
 from graphmill_engine.core.node import INT64, Array, DType, Node
 from graphmill_engine.support.errors import InputError
 from graphmill_engine.targets.cuda.blas import Blas
-from graphmill_engine.targets.cuda.compiler import THREADS, Kernel
+from graphmill_engine.targets.cuda.nvrtc import THREADS, Entry
 
 Explanation = Callable[[int, int], InputError]
 """Makes the error for a failed check, from the two numbers that the kernel reported."""
@@ -20,8 +20,8 @@ Explanation = Callable[[int, int], InputError]
 _MOST_PINNED_BYTES = 256 << 20
 """Pinned memory cannot be swapped, so a larger array is copied from and to ordinary memory."""
 
-_current: ContextVar["Context"] = ContextVar("context")
-current_context = _current.get
+_current: ContextVar["Stream"] = ContextVar("stream")
+current_stream = _current.get
 
 
 @dataclass(eq=False)
@@ -43,17 +43,20 @@ class Trace:
     arrays: list[Array] = field(default_factory=list)
 
 
-class Context:
-    """A value here is a numpy array, an integer, a Mirrored or a C-contiguous CuPy array. Sizes stay on the host."""
+class Stream:
+    """A CUDA stream, the `handle`, with the state of the run that uses it.
+
+    A value here is a numpy array, an integer, a Mirrored or a C-contiguous CuPy array. Sizes stay on the host.
+    """
 
     def __init__(self, cupy: Any) -> None:
         self.cupy = cupy
-        self.own_stream = self.stream = cupy.cuda.Stream(non_blocking=True)
-        with self.stream:
+        self._own = self.handle = cupy.cuda.Stream(non_blocking=True)
+        with self.handle:
             self.errors = cupy.zeros(3, INT64)
-        self.stream.synchronize()
+        self.handle.synchronize()
         self.checks: list[Explanation] = []
-        self.targets: dict[Node, Array] = {}
+        self.places: dict[Node, Array] = {}
         """Where a loop would like the results of its body to be written."""
         self.trace: Trace | None = None
         self.repeatable = True
@@ -73,20 +76,20 @@ class Context:
     def running(self, on_device: bool) -> Iterator[None]:
         """One run. A caller's CuPy arrays are ordered by the caller's stream, so the run joins that."""
         self.on_device, self.repeatable = on_device, True
-        self.stream = self.cupy.cuda.get_current_stream() if on_device else self.own_stream
+        self.handle = self.cupy.cuda.get_current_stream() if on_device else self._own
         token = _current.set(self)
         try:
-            with self.stream:
+            with self.handle:
                 yield
         except BaseException:
             # Kernels may still be reading what is about to be freed, and may have reported an error.
-            self.errors.data.memset_async(0, self.errors.nbytes, self.stream)
-            self.stream.synchronize()
+            self.errors.data.memset_async(0, self.errors.nbytes, self.handle)
+            self.handle.synchronize()
             raise
         finally:
             _current.reset(token)
-            self.stream, self.trace, self.checks = self.own_stream, None, []
-            for table in self.targets, self._check_numbers, self._uploads, self._in_flight:
+            self.handle, self.trace, self.checks = self._own, None, []
+            for table in self.places, self._check_numbers, self._uploads, self._in_flight:
                 table.clear()
 
     def spoil(self) -> None:
@@ -95,8 +98,8 @@ class Context:
 
     def empty(self, shape: Sequence[int], dtype: DType, node: Node | None = None) -> Array:
         """An uninitialised array; for the value of `node`, the place that a loop has offered for it."""
-        if node in self.targets:
-            return self.targets.pop(node)
+        if node in self.places:
+            return self.places.pop(node).reshape(tuple(shape))
         array = self.cupy.empty(tuple(shape), dtype)
         if self.trace:
             self.trace.arrays.append(array)
@@ -115,13 +118,13 @@ class Context:
         if self.trace:
             self.trace.actions.append(action)
 
-    def launch(self, kernel: Kernel, grid: tuple[int, ...], arguments: Sequence[int]) -> None:
+    def launch(self, entry: Entry, grid: tuple[int, ...], arguments: Sequence[int]) -> None:
         if all(grid):
-            self.act(partial(kernel.function, grid, (THREADS,), tuple(arguments), 0, self.stream))
+            self.act(partial(entry.function, grid, (THREADS,), tuple(arguments), 0, self.handle))
 
     def copy(self, target: Array, source: Array) -> None:
         if target.nbytes and target.data.ptr != source.data.ptr:
-            self.act(partial(target.data.copy_from_device_async, source.data, target.nbytes, self.stream))
+            self.act(partial(target.data.copy_from_device_async, source.data, target.nbytes, self.handle))
 
     def check_number(self, key: Hashable, explanation: Explanation) -> int:
         """The number under which a kernel reports that this check has failed."""
@@ -139,7 +142,7 @@ class Context:
             host = np.asarray(value.host)
             value.device = self.empty(host.shape, host.dtype)
             if host.nbytes > _MOST_PINNED_BYTES:
-                value.device.set(np.ascontiguousarray(host), self.stream)
+                value.device.set(np.ascontiguousarray(host), self.handle)
             else:
                 self._in_flight.append(self.pinned(host.shape, host.dtype))
                 self.send(host, self._in_flight[-1], value.device)
@@ -149,12 +152,12 @@ class Context:
         """Start a copy to the card. The pinned `staging` must be left alone until the stream has finished."""
         staging[...] = host
         if device.nbytes:
-            device.data.copy_from_host_async(staging.ctypes.data, device.nbytes, self.stream)
+            device.data.copy_from_host_async(staging.ctypes.data, device.nbytes, self.handle)
 
     def fetch(self, device: Array, staging: Array) -> None:
         """Start a copy into pinned memory."""
         if device.nbytes:
-            device.data.copy_to_host_async(staging.ctypes.data, device.nbytes, self.stream)
+            device.data.copy_to_host_async(staging.ctypes.data, device.nbytes, self.handle)
 
     def host(self, value: Any) -> Array:
         if isinstance(value, Mirrored):
@@ -177,7 +180,7 @@ class Context:
         self._in_flight += staged
         self.finish()
         return [
-            value.get(self.stream) if isinstance(value, self.cupy.ndarray) else np.array(self.host(value), order="C")
+            value.get(self.handle) if isinstance(value, self.cupy.ndarray) else np.array(self.host(value), order="C")
             for value in staged
         ]
 
@@ -185,7 +188,7 @@ class Context:
         """Wait for the stream, and raise the first error that a kernel reported."""
         if self.checks:
             self.fetch(self.errors, self._reported)
-        self.stream.synchronize()
+        self.handle.synchronize()
         self._in_flight.clear()
         if self.checks and self._reported[0]:
             number, first, second = self._reported.tolist()

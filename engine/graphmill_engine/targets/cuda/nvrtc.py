@@ -20,8 +20,8 @@ _KERNELS_PER_MODULE = 24
 _OPTIONS = ("--std=c++17", "--fmad=false")
 
 
-class Kernel:
-    """A kernel's source, and its function once it is loaded.
+class Entry:
+    """An entry point: a kernel's source, and its function once it is loaded.
 
     Every parameter is a pointer or a `long long`, so that all arguments can be passed as Python integers.
     """
@@ -55,23 +55,23 @@ class Compiler:
 
     def __init__(self, cupy: Any, capability: int) -> None:
         self._cuda, self._capability = cupy.cuda, capability
-        self._kernels: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()
+        self._entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def kernel(self, parameters: Iterable[str], body: str) -> Kernel:
-        kernel = Kernel(parameters, body)
+    def entry(self, parameters: Iterable[str], body: str) -> Entry:
+        entry = Entry(parameters, body)
         with self._lock:
-            return self._kernels.setdefault(kernel.name, kernel)
+            return self._entries.setdefault(entry.name, entry)
 
-    def load(self, kernels: Iterable[Kernel], check: Callable[[], None] = lambda: None) -> None:
+    def load(self, entries: Iterable[Entry], check: Callable[[], None] = lambda: None) -> None:
         """Compile those that are new, many to a module. The card must be current. `check` may raise, to stop early."""
-        new = [kernel for kernel in dict.fromkeys(kernels) if kernel.function is None]
+        new = [entry for entry in dict.fromkeys(entries) if entry.function is None]
         for start in range(0, len(new), _KERNELS_PER_MODULE):
             check()
             part = new[start : start + _KERNELS_PER_MODULE]
-            source = "\n".join([PRELUDE, *(kernel.source for kernel in part)])
+            source = "\n".join([PRELUDE, *(entry.source for entry in part)])
             module = self._cuda.Module()
             module.load(compile_source(self._cuda.nvrtc, source, self._capability))
-            for kernel in part:
+            for entry in part:
                 # A recording may hold the function that a racing thread loaded first, so that one stays.
-                kernel.function = kernel.function or module.get_function(kernel.name)
+                entry.function = entry.function or module.get_function(entry.name)

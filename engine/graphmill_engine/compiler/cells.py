@@ -1,26 +1,39 @@
 """A recurrent cell as one kernel: the product that makes the gates, and the elementwise work that joins them.
 
-The weights are packed so that a panel holds a few units of every gate. Whichever thread sums a panel can then finish
-those units, so the gates never leave its cache, and a step needs one meeting of the threads rather than three.
+Whichever thread sums some units of every gate can finish those units too. The gates then never leave it, and a step
+needs one meeting of the threads, or one launch, rather than three.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from graphmill_engine.compiler.forms import CONTRACT
 from graphmill_engine.compiler.kernels import Index, Kernel
+from graphmill_engine.compiler.products import CONTRACT
 from graphmill_engine.core.movement import RESHAPE, SLICE
 from graphmill_engine.core.node import FLOAT64, Node, Size, as_size
+from graphmill_engine.core.walk import in_order, rewrite, users_of
 
 _MOST_GATES = 4
-_MOST_TERMS = 128
+_MOST_TERMS = 160
 
 
-def count_gates(product: Node, users: Mapping[Node, Sequence[Node]]) -> int:
+def mark_gates(outputs: Sequence[Node]) -> list[Node]:
+    """Tell each product of a state and weights how many gates it makes."""
+    users = users_of(in_order(outputs))
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.op is not CONTRACT or not node.loops or node.inputs[1].loops:
+            return None
+        return CONTRACT(*node.inputs, **{**node.attributes, "gates": _count_gates(original, users)})
+
+    return rewrite(outputs, rule)
+
+
+def _count_gates(product: Node, users: Mapping[Node, Sequence[Node]]) -> int:
     """Into how many equal ranges of columns a recurrence cuts a product, after any elementwise work on the whole."""
     columns = product.shape[-1]
-    if not product.loops or not isinstance(columns, int):
+    if not isinstance(columns, int):
         return 1
     cuts: set[tuple[Size, Size]] = set()
     pending, seen = [product], {product}
@@ -38,10 +51,14 @@ def count_gates(product: Node, users: Mapping[Node, Sequence[Node]]) -> int:
 
 
 class Cell(NamedTuple):
-    """A kernel, and those that are done with it. They have the axes (row, unit)."""
+    """A kernel, and those that are done with it, which have the axes (row, unit). Most kernels have no followers."""
 
     first: Kernel
     followers: list[Kernel]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [self.first, *self.followers]
 
 
 def gate_position(product: Kernel, gate: int) -> Index:
