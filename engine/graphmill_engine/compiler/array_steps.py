@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.compiler.plan import Plan, Run, SizeOf, Step, StepInfo, blamed, bytes_of, holds_a_size
+from graphmill_engine.compiler.plan import Plan, Run, SizeOf, Step, StepInfo, blamed, bytes_of, holds_a_size, trim_all
 from graphmill_engine.core.calls import RESULT
 from graphmill_engine.core.elementwise import checked
 from graphmill_engine.core.footprint import is_view
@@ -74,10 +74,7 @@ class ArrayStep(Step):
         return recurrence_bytes(self.node, size_of) if self.node.op is LOOP else 0
 
     def trim(self, most: int) -> int:
-        kept = 0
-        for plan in self.bodies.values():
-            kept += plan.trim(most - kept)
-        return kept
+        return trim_all(self.bodies.values(), most)
 
     @property
     def held_bytes(self) -> int:

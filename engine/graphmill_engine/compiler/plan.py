@@ -1,10 +1,14 @@
-"""A plan: the steps that compute some core nodes, and the interpreter that runs them."""
+"""A plan: the steps that compute some core nodes, and the interpreter that runs them.
+
+A target makes the steps. The plan gives every value a slot, finds the sizes and the memory that a run needs before it
+allocates, and then calls the steps in order.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -139,6 +143,9 @@ class _Phase:
     """The slots that `sizing` writes."""
     remembered: Recent[tuple[int, ...], _Sizes] = field(default_factory=lambda: Recent(REMEMBERED_SIZES))
 
+    def key(self, values: Sequence[Array]) -> tuple[int, ...]:
+        return tuple([int(values[slot]) for slot in self.given])
+
 
 def _split_into_phases(steps: Sequence[Step], outputs: Sequence[Node]) -> list[tuple[list[Step], list[Step]]]:
     """Each phase's sizing and working steps. Sizes that depend on data start a new phase."""
@@ -155,6 +162,14 @@ def _split_into_phases(steps: Sequence[Step], outputs: Sequence[Node]) -> list[t
     if any(known_from.get(size) == len(phases) for node in outputs for size in nodes_in(node.shape)):
         phases.append(([], []))
     return phases
+
+
+def trim_all(holders: Iterable[Step | Plan], most: int) -> int:
+    """`trim` each, so that together they keep at most so many bytes."""
+    kept = 0
+    for holder in holders:
+        kept += holder.trim(most - kept)
+    return kept
 
 
 def _unchanged(array: Array) -> Array:
@@ -224,10 +239,7 @@ class Plan:
         return freed_after(last_uses, [node for step, *_ in working if not step.fresh for node in step.writes])
 
     def trim(self, most: int) -> int:
-        kept = 0
-        for step in self.steps:
-            kept += step.trim(most - kept)
-        return kept
+        return trim_all(self.steps, most)
 
     def explain(self) -> list[StepInfo]:
         return [info for step in self.steps for info in step.explain()]
@@ -243,7 +255,7 @@ class Plan:
         with Budget(run.limits, check) as budget:
             outside, spare = budget.held, run.limits.memory // _SPARE_FRACTION
             for phase in self._phases:
-                key = tuple([int(values[slot]) for slot in phase.given])
+                key = phase.key(values)
                 values[phase.sized], held, peak = phase.remembered.get(key) or self._size_up(phase, key, values, run)
                 if outside + peak > run.limits.memory:
                     run.limits.check("memory", outside + peak, "The number of bytes that this evaluation needs")
@@ -261,27 +273,30 @@ class Plan:
         return [values[slot] if owned else self._copy(values[slot]) for slot, owned in self._results]
 
     def as_one_call(self, arguments: Sequence[Array]) -> OneCall | None:
-        """For arguments that have just been run: its last step, if the others need not run again for the like."""
-        if self._last is None:
+        """For arguments that have just been run: the last step alone, if the results of all the others were kept."""
+        if self._last is None or (recalled := self._recall_all_but_last(arguments)) is None:
             return None
+        values, decided_by = recalled
+        if (found := self._last.for_sizes(self._size_reader(values))) is None:
+            return None
+        launch, operands = found
+        return OneCall(launch, [(node, values[self._slots[node]]) for node in operands], decided_by)
+
+    def _recall_all_but_last(self, arguments: Sequence[Array]) -> tuple[list[Array], list[Node]] | None:
+        """The slots as the last step would find them, and the parameters whose values went into what was kept."""
         values: list[Array] = [*arguments, *self._blank]
         decided_by = [node for node in self.parameters if holds_a_size(node)]
         for phase in self._phases:
-            if (known := phase.remembered.get(tuple([int(values[slot]) for slot in phase.given]))) is None:
+            if (known := phase.remembered.get(phase.key(values))) is None:
                 return None
             values[phase.sized] = known.values
-            for step, reads, writes, _ in phase.working:
-                if step is self._last:
-                    break
+            for step, reads, writes, _ in (item for item in phase.working if item.step is not self._last):
                 if (results := step.recall(*[values[slot] for slot in reads])) is None:
                     return None
                 decided_by += step.reads
                 for slot, value in zip(writes, results, strict=True):
                     values[slot] = value
-        if (found := self._last.for_sizes(self._size_reader(values))) is None:
-            return None
-        launch, operands = found
-        return OneCall(launch, [(node, values[self._slots[node]]) for node in operands], decided_by)
+        return values, decided_by
 
     def _size_up(self, phase: _Phase, key: tuple[int, ...], values: list[Array], run: Run) -> _Sizes:
         for step, reads, writes, _ in phase.sizing:

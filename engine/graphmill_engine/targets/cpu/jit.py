@@ -3,13 +3,13 @@
 import hashlib
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+from cachetools import LRUCache
 
 from graphmill_engine.targets.cpu import object_cache
 from graphmill_engine.targets.cpu.ir import FUNCTION_NAME
@@ -27,7 +27,8 @@ class Code:
 
 
 _loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
-_recent: OrderedDict[str, Code] = OrderedDict()
+_recent: LRUCache[str, Code] = LRUCache(_RECENT_KERNELS)
+"""Keeps some loaded although no plan has them, for graphs that come and go."""
 _lock = threading.RLock()
 
 
@@ -76,7 +77,4 @@ def load(sources: Iterable[str], processor: Processor, check: Callable[[], None]
             found |= {name: Code(engine.get_function_address(name), engine) for name in objects}
         for name, code in found.items():
             _loaded[name] = _recent[name] = code
-            _recent.move_to_end(name)
-        while len(_recent) > _RECENT_KERNELS:
-            _recent.popitem(last=False)
     return {source: found[name] for source, name in names.items()}

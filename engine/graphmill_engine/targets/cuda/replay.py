@@ -7,11 +7,11 @@ recording; so the key holds the contents of every argument that the host has rea
 
 import logging
 import threading
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from graphmill_engine.compiler.plan import Plan, Run
 from graphmill_engine.core.node import Array
@@ -67,7 +67,8 @@ class Replayer:
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        least = MOST_BYTES / MOST_RECORDINGS  # What a small one counts as, so that their number is bounded too.
+        self._recordings: LRUCache[Hashable, _Recording] = LRUCache(MOST_BYTES, lambda item: max(item.memory, least))
         self._repeatable: dict[Hashable, bool] = {}
         self._read_on_host: dict[Plan, tuple[int, ...]] = {}
         self._lock = threading.Lock()
@@ -80,8 +81,7 @@ class Replayer:
     def run(self, stream: Stream, plan: Plan, arguments: Sequence[Array], run: Run) -> list[Array]:
         key = self._key(stream, plan, arguments) if run.timings is None else None
         with self._lock:
-            if recording := self._recordings.get(key):
-                self._recordings.move_to_end(key)
+            recording = self._recordings.get(key)
         if recording:
             if run.cancellation:
                 run.cancellation.check()
@@ -127,9 +127,7 @@ class Replayer:
             return
         with self._lock:
             self._recordings[key] = recording
-            kept = self._recordings
-            while len(kept) > MOST_RECORDINGS or sum(recording.memory for recording in kept.values()) > MOST_BYTES:
-                self._repeatable.pop(kept.popitem(last=False)[0], None)
+            self._repeatable.pop(key, None)  # Should the recording be dropped, its key starts afresh.
 
 
 def _is_size(value: Any) -> bool:

@@ -78,7 +78,8 @@ class CudaTarget(CompiledTarget):
 
     def multiplication(self, product: Product) -> Multiplication:
         """cuBLAS takes two float16 operands. Our own kernels read any types, and convert as they do."""
-        if product.sums == FLOAT32 and FLOAT16 in (product.precision, np.promote_types(product.left, product.right)):
+        may_round = product.precision == FLOAT16 and product.has_weights
+        if product.sums == FLOAT32 and (may_round or product.left == product.right == FLOAT16):
             return Multiplication(FLOAT16, FLOAT16)
         if product.sums.kind == "f":
             return Multiplication(product.sums, product.sums)

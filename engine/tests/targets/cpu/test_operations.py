@@ -60,6 +60,7 @@ def test_every_op_on_awkward_values(dtype):
     feeds = Feeds()
     x, y = feeds.given(awkward(dtype)), feeds.given(awkward(dtype)[:, None])
     ops = [op for op in OPS.values() if op.elementwise and op not in (CAST, select)]
+    ops = [op for op in ops if op.name != "sigmoid" or dtype != np.bool_]  # Its definition needs numbers.
     nodes = [node for op in ops if CpuTarget(1).can_print(node := op(x, y) if op.name in BINARY else op(x))]
     nodes += [OPS["maximum"](x, feeds[x][1].item()), select(x < y, x, y)] if dtype != np.bool_ else []
     nodes += [
