@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from graphmill_engine.formats.onnx.ops import __all__ as FAMILIES
+import graphmill_engine.formats.onnx.importer  # noqa: F401  (it fills RULES)
 from graphmill_engine.formats.onnx.registry import RULES
 from graphmill_engine.formats.onnx.schemas import NEWEST_OPSET, find_schema
 
@@ -33,7 +33,7 @@ TITLES = {
 
 
 def table() -> str:
-    rows = defaultdict(list, {TITLES[family]: [] for family in FAMILIES})
+    rows = defaultdict(list, {title: [] for title in TITLES.values()})
     for (domain, op), rule in sorted(RULES.items()):
         rows[f"`{domain}`" if domain else TITLES[rule.lower.__module__.rpartition(".")[2]]].append(op)
     missing = []

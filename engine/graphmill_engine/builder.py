@@ -1,7 +1,6 @@
 """Building a graph in Python. The variables and ops are those of graph JSON, and so is the Graph that comes of them."""
 
 import secrets
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from graphmill_engine.formats.json.reading import Leaves
 from graphmill_engine.graph.graph import Graph, as_variable, checked_name
 from graphmill_engine.graph.inference import infer_types
+from graphmill_engine.graph.placeholders import bind_placeholder, make_placeholder, note_uses, resolved
 from graphmill_engine.graph.variables import Function, Kind, Variable
 from graphmill_engine.ops.catalogue import make_named_function
 from graphmill_engine.support.errors import ModelError
@@ -18,8 +18,6 @@ from graphmill_engine.support.limits import Limits
 from graphmill_engine.targets.opening import open_backend
 
 Operand = Variable | Function | ArrayLike
-
-_bound: weakref.WeakKeyDictionary[Variable, Variable] = weakref.WeakKeyDictionary()
 
 
 def input(
@@ -78,22 +76,17 @@ def placeholder(
     dynamic_axes: Sequence[str] = ("batch", "sequence"),
 ) -> Variable:
     """Stands for a variable that does not exist yet, as in a recurrence. If it is never bound, it is an input."""
-    variable = input(shape, name=name, dtype=dtype, dynamic_axes=dynamic_axes)
-    variable.kind, variable._users = "placeholder", weakref.WeakSet()
-    return variable
+    return make_placeholder(input(shape, name=name, dtype=dtype, dynamic_axes=dynamic_axes))
 
 
 def bind(placeholder: Variable, value: Variable | Function) -> None:
     """Put `value` wherever the placeholder is used. Do so before making a Graph of anything that uses it."""
-    placeholder, variable = as_variable(placeholder), _resolved(as_variable(value))
-    if placeholder.kind != "placeholder" or placeholder in _bound or placeholder is variable:
+    placeholder, variable = as_variable(placeholder), resolved(as_variable(value))
+    if placeholder.kind != "placeholder" or resolved(placeholder) is not placeholder or placeholder is variable:
         raise ModelError(f"Expected an unbound placeholder and another variable, but got {placeholder} and {variable}.")
     if variable.shape is not None and _type_of(variable) != _type_of(placeholder):
         raise ModelError(f"Expected a value like {placeholder}, but got {variable}.")
-    _bound[placeholder] = variable
-    for function in placeholder._users or ():
-        function.operands = [variable if operand is placeholder else operand for operand in function.operands]
-        _note_placeholders(function)
+    bind_placeholder(placeholder, variable)
 
 
 def op(op: str, /, *operands: Operand, name: str = "", **attributes: Any) -> Variable:
@@ -106,7 +99,7 @@ def op(op: str, /, *operands: Operand, name: str = "", **attributes: Any) -> Var
     given = [as_variable(operand) for operand in operands if isinstance(operand, Variable | Function)]
     dtype = given[0].dtype if given else "float32"
     variables = [
-        _resolved(as_variable(operand)) if isinstance(operand, Variable | Function) else constant(operand, dtype=dtype)
+        resolved(as_variable(operand)) if isinstance(operand, Variable | Function) else constant(operand, dtype=dtype)
         for operand in operands
     ]
     function = make_named_function(op, variables, attributes, checked_name(name), "" if name else _new_uid(op))
@@ -116,7 +109,7 @@ def op(op: str, /, *operands: Operand, name: str = "", **attributes: Any) -> Var
         except ModelError:
             # The whole graph decides: it either gives the types or raises the real error.
             Graph(function)
-    _note_placeholders(function)
+    note_uses(function)
     return function.outputs[0]
 
 
@@ -139,17 +132,5 @@ def _new_uid(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(6)}"
 
 
-def _resolved(variable: Variable) -> Variable:
-    while variable in _bound:
-        variable = _bound[variable]
-    return variable
-
-
 def _type_of(variable: Variable) -> tuple[Any, ...]:
     return variable.shape, variable.dtype, variable.dynamic_axes
-
-
-def _note_placeholders(function: Function) -> None:
-    for operand in function.operands:
-        if operand and operand._users is not None:
-            operand._users.add(function)

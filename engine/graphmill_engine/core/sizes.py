@@ -6,7 +6,7 @@ equal for that reason are therefore the same node, and `rows * 49 // 7` is `rows
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -158,30 +158,45 @@ def total(sizes: Iterable[Size]) -> Size:
     return as_size(result)
 
 
-def larger(left: Size, right: Size) -> Size:
-    if known_at_least(left, right):
+def never_negative(size: Size, assumed: Container[Node] = (), depth: int = 5) -> bool:
+    """Whether its form shows that it is at least 0 on every run, if the sizes in `assumed` are.
+
+    An assumption may choose between equivalent expressions, but must never drop a check: the node that justifies it
+    may not be part of a later plan, and native code trusts the checks. So nothing that makes one takes `assumed`.
+    """
+    if isinstance(size := as_size(size), int):
+        return size >= 0
+    if size in assumed or isinstance(size.attributes.get("key"), _Extent):
+        return True
+    if not depth or not is_size(size):
+        return False
+    parts = (never_negative(operand, assumed, depth - 1) for operand in size.inputs)
+    if size.op is POLYNOMIAL:
+        return all(coefficient > 0 for coefficient, _ in size["terms"]) and all(parts)
+    if size.op.name == "maximum":
+        return any(parts)
+    return size.op.name in ("minimum", "floor_divide", "remainder") and all(parts)
+
+
+def known_at_least(left: Size, right: Size, assumed: Container[Node] = ()) -> bool:
+    """Whether `left >= right` on every run, as far as their forms show."""
+    return never_negative(left - right, assumed)
+
+
+def larger(left: Size, right: Size, assumed: Container[Node] = ()) -> Size:
+    if known_at_least(left, right, assumed):
         return as_size(left)
-    return as_size(right if known_at_least(right, left) else OPS["maximum"](as_node(left), right))
+    return as_size(right if known_at_least(right, left, assumed) else OPS["maximum"](as_node(left), right))
 
 
-def smaller(left: Size, right: Size) -> Size:
-    if known_at_least(left, right):
+def smaller(left: Size, right: Size, assumed: Container[Node] = ()) -> Size:
+    if known_at_least(left, right, assumed):
         return as_size(right)
-    return as_size(left if known_at_least(right, left) else OPS["minimum"](as_node(left), right))
+    return as_size(left if known_at_least(right, left, assumed) else OPS["minimum"](as_node(left), right))
 
 
 def ceiling_divide(dividend: Size, divisor: Size) -> Size:
     return as_size((dividend + divisor - 1) // divisor)
-
-
-def known_at_least(left: Size, right: Size) -> bool:
-    """Whether `left >= right` on every run, as far as their forms show."""
-    if isinstance(left, int) and isinstance(right, int):
-        return left >= right
-    return all(
-        coefficient > 0 and all(isinstance(factor.attributes.get("key"), _Extent) for factor in factors)
-        for factors, coefficient in terms_of(left - right).items()
-    )
 
 
 def _enforce(xp: Any, condition: Any, *, message: str, shown: tuple[Any, ...]) -> Any:
@@ -232,6 +247,14 @@ def require_shape(shape: Shape) -> tuple[Node, ...]:
     """The checks that no dimension is negative."""
     message = "The shape {} has a negative dimension."
     return tuple(check for size in shape for check in require(at_least(size, 0), message, shape))
+
+
+def require_equal(
+    left: Sequence[Size], right: Sequence[Size], message: str, *shown: "Size | Shape"
+) -> tuple[Node, ...]:
+    """The checks that two shapes are the same."""
+    require(len(left) == len(right), message, *shown)
+    return tuple(check for equal in map(equal_sizes, left, right) for check in require(equal, message, *shown))
 
 
 def unify(left: Size, right: Size, checks: list[Node], message: str, *shown: "Size | Shape") -> Size:

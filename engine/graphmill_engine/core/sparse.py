@@ -92,6 +92,13 @@ class Sparse:
         return dense
 
 
+def join_rows(parts: Sequence[Any]) -> Any:
+    """The rows of some arrays, or of some sparse values, in order."""
+    if len(parts) == 1:
+        return parts[0]
+    return Sparse.concatenate(parts) if isinstance(parts[0], Sparse) else np.concatenate(parts)
+
+
 def as_sparse(value: Any) -> Sparse | None:
     if hasattr(value, "tocsr"):  # SciPy's matrices, which CNTK's Python users have.
         matrix = value.tocsr()

@@ -31,6 +31,11 @@ class Tensor:
         return self.node.shape[self.batched :]
 
     @property
+    def known_shape(self) -> tuple[int | None, ...]:
+        """The sample's shape as users see it, with None for a free dimension."""
+        return tuple(size if isinstance(size, int) else None for size in self.sample_shape)
+
+    @property
     def batch(self) -> Size:
         """The number of batch entries."""
         return self.sequence.packing.batch if self.sequence else self.node.shape[0]

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 import ml_dtypes
@@ -24,6 +25,10 @@ _RANGES: Any = ml_dtypes
 
 class RaggedError(InputError):
     """Nested lists are not rectangular."""
+
+
+class FromText(np.ndarray[Any, Any]):
+    """Floats that were read from text. A large one may be an integer that has lost its last digits on the way."""
 
 
 class NoSequences(list[Array]):
@@ -53,9 +58,10 @@ def depth_of(value: Any) -> int:
 def as_array(value: Any, dtype: DType, *, from_json: bool = False) -> Array:
     """Floats may round to a narrower float. Anything else that would change a number is an InputError.
 
-    So is a float that may be a rounded integer, where integers are wanted. In JSON, unlike Python, true and false are
-    not numbers.
+    So is a float from text that may be a rounded integer, where integers are wanted. In JSON, unlike Python, true and
+    false are not numbers.
     """
+    from_text = from_json or type(value) is FromText
     if type(value) is not np.ndarray:
         if is_on_device(value):
             if value.dtype != dtype:
@@ -71,7 +77,18 @@ def as_array(value: Any, dtype: DType, *, from_json: bool = False) -> Array:
     elif kind not in "biuf" and kind != dtype.kind:
         raise InputError(f"Expected {dtype} numbers, but got {value.dtype}.")
     whole = dtype.kind in "biu" or (dtype.kind == "V" and not is_float(dtype))
-    return _whole(value, dtype) if whole else _rounded(value, dtype)
+    if whole:
+        return _whole(value, dtype, from_text)
+    floats = _rounded(value, dtype)
+    # A tensor in JSON may declare floats, and still feed an input of integers.
+    return marked_as_text(floats) if from_json and kind == "O" else floats
+
+
+def marked_as_text(array: Array) -> Array:
+    """The array, as FromText if that could matter."""
+    return (
+        array.view(FromText) if array.dtype in (np.float32, np.float64) and may_hold_rounded_integers(array) else array
+    )
 
 
 def may_hold_rounded_integers(floats: Array) -> bool:
@@ -87,9 +104,11 @@ def concatenated(parts: Sequence[Any]) -> Array:
     """Arrays or lists as one array of numpy's choice of dtype, or of integers where that choice would round some."""
     joined: Array = np.concatenate(parts)
     if joined.dtype == np.float64 and may_hold_rounded_integers(joined):
-        for dtype in np.int64, np.uint64:
+        cells = np.concatenate([np.asarray(part, object) for part in parts])
+        has_large_integer = any(isinstance(cell, Integral) and abs(int(cell)) >= EXACT_BELOW for cell in cells.flat)
+        for dtype in (np.int64, np.uint64) if has_large_integer else ():
             with suppress(InputError):
-                return np.concatenate([as_array(part, np.dtype(dtype)) for part in parts])
+                return as_array(cells, np.dtype(dtype))
     return joined
 
 
@@ -178,7 +197,7 @@ def _cast(numbers: Array, dtype: DType) -> Array:
     return numbers.astype(dtype)
 
 
-def _whole(numbers: Array, dtype: DType) -> Array:
+def _whole(numbers: Array, dtype: DType, from_text: bool) -> Array:
     bounds = None if dtype.kind == "b" else _RANGES.iinfo(dtype)
     least, most = (int(bounds.min), int(bounds.max)) if bounds else (0, 1)
     flat = numbers.ravel()
@@ -192,7 +211,7 @@ def _whole(numbers: Array, dtype: DType) -> Array:
             raise InputError(
                 f"Expected {dtype} numbers, which are whole and from {least} to {most}, but got {shown(number)}."
             )
-        if abs(number) >= EXACT_BELOW and type(number) is float:
+        if from_text and abs(number) >= EXACT_BELOW and type(number) is float:
             raise InputError(
                 f"Expected {dtype} numbers, but got the float {shown(number)}, which may have lost its last digits. "
                 "From 2**53 on, write an integer with no point and no exponent, and give it an integer dtype."

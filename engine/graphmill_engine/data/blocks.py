@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill_engine.core.sparse import Sparse
+from graphmill_engine.core.sparse import Sparse, join_rows
 
 Array = NDArray[Any]
 Rows = Array | Sparse
@@ -58,13 +58,6 @@ def take_rows(rows: Rows, which: Array) -> Rows:
     counts = np.diff(rows.starts)[which]
     stored = spans(rows.starts[which], counts)
     return Sparse(rows.indices[stored], rows.values[stored], offsets(counts), rows.dimension)
-
-
-def join_rows(parts: Sequence[Any]) -> Rows:
-    if len(parts) == 1:
-        only: Rows = parts[0]
-        return only
-    return Sparse.concatenate(parts) if isinstance(parts[0], Sparse) else np.concatenate(parts)
 
 
 def sparse_rows(counts: Any, indices: Any, values: Any, dimension: int, dtype: np.dtype[Any]) -> Sparse:

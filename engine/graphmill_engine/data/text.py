@@ -1,7 +1,7 @@
 """Between bytes, text and numbers, as the text formats need it."""
 
-import codecs
 import io
+import json
 import math
 from typing import IO, cast
 
@@ -55,9 +55,9 @@ def natural(text: str, what: str, below: int | None = None) -> int:
 
 def as_text(file: IO[bytes]) -> io.TextIOWrapper:
     """UTF-8, or UTF-16 with a byte order mark. Other bytes pass through, so words match in any code page."""
-    wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding = json.detect_encoding(file.read(3))  # From four bytes it would guess, and take binary files for text.
     file.seek(0)
-    return io.TextIOWrapper(file, *(("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")))
+    return io.TextIOWrapper(file, encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
 
 
 def encoded(text: str) -> bytes:

@@ -7,8 +7,10 @@ from typing import Any
 
 from graphmill_engine.formats.cntk.model_file import read_model
 from graphmill_engine.formats.cntk.protobuf import is_dictionary
-from graphmill_engine.formats.cntk.v1 import is_v1_model, read_v1_model
-from graphmill_engine.formats.json import looks_like_json, read_graph
+from graphmill_engine.formats.cntk.v1.network import is_v1_model
+from graphmill_engine.formats.cntk.v1.reading import read_v1_model
+from graphmill_engine.formats.json.reading import read_graph
+from graphmill_engine.formats.json.text import looks_like_json
 from graphmill_engine.formats.onnx.protobuf import is_onnx
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.support.errors import ModelError

@@ -1,19 +1,35 @@
-"""A graph of named nodes, and how a string finds one."""
+"""A graph of named nodes, and how a string finds one.
+
+`Graph` is public. The functions after it are what the layers above need besides, and the only way to its
+underscored members.
+"""
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 from graphmill_engine.core.node import Node, nodes_in
 from graphmill_engine.core.tensor import Tensor
-from graphmill_engine.graph.dimensions import SizeChecks, unsettled_inputs
+from graphmill_engine.core.values import shape_of
+from graphmill_engine.graph import hooks
+from graphmill_engine.graph.dimensions import InputShapes, SizeChecks, settle, unsettled_inputs
 from graphmill_engine.graph.guesses import Guesses
 from graphmill_engine.graph.links import unlink
 from graphmill_engine.graph.lowering import Lowering, Mode
 from graphmill_engine.graph.ordering import components
-from graphmill_engine.graph.variables import Function, Variable
+from graphmill_engine.graph.placeholders import open_placeholders
+from graphmill_engine.graph.variables import (
+    Function,
+    Provenance,
+    Variable,
+    definition_of,
+    provenance_of,
+    set_provenance,
+    take_type,
+)
 from graphmill_engine.support.errors import InputError, ModelError, UnavailableError, listing, suggestion
 from graphmill_engine.support.limits import Limits
 
@@ -39,13 +55,14 @@ def _distinct_variables(given: Variable | Function | Iterable[Variable | Functio
     return tuple(dict.fromkeys(map(as_variable, listed)))
 
 
-def feeding(variables: Iterable[Variable]) -> list[Variable]:
-    """These variables and all that they depend on."""
+def feeding(variables: Iterable[Variable], stop_at: Container[Variable] = ()) -> list[Variable]:
+    """These variables and all that they depend on, but not what lies behind those in `stop_at`."""
     found = dict.fromkeys(variables)
     pending = list(found)
     seen: set[Function] = set()
     while pending:
-        if (owner := pending.pop().owner) and owner not in seen:
+        variable = pending.pop()
+        if variable not in stop_at and (owner := variable.owner) and owner not in seen:
             seen.add(owner)
             new = [operand for operand in owner.operands if operand and operand not in found]
             found.update(dict.fromkeys(new))
@@ -89,7 +106,7 @@ class Graph:
         self.inputs = tuple(variable for variable in self.variables if variable.kind in ("input", "placeholder"))
         self.parameters = tuple(variable for variable in self.variables if variable.kind == "parameter")
         self.constants = tuple(variable for variable in self.variables if variable.kind == "constant")
-        formats = {variable._format for variable in self.variables}
+        formats = {provenance_of(variable).format for variable in self.variables}
         self.format = formats.pop() if len(formats) == 1 else "json"
         self._index()
         self._unsettled = unsettled_inputs(self.inputs)
@@ -98,7 +115,7 @@ class Graph:
 
     def __del__(self) -> None:
         # Binding a placeholder would change the links.
-        if all(x is None or x._users is None for function in self.functions for x in function.operands):
+        if not any(map(open_placeholders, self.functions)):
             unlink(self.functions)
 
     def __repr__(self) -> str:
@@ -161,19 +178,7 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as graph JSON that evaluates the same. The file appears whole or not at all."""
-        from graphmill_engine.formats.json import save_graph  # That package is built on this one.
-
-        save_graph(self, path)
-
-    def _read_from(self, format: str) -> "Graph":
-        """Its variables remember the format too, so that a graph of a part of it has the same."""
-        self.format = format
-        for variable in self.variables:
-            variable._format = format
-        return self
-
-    def _lowered(self, mode: Mode) -> Lowering:
-        return self._inference if mode == self._inference.mode else self._lower(mode)
+        hooks.save_graph(self, path)
 
     def _lower(self, mode: Mode) -> Lowering:
         guesses = Guesses(dict(mode.outcomes))
@@ -227,4 +232,36 @@ class Graph:
         for variable in self.variables:
             if variable.owner:
                 with suppress(UnavailableError):
-                    variable._take_type(self._inference.tensor(variable))
+                    take_type(variable, self._inference.tensor(variable))
+
+
+def read_from(provenance: Provenance, graph: Graph) -> Graph:
+    """State where a new graph came from. Its variables remember it too, so a graph of a part of it has the same."""
+    set_provenance(graph.variables, provenance)
+    graph.format = provenance.format
+    return graph
+
+
+def lowered(graph: Graph, mode: Mode) -> Lowering:
+    return graph._inference if mode == graph._inference.mode else graph._lower(mode)
+
+
+def components_of(graph: Graph) -> list[list[Function]]:
+    """Its functions in an order that can be lowered, with those of each cycle together."""
+    return graph._components
+
+
+def input_shapes(graph: Graph, inputs: Mapping[str, Any]) -> InputShapes:
+    """What must be declared differently for a request with these inputs. Usually nothing."""
+    if not graph._unsettled:
+        return frozenset()
+    values = {variable: variable.value for variable in graph._unsettled if variable.value is not None}
+    values |= {graph.find(key): value for key, value in inputs.items()}
+    return settle(graph._unsettled, {variable: shape_of(value) for variable, value in values.items()})
+
+
+def weight_bytes(graph: Graph) -> int:
+    """Of parameters, constants, inputs' defaults and the arrays that ops hold. A shared array counts once."""
+    arrays = [variable.value for variable in graph.variables if variable.value is not None]
+    arrays += [array for function in graph.functions for array in definition_of(function).weights]
+    return sum({id(array): array.nbytes for array in arrays}.values())

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from graphmill_engine.graph.lowering import Lowering
-from graphmill_engine.graph.variables import Function, Variable
+from graphmill_engine.graph.variables import Function, Variable, take_type
 from graphmill_engine.support.limits import Limits
 
 
@@ -20,4 +20,4 @@ def infer_types(function: Function, limits: Limits) -> None:
     }
     operands = [lowering.tensor(stand_ins[operand]) if operand else None for operand in function.operands]
     for output, tensor in zip(function.outputs, lowering.apply(function, operands), strict=False):
-        output._take_type(tensor)
+        take_type(output, tensor)

@@ -27,7 +27,7 @@ from graphmill_engine.core.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.dimensions import InputShapes, declared_dimensions
 from graphmill_engine.graph.guesses import Guesses
 from graphmill_engine.graph.ordering import cycle_without_delay, is_cycle
-from graphmill_engine.graph.variables import Function, Variable
+from graphmill_engine.graph.variables import Function, Variable, definition_of, provenance_of
 from graphmill_engine.support.errors import InputError, ModelError, RankError, ShapeError, UnavailableError
 from graphmill_engine.support.limits import Limits
 
@@ -97,8 +97,8 @@ class Lowering:
 
     def prepare(self) -> None:
         for function in self.functions:
-            if function._definition.prepare:
-                function._definition.prepare(self, function)
+            if prepare := definition_of(function).prepare:
+                prepare(self, function)
 
     def lower_component(self, component: list[Function]) -> None:
         """One function, or all those of a cycle."""
@@ -115,14 +115,14 @@ class Lowering:
 
     def _lower_cycle(self, component: list[Function]) -> None:
         for function in component:
-            if function._definition.lower_cycle:
-                return function._definition.lower_cycle(self, component)
+            if lower_cycle := definition_of(function).lower_cycle:
+                return lower_cycle(self, component)
         raise cycle_without_delay(function.label for function in component)
 
     def apply(self, function: Function, operands: Sequence[Tensor | None]) -> Sequence[Tensor]:
         """A function's outputs for these operands."""
         with self.blaming(function, [x.node.shape for x in operands if x]):
-            outputs = function._definition.lower(self, function, operands)
+            outputs = definition_of(function).lower(self, function, operands)
             if len(outputs) < len(function.outputs):
                 raise ModelError(f"It has {len(outputs)} outputs, but {len(function.outputs)} are used.")
             for tensor in outputs:
@@ -194,7 +194,8 @@ class Lowering:
 
     def initial_value(self, variable: Variable) -> Any:
         """A parameter's or constant's array."""
-        return variable._redraw(1) if self.mode.constant_seed and variable._redraw else variable.value
+        redraw = provenance_of(variable).redraw
+        return redraw(1) if self.mode.constant_seed and redraw else variable.value
 
     def _leaf(self, variable: Variable) -> Tensor:
         if variable.kind in ("parameter", "constant"):

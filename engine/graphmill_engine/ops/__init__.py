@@ -1,33 +1,4 @@
-"""CNTK's ops: each one's declaration and its lowering to the core, by family. Importing this declares them all."""
+"""CNTK's ops, which graph JSON and the builder use too.
 
-from graphmill_engine.ops import (
-    convolution,
-    custom,
-    elementwise,
-    images,
-    layers,
-    losses,
-    products,
-    recurrence,
-    reductions,
-    rnn_stack,
-    sequences,
-    shapes,
-    stateful,
-)
-
-__all__ = [
-    "convolution",
-    "custom",
-    "elementwise",
-    "images",
-    "layers",
-    "losses",
-    "products",
-    "recurrence",
-    "reductions",
-    "rnn_stack",
-    "sequences",
-    "shapes",
-    "stateful",
-]
+`declarations` says how an op is declared, the family modules declare and lower the ops, and `catalogue` gathers them.
+"""

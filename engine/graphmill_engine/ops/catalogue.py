@@ -1,12 +1,52 @@
-"""Every op that a person can write, and their description for other programs."""
+"""Every op that a person can write: making a function of one, and their description for other programs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphmill_engine import ops  # noqa: F401  (it fills DECLARATIONS)
 from graphmill_engine.graph.variables import Function, Variable
+from graphmill_engine.ops import (  # noqa: F401  (each declares its ops)
+    convolution,
+    custom,
+    elementwise,
+    images,
+    layers,
+    losses,
+    products,
+    recurrence,
+    reductions,
+    rnn_stack,
+    sequences,
+    shapes,
+    stateful,
+)
 from graphmill_engine.ops.attributes import REQUIRED, Attribute, as_json
-from graphmill_engine.ops.declarations import CUSTOM_ATTRIBUTES, DECLARATIONS, make_function
+from graphmill_engine.ops.declarations import CUSTOM_ATTRIBUTES, DECLARATIONS
+from graphmill_engine.support.errors import ModelError, suggestion
+
+_NAME_ENDINGS = {("TopK", 1): "_TopKIndexMask", ("UnpackSequence", 1): "_UnpackSequenceMask"}
+"""What CNTK adds to a node's name for some second outputs."""
+
+
+def make_function(
+    op: str, operands: Sequence[Variable | None], attributes: Mapping[str, Any], uid: str, name: str = ""
+) -> Function:
+    """A validated function. Its outputs have the uids `<uid>_Output_<i>`, and its name.
+
+    An operand that does not exist yet may be None, and be put into `operands` before a graph is made.
+    """
+    if (declaration := DECLARATIONS.get(op)) is None:
+        raise ModelError(f"Node {name or uid!r}: there is no op {op[:80]!r}.{suggestion(op, DECLARATIONS)}")
+    try:
+        declaration.check_operands(len(operands))
+        parsed = declaration.parse_attributes(attributes)
+    except ModelError as error:
+        raise ModelError(f"Node {name or uid!r} ({op}): {error}") from None
+    function = Function(op, uid, declaration.definition, name, list(operands), parsed)
+    count = declaration.count_outputs
+    for index in range(count(len(operands), parsed) if count else len(declaration.outputs)):
+        output_name = name and name + _NAME_ENDINGS.get((op, index), "")
+        function.outputs.append(Variable("output", f"{uid}_Output_{index}", output_name, owner=function))
+    return function
 
 
 def make_named_function(

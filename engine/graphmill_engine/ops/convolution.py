@@ -192,9 +192,8 @@ def _convolution(call: Call, weights: Tensor, x: Tensor) -> Tensor:
     axes = sweeps(call, _window(kernels))
     rows = move_axis(unpack(x, 0)[0], 1, 2) if call["sequential"] and axes else as_rows(x)
     needed = kernels.shape[0] if call["transpose"] else kernels.shape[1] * call["groups"]
-    checks: list[Node] = []
     message = "Weights of shape {} need samples with {} channels first, but got the shape {}."
-    sizes.unify(rows.shape[1], needed, checks, message, weights.node.shape, needed, x.sample_shape)
+    checks = sizes.require_equal(rows.shape[1:2], [needed], message, weights.node.shape, needed, x.sample_shape)
     rows = reshape(checked(rows, checks=checks), (rows.shape[0], needed, *rows.shape[2:]))
     features = (_transposed if call["transpose"] else _forward)(call, rows, kernels, axes)
     if call["sequential"] and axes:
@@ -274,9 +273,7 @@ def _unpooling(call: Call, pooled: Tensor, x: Tensor) -> Tensor:
     cells = _windows(reshape(iota(size=total), shape), axes, -1)
     targets = drop_axes(reduce(select(chosen, cells, -1), "max", inner), inner)
     message, expected = "Expected pooled values of shape {}, but got {}.", targets.shape[x.batched :]
-    checks = list(sizes.require(targets.rank == pooled.node.rank, message, expected, pooled.sample_shape))
-    for size, other in zip(targets.shape, pooled.node.shape, strict=True):
-        sizes.unify(size, other, checks, message, expected, pooled.sample_shape)
+    checks = sizes.require_equal(targets.shape, pooled.node.shape, message, expected, pooled.sample_shape)
     count = sizes.product(targets.shape)
     places = reshape(select(targets < 0, total, targets), (count,))
     writers = slice_axis(scatter(full((total + 1,), -1, INT64), places, iota(size=count), 0, "maximum"), 0, 0, total)

@@ -42,8 +42,7 @@ class _Use:
             raise blame(f"The kernel {self.name!r} failed in {method}: {type(error).__name__}: {error}") from error
 
     def shapes(self, operands: Sequence[Tensor]) -> list[Any]:
-        known = [tuple(size if isinstance(size, int) else None for size in x.sample_shape) for x in operands]
-        return self._call("shapes", ModelError, known)
+        return self._call("shapes", ModelError, [operand.known_shape for operand in operands])
 
     def forward(self, *arrays: Array) -> list[Array]:
         return self._call("forward", InputError, [_read_only(array) for array in arrays])

@@ -3,19 +3,19 @@
 Operands, shapes and axes are in the order of CNTK's Python API, as in graph JSON.
 """
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.graph.lowering import Lowering
-from graphmill_engine.graph.variables import Definition, Function, Variable
+from graphmill_engine.graph.placing import placed_axes
+from graphmill_engine.graph.variables import Definition, Function
 from graphmill_engine.ops.attributes import OBJECT, REQUIRED, Attribute
 from graphmill_engine.support.errors import ModelError, listing, suggestion
 
 CUSTOM_ATTRIBUTES = Attribute("customAttributes", OBJECT, None, "Free-form data, which any node may carry.", inert=True)
-_NAME_ENDINGS = {("TopK", 1): "_TopKIndexMask", ("UnpackSequence", 1): "_UnpackSequenceMask"}
-"""What CNTK adds to a node's name for some second outputs."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Declaration:
 
 
 DECLARATIONS: dict[str, Declaration] = {}
-"""Every op by name. Importing `graphmill_engine.ops` declares CNTK's."""
+"""Every op by name. It is complete once `catalogue` has been imported."""
 Rule = TypeVar("Rule", bound=Callable[..., "Tensor | Sequence[Tensor]"])
 
 
@@ -95,7 +95,7 @@ def declare(
 
         assert name not in DECLARATIONS, f"{name} is declared twice."
         by_name = {attribute.name: attribute for attribute in attributes}
-        definition = Definition(lower, lower_cycle, prepare)
+        definition = Definition(lower, lower_cycle, prepare, _placed)
         DECLARATIONS[name] = Declaration(
             name, doc, tuple(operands.split()), by_name, tuple(outputs.split()), definition, count_outputs
         )
@@ -104,25 +104,19 @@ def declare(
     return register
 
 
-def make_function(
-    op: str, operands: Sequence[Variable | None], attributes: Mapping[str, Any], uid: str, name: str = ""
-) -> Function:
-    """A validated function. Its outputs have the uids `<uid>_Output_<i>`, and its name.
+def seed_of(function: Function) -> int:
+    """For a random op."""
+    return int(function.attributes.get("rngSeed", zlib.crc32(function.uid.encode(errors="replace"))))
 
-    An operand that does not exist yet may be None, and be put into `operands` before a graph is made.
-    """
-    if (declaration := DECLARATIONS.get(op)) is None:
-        raise ModelError(f"Node {name or uid!r}: there is no op {op[:80]!r}.{suggestion(op, DECLARATIONS)}")
-    try:
-        declaration.check_operands(len(operands))
-        parsed = declaration.parse_attributes(attributes)
-    except ModelError as error:
-        raise ModelError(f"Node {name or uid!r} ({op}): {error}") from None
-    function = Function(op, uid, declaration.definition, name, list(operands), parsed)
-    count = declaration.count_outputs
-    for index in range(count(len(operands), parsed) if count else len(declaration.outputs)):
-        function._add_output(f"{uid}_Output_{index}", name and name + _NAME_ENDINGS.get((op, index), ""))
-    return function
+
+def _placed(function: Function, prefix: str) -> dict[str, Any]:
+    """A copy draws the numbers that the original would, although its uid differs, and names its own sequence axis."""
+    attributes = dict(function.attributes)
+    if "rngSeed" in DECLARATIONS[function.op].attributes:
+        attributes["rngSeed"] = seed_of(function)
+    if "newDynamicAxes" in attributes:
+        attributes["newDynamicAxes"] = placed_axes(attributes["newDynamicAxes"], prefix)
+    return attributes
 
 
 def apply_op(call: Call, op: str, *operands: Tensor, **attributes: Any) -> Tensor:

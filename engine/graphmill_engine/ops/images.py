@@ -58,8 +58,7 @@ def _batch_normalization(call: Call, x: Tensor, *operands: Tensor) -> Tensor:
     for name, operand in zip(("scale", "bias", "mean", "variance"), operands, strict=False):
         count = sizes.product(require_static(operand, name).shape)
         message = f"Expected {{}} values in its {name}, but got {{}}."
-        checks: list[Node] = []
-        sizes.unify(count, sizes.product(shape), checks, message, sizes.product(shape), count)
+        checks = sizes.require_equal([count], [sizes.product(shape)], message, sizes.product(shape), count)
         # With their own count, they stay constant even if the channels are free.
         fixed = (count, *shape[1:]) if call["spatial"] and shape else shape
         statistics.append(reshape(cast(operand.node, node.dtype), fixed))
@@ -234,8 +233,7 @@ def _roi_pooling(call: Call, x: Tensor, regions: Tensor) -> Tensor:
         shapes = ", ".join(map(show_shape, (x.sample_shape, regions.sample_shape, bins)))
         raise ModelError(f"Expected images [c, h, w], regions [n, 4] and a roiOutputShape [h, w], but got {shapes}.")
     images, corners = (as_rows(spread(operand.holding(floating(operand)), like)) for operand in (x, regions))
-    checks: list[Node] = []
-    sizes.unify(images.shape[0], corners.shape[0], checks, "Each image needs one list of regions.")
+    checks = sizes.require_equal(images.shape[:1], corners.shape[:1], "Each image needs one list of regions.")
     images, shape = checked(images, checks=checks), (*corners.shape[:2], images.shape[1], *bins)
     settings = {"bins": bins, "scale": call["spatialScale"], "relative": call["relativeRegions"]}
 

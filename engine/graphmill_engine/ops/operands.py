@@ -121,9 +121,8 @@ def along(x: Tensor, like: Tensor) -> Tensor:
 
 def per_entry(x: Tensor, like: Tensor) -> Node:
     """The node of a tensor that has only the batch axis, checked against `like`'s batch."""
-    checks: list[Node] = []
-    sizes.unify(x.batch, like.batch, checks, "Expected a batch of {}, but got one of {}.", like.batch, x.batch)
-    return checked(x.node, checks=checks)
+    message = "Expected a batch of {}, but got one of {}."
+    return checked(x.node, checks=sizes.require_equal([x.batch], [like.batch], message, like.batch, x.batch))
 
 
 def spread(x: Tensor, like: Tensor) -> Tensor:

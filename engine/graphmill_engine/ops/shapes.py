@@ -93,10 +93,9 @@ def _reshape(call: Call, x: Tensor) -> Tensor:
 def _squeeze(call: Call, x: Tensor) -> Tensor:
     axes = [static_axis(x, axis) for axis in axes_of(call)] or [a for a in sample_axes(x) if x.node.shape[a] == 1]
     checks: list[Node] = []
+    message = "Axis {} of {} does not have size 1."
     for axis in axes:
-        sizes.unify(
-            x.node.shape[axis], 1, checks, "Axis {} of {} does not have size 1.", axis - x.batched, x.sample_shape
-        )
+        checks += sizes.require_equal([x.node.shape[axis]], [1], message, axis - x.batched, x.sample_shape)
     return x.holding(drop_axes(checked(x.node, checks=checks), axes))
 
 

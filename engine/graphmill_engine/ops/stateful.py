@@ -1,7 +1,6 @@
 """Ops that hand state to the next evaluation: the random ones, and Assign."""
 
 import math
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -31,7 +30,7 @@ from graphmill_engine.ops.attributes import (
     integer,
     list_of,
 )
-from graphmill_engine.ops.declarations import Call, declare
+from graphmill_engine.ops.declarations import Call, declare, seed_of
 from graphmill_engine.ops.operands import floating, require_static
 from graphmill_engine.ops.random_streams import Stream, drawn_in_blocks
 from graphmill_engine.ops.sequences import minibatch_columns
@@ -64,10 +63,8 @@ def _run(offset: Array, *operands: Array, draw: Callable[..., Array], seed: int,
 
 def _drawn(call: Call, draw: Callable[..., Array], dtype: Any, shape: Shape, *operands: Node, **settings: Any) -> Node:
     """`draw(stream, *operands, **settings)`, from the node's own stream."""
-    function = call.function
-    seed = zlib.crc32(function.uid.encode(errors="replace")) if call["rngSeed"] is None else call["rngSeed"]
-    state = call.lowering.add_state("rngOffset", function.outputs[0], np.array(call["rngOffset"], INT64))
-    found = host_call(_run, state.current, *operands, draw=draw, seed=seed, **settings)
+    state = call.lowering.add_state("rngOffset", call.function.outputs[0], np.array(call["rngOffset"], INT64))
+    found = host_call(_run, state.current, *operands, draw=draw, seed=seed_of(call.function), **settings)
     state.update = result(found, 1, INT64, ())
     return stop_gradient(result(found, 0, dtype, shape))
 

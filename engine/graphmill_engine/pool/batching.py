@@ -1,4 +1,8 @@
-"""Merging requests into one run, and splitting its result, where the graph proves that no answer can change."""
+"""Merging requests into one run, and splitting its result, where the graph proves that no answer can change.
+
+`plan_merger` makes that proof once for each signature. The `Merger` that it gives then joins the inputs of the
+requests that wait together, and cuts the result into theirs.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +18,9 @@ from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.core.walk import evaluate, in_order
 from graphmill_engine.graph.graph import Graph
+from graphmill_engine.runtime.feeding import Slot, joined, outline
 from graphmill_engine.runtime.query import Query, question_of
-from graphmill_engine.runtime.request import Request, Result, Sequences
+from graphmill_engine.runtime.request import Request, Result, Sequences, asked_of
 from graphmill_engine.support.caching import Recent
 from graphmill_engine.support.errors import GraphmillError
 from graphmill_engine.support.options import Options
@@ -29,55 +34,37 @@ class UnmergeableError(Exception):
 
 
 def describe(request: Request) -> tuple[Hashable, int]:
-    """What requests must share to cost alike and to merge (None if this one is like no other), and its size."""
-    forms, size = [], 0
+    """Its signature, which requests must share to cost alike and to merge (None if it is like no other), and size."""
+    signature, size = [asked_of(request)], 0
     for key, value in request.inputs.items():
-        form, elements = _form(value)
+        form, elements = outline(value)
         if form is None:
             return None, _UNKNOWN_SIZE
-        forms.append((key, form))
+        signature += key, form
         size += elements
-    outputs, wanted = request.outputs, request.gradients
-    asked = outputs if outputs is None or isinstance(outputs, str) else tuple(outputs)
-    gradients = wanted and (wanted.of, tuple(wanted.wrt))
-    state = tuple((kind, *values) for kind, values in request.state.items()) if request.state else None
-    return (tuple(forms), asked, tuple(request.reductions), gradients, request.options, state), size
-
-
-def _form(value: Any, nested: bool = False) -> tuple[Hashable, int]:
-    kind = type(value)
-    if kind is np.ndarray:
-        return (value.dtype, value.ndim, value.shape[1:]), value.size
-    if kind is Sparse:
-        return (value.dtype, "sparse", value.dimension), value.indices.size + value.starts.size
-    if kind is Sequences and not nested:
-        form, size = _form(value.data, nested=True)
-        return form and ("packed", form), size
-    if kind is list and value and not nested:
-        forms, sizes = zip(*(_form(item, nested=True) for item in value), strict=True)
-        if forms[0] is not None and len(set(forms)) == 1:
-            return ("list", forms[0]), sum(sizes)
-    return None, 0
+    return tuple(signature), size
 
 
 @dataclass(eq=False)
 class Merger:
     """Merges the requests that have one signature."""
 
-    inputs: dict[str, Tensor]
+    slots: dict[str, Slot]
     results: list[tuple[str, str, int | None]]
     """Each result's section and key, and the axis on which requests lie side by side (None if they all share it)."""
     checks: list[Node]
-    _passed: Recent[Hashable, bool] = field(default_factory=lambda: Recent(1024))
-    """The inputs' shapes that have passed the checks."""
+    """Those on sizes that each request must pass by itself."""
+    _measured: Recent[Hashable, tuple[int, int]] = field(default_factory=lambda: Recent(1024))
+    """By the inputs' shapes. The checks take longer than a small run does."""
 
     def merge(self, requests: Sequence[Request]) -> tuple[Request, Sequence[int]]:
         """One request for them all, and each one's number of batch entries."""
         first = requests[0]
-        counts, rows = zip(*map(self._count, requests), strict=True)
+        parts = [[slot.normalised(request.inputs[key]) for key, slot in self.slots.items()] for request in requests]
+        counts, rows = zip(*map(self._measure, parts), strict=True)
         if sum(rows) >= MOST_ROWS:
             raise UnmergeableError
-        inputs = {key: _join([request.inputs[key] for request in requests]) for key in self.inputs}
+        inputs = dict(zip(self.slots, map(joined, zip(*parts, strict=True)), strict=True))
         state = {"recurrent": _join_states(requests, counts)} if first.state else None
         return Request(inputs, first.outputs, reductions=first.reductions, options=first.options, state=state), counts
 
@@ -98,58 +85,33 @@ class Merger:
                 own.state["recurrent"] = {key: whole[span].copy() for key, whole in carried.items()}
         return results
 
-    def _count(self, request: Request) -> tuple[int, int]:
+    def _measure(self, values: Sequence[Any]) -> tuple[int, int]:
         """A request's batch entries and rows. Its flaws could cancel a neighbour's, so they are sought here."""
-        shapes = [_measure(request.inputs[key], tensor) for key, tensor in self.inputs.items()]
-        count = shapes[0][0]
-        if not count or any(other != count for other, _ in shapes):
-            raise UnmergeableError
-        if self.checks and not self._passed.get(key := tuple(shapes)):
-            sizes: dict[Node, Array] = {}
-            for tensor, (_, shape) in zip(self.inputs.values(), shapes, strict=True):
-                for size, value in zip((tensor.batch, *tensor.node.shape), (count, *shape), strict=True):
-                    if isinstance(size, Node):
-                        sizes[size] = np.asarray(value, INT64)
-            if not all(evaluate(check, sizes).all() for check in self.checks):
+        if known := self._measured.get(shapes := tuple(map(_sound_shape, values))):
+            return known
+        bound: dict[Any, Array] = {}
+        for slot, value in zip(self.slots.values(), values, strict=True):
+            if slot.bind(value, bound).sparse and slot.tensor.node.rank < 2:
                 raise UnmergeableError
-            self._passed.remember(key, True)
-        return count, max(shape[0] for _, shape in shapes)
-
-
-def _measure(value: Any, tensor: Tensor) -> tuple[int, tuple[int, ...]]:
-    """An input's batch entries, and its shape once its sequences are packed into rows."""
-    rank = tensor.node.rank
-    if type(value) is np.ndarray and value.ndim == rank:
-        return len(value), value.shape
-    if type(value) is Sparse and rank == 2:
-        value.rows()
-        return len(value), value.shape
-    if type(value) is list and not tensor.sequence and type(value[0]) is np.ndarray and value[0].ndim == rank - 1:
-        return len(value), (len(value), *value[0].shape)
-    if not tensor.sequence:
-        raise UnmergeableError
-    if type(value) is Sequences:
-        lengths = np.asarray(value.lengths)
-        rows, shape = _measure(value.data, Tensor(tensor.node))
-        if lengths.ndim != 1 or lengths.dtype.kind not in "iu" or not lengths.all() or lengths.max(initial=0) > rows:
+        count, *others = {bound[slot.tensor.batch] for slot in self.slots.values()}
+        sizes = {node: np.asarray(size, INT64) for node, size in bound.items() if not node.shape}
+        if not count or others or not all(evaluate(check, sizes).all() for check in self.checks):
             raise UnmergeableError
-        check_lengths(lengths, rows)
-        return len(lengths), shape
-    # An empty sequence has no row of its own, so its first and last would be a neighbour's.
-    shapes = [_measure(item, Tensor(tensor.node))[1] for item in value] if type(value) is not Sparse else []
-    if not shapes or not all(shape[0] for shape in shapes):
-        raise UnmergeableError
-    return len(shapes), (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        rows = max(bound[slot.tensor.node.shape[0]] for slot in self.slots.values())
+        return self._measured.remember(shapes, (count, rows))
 
 
-def _join(values: Sequence[Any]) -> Any:
-    kind = type(values[0])
-    if kind is Sequences:
-        lengths = np.concatenate([np.asarray(value.lengths, INT64) for value in values])
-        return Sequences(_join([value.data for value in values]), lengths)
-    if kind is list:
-        return [item for value in values for item in value]
-    return Sparse.concatenate(values) if kind is Sparse else np.concatenate(values)
+def _sound_shape(value: Any) -> Hashable:
+    """The shape of a normalised value, once its own parts are known to fit together."""
+    if type(value) is Sequences:
+        lengths: Array = value.lengths
+        check_lengths(lengths, len(value.data))
+        if not lengths.all():  # An empty sequence has no row of its own, so its first and last would be a neighbour's.
+            raise UnmergeableError
+        return len(lengths), _sound_shape(value.data)
+    if type(value) is Sparse:
+        value.rows()
+    return tuple(value.shape)
 
 
 def _join_states(requests: Sequence[Request], counts: Sequence[int]) -> dict[str, Array]:
@@ -170,20 +132,15 @@ def plan_merger(graph: Graph, request: Request) -> Merger | None:
         return None
     try:
         query = Query(graph, question_of(request, graph, options)._replace(streaming=False))
-        sources, answers = query.sources(), query.tensors()
+        slots, answers = {key: slot for slot, key, _ in query.feeds if key is not None}, query.tensors()
     except GraphmillError:
         return None
-    inputs = {key: slot.tensor for key, slot in zip(sources, query.slots, strict=True) if key is not None}
-    if (
-        query.states
-        or query.assumptions
-        or not inputs
-        or len(inputs) < len(sources)
-        or (given := _input_facts(list(inputs.values()))) is None
-    ):
+    inputs = [slot.tensor for slot in slots.values()]
+    all_are_given = 0 < len(slots) == len(query.slots)
+    if query.states or query.assumptions or not all_are_given or (given := _input_facts(inputs)) is None:
         return None
-    proof = Proof(given, [tensor.sequence.packing.rows for tensor in inputs.values() if tensor.sequence])
-    batches = {tensor.batch for tensor in inputs.values()}
+    proof = Proof(given, [tensor.sequence.packing.rows for tensor in inputs if tensor.sequence])
+    batches = {tensor.batch for tensor in inputs}
     results: list[tuple[str, str, int | None]] = []
     for section, key, tensor in answers:
         proof.extend([tensor.node, *([tensor.sequence.packing.lengths] if tensor.sequence else [])])
@@ -200,7 +157,7 @@ def plan_merger(graph: Graph, request: Request) -> Merger | None:
         results.append((section, key, fact.axis))
     if any(node.shape and node in given for node in in_order(proof.checks)):
         return None  # A check on sizes that only the run will know.
-    return Merger(inputs, results, proof.checks)
+    return Merger(slots, results, proof.checks)
 
 
 def _input_facts(inputs: Sequence[Tensor]) -> dict[Node, Fact] | None:

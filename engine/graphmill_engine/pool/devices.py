@@ -1,11 +1,11 @@
 """What the pool needs of a device, and the devices that this machine has."""
 
 import platform
-import re
 from collections.abc import Iterable
 
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.runtime.program import Program, compile
+from graphmill_engine.support.devices import parse_device
 from graphmill_engine.support.errors import DeviceError
 from graphmill_engine.support.limits import Limits
 from graphmill_engine.support.machine import host_memory
@@ -64,12 +64,11 @@ def find_devices(wanted: Iterable[str | Device], cores: int) -> list[Device]:
 
 
 def _named(name: str, cores: int) -> list[Device]:
-    if name == "auto":
+    kind, index = parse_device(name, also=["auto"])
+    if kind == "auto":
         return [_Gpu(index) for index in range(cards.count())] or _named("cpu", cores)
-    if name in ("cpu", "numpy"):
-        description = f"{platform.machine()}, {cores} core{'s' * (cores > 1)}" if name == "cpu" else "numpy reference"
-        # At least two workers, so that one long run or compilation does not hold up every other model.
-        return [Device(name, description, host_memory() // 2, workers=min(max(2, cores // 2), 8))]
-    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name):
-        return [_Gpu(int(match[1] or 0))]
-    raise DeviceError(f"Unknown device {name[:80]!r}: expected 'auto', 'cpu', 'numpy' or 'cuda:N'.")
+    if kind == "cuda":
+        return [_Gpu(index)]
+    description = f"{platform.machine()}, {cores} core{'s' * (cores > 1)}" if kind == "cpu" else "numpy reference"
+    # At least two workers, so that one long run or compilation does not hold up every other model.
+    return [Device(name, description, host_memory() // 2, workers=min(max(2, cores // 2), 8))]

@@ -1,13 +1,13 @@
 """Running tiny requests on the caller's event loop, where handing them to a worker would cost more than the work."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from graphmill_engine.pool.batching import Merger
-from graphmill_engine.pool.jobs import Job
+from graphmill_engine.pool.jobs import Answer, Job, run_batch
 from graphmill_engine.pool.lanes import Lane
-from graphmill_engine.pool.models import PooledModel
+from graphmill_engine.pool.models import PooledModel, Profile
 from graphmill_engine.support.errors import CancelledError, DeviceError
 from graphmill_engine.support.limits import Cancellation
 
@@ -31,9 +31,8 @@ class InlineRunner:
         if job.deterministic and len(self.lanes) > 1:
             return None
         for lane in self.lanes:
-            resident = lane.residents.get(job.model)
-            if resident and lane.device.host and job.device in (None, lane.device.name):
-                seconds = resident.estimate(job.signature, job.size)
+            if lane.device.host and job.device in (None, lane.device.name):
+                seconds = lane.estimate(job)
                 if seconds is not None and seconds <= TINY_SECONDS:
                     return lane
         return None
@@ -54,46 +53,33 @@ class InlineRunner:
             self._run(self._turns.pop(loop))
 
     def _run(self, turn: list[tuple[Lane, Job]]) -> None:
-        groups: dict[tuple[Lane, PooledModel, Hashable], list[Job]] = {}
+        groups: dict[tuple[Lane, Profile], list[Job]] = {}
         for lane, job in turn:
             if job.stopped:
                 job.stop()
             else:
-                groups.setdefault((lane, job.model, job.signature), []).append(job)
-        for (lane, model, signature), jobs in groups.items():
+                groups.setdefault((lane, job.profile), []).append(job)
+        for (lane, profile), jobs in groups.items():
+            model = jobs[0].model
             # The proof that rows are independent holds up the loop, so it is made only where it is short and needed.
             provable = len(jobs) > 1 and len(model.graph.functions) <= _MOST_PROOF_NODES
-            merger = model._merger(signature, jobs[0].request) if provable else None
-            step = self.max_batch if merger else 1
+            step = self.max_batch if provable and profile.can_merge(model, jobs[0].request) else 1
             for start in range(0, len(jobs), step):
-                if not self._attempt(lane, jobs[start : start + step], merger):
-                    self._give_up(jobs[start : start + step])
+                for job, answer in run_batch(jobs[start : start + step], partial(self._attempt, lane), Job.settle):
+                    job.settle(answer)
             self.after_use(model)
 
-    def _attempt(self, lane: Lane, jobs: list[Job], merger: Merger | None) -> bool:
-        """Whether the jobs have been dealt with."""
+    def _attempt(self, lane: Lane, jobs: list[Job]) -> list[Answer]:
+        """What cannot be answered on the loop goes to the workers."""
         first = jobs[0]
-        if self.lane_for(first) is not lane:  # An earlier run of this turn overstayed, or the model was evicted.
-            return False
-        try:
-            outcomes = lane.run(jobs, merger, 1, Cancellation(PATIENCE_SECONDS), inline=True)
-        except (CancelledError, DeviceError, MemoryError):
-            if resident := lane.residents.get(first.model):
-                resident.record(first.signature, first.size, PATIENCE_SECONDS)
-            return False
-        except Exception as error:
-            if len(jobs) == 1:
-                first.settle(error)
-            else:
-                self._give_up([job for job in jobs if not self._attempt(lane, [job], None)])
-            return True
-        for job, outcome in zip(jobs, outcomes, strict=True):
-            job.settle(outcome)
-        return True
-
-    def _give_up(self, jobs: list[Job]) -> None:
+        if self.lane_for(first) is lane:  # An earlier run of this turn may have overstayed, or the model been evicted.
+            try:
+                return lane.run(jobs, 1, Cancellation(PATIENCE_SECONDS), inline=True)
+            except (CancelledError, DeviceError, MemoryError):
+                first.profile.record(lane.residents.get(first.model), first.size, PATIENCE_SECONDS)
         for job in jobs:
             try:
                 self.hand_over(job)
             except Exception as error:
                 job.settle(error)
+        return []

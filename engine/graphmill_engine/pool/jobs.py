@@ -1,15 +1,17 @@
-"""A request on its way through the pool."""
+"""A request on its way through the pool, and the rule for a shared run that fails."""
 
 import asyncio
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from graphmill_engine.pool.batching import describe
 from graphmill_engine.pool.failures import without_frames
-from graphmill_engine.pool.models import PooledModel
+from graphmill_engine.pool.models import PooledModel, tenancy_of
 from graphmill_engine.runtime.request import Request, Result
 from graphmill_engine.support.errors import CancelledError, GraphmillError
 from graphmill_engine.support.limits import Cancellation
@@ -28,7 +30,7 @@ class Outcome:
 
 
 class Job:
-    __slots__ = ("device", "faults", "future", "model", "request", "run", "signature", "size", "submitted", "thread")
+    __slots__ = ("device", "faults", "future", "model", "profile", "request", "run", "size", "submitted", "thread")
 
     def __init__(
         self,
@@ -41,7 +43,9 @@ class Job:
         self.request = request
         self.device = device
         self.future = future
-        self.signature, self.size = describe(request)
+        signature, self.size = describe(request)
+        self.profile = tenancy_of(model).profile(signature)
+        """Jobs that have the same one are for the same model, and cost alike."""
         self.thread = threading.get_ident()
         self.submitted = time.perf_counter()
         self.faults = 0
@@ -86,3 +90,25 @@ class Job:
                 self.future.set_exception(answer)
         except (InvalidStateError, asyncio.InvalidStateError):
             pass
+
+
+Answer = tuple[Job, Outcome | BaseException]
+
+
+def run_batch(
+    jobs: list[Job], attempt: Callable[[list[Job]], list[Answer]], deliver: Callable[[Job, Any], None]
+) -> list[Answer]:
+    """The answers from one attempt at all the jobs.
+
+    If it raises, each job is tried alone, so that an error stays with the request that caused it. Those answers go
+    to `deliver` as they come.
+    """
+    try:
+        return attempt(jobs)
+    except Exception as error:
+        if len(jobs) == 1:
+            return [(jobs[0], error)]
+    for job in jobs:
+        for answer in run_batch([job], attempt, deliver):
+            deliver(*answer)
+    return []

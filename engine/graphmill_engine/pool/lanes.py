@@ -9,10 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from graphmill_engine.pool.batching import Merger
 from graphmill_engine.pool.devices import Device
-from graphmill_engine.pool.jobs import Job, Outcome
-from graphmill_engine.pool.models import PooledModel, Resident
+from graphmill_engine.pool.jobs import Answer, Job, Outcome
+from graphmill_engine.pool.models import PooledModel, Resident, tenancy_of
 from graphmill_engine.runtime.program import Program, compile
 from graphmill_engine.runtime.request import Request, Result
 from graphmill_engine.support.errors import DeviceError, LimitError
@@ -87,7 +86,7 @@ class Lane:
             queue_limit=self.queue_limit,
             memory_used=self.memory_used,
             memory_budget=self.budget,
-            models=tuple(model.name for model in self.residents if not model._transient),
+            models=tuple(model.name for model in self.residents if not tenancy_of(model).transient),
             disabled_kernels=self.device.disabled_kernels,
         )
 
@@ -155,14 +154,15 @@ class Lane:
                 "device_memory",
             )
 
-    def run(
-        self, jobs: list[Job], merger: Merger | None, threads: int, stop: Cancellation, inline: bool = False
-    ) -> list[Outcome]:
-        """Evaluate jobs of one signature in one run. Several jobs need a merger."""
+    def estimate(self, job: Job) -> float | None:
+        return job.profile.estimate(self.residents.get(job.model), job.size)
+
+    def run(self, jobs: list[Job], threads: int, stop: Cancellation, inline: bool = False) -> list[Answer]:
+        """Evaluate jobs of one profile in one run. For several, the profile must have a merger."""
         first, count = jobs[0], len(jobs)
         started, worked = time.perf_counter(), time.thread_time()
-        requests = [job.request for job in jobs]
-        asked, rows = merger.merge(requests) if merger and count > 1 else (first.request, [])
+        merger = first.profile.merger if count > 1 else None
+        asked, rows = merger.merge([job.request for job in jobs]) if merger else (first.request, [])
         request = Request(
             asked.inputs,
             asked.outputs,
@@ -178,23 +178,22 @@ class Lane:
             result = resident.program.evaluate(request, threads=threads)
         else:
             result = self._evaluate(first, request, threads)
-        results = merger.split(result, rows) if merger and count > 1 else [result]
+        results = merger.split(result, rows) if merger else [result]
         seconds = time.perf_counter() - started
-        if resident := self.residents.get(first.model):
-            # On a busy server a worker waits for the GIL, which would make a tiny request look slow for ever.
-            cost = time.thread_time() - worked if self.device.host else seconds
-            resident.record(first.signature, sum(job.size for job in jobs) / count, cost / count)
+        # On a busy server a worker waits for the GIL, which would make a tiny request look slow for ever.
+        cost = time.thread_time() - worked if self.device.host else seconds
+        first.profile.record(self.residents.get(first.model), sum(job.size for job in jobs) / count, cost / count)
         if self.on_batch:
             self.on_batch(first.model.name, self.device.name, count, seconds)
         return [
-            Outcome(result, self.device.name, started - job.submitted, seconds, count)
+            (job, Outcome(result, self.device.name, started - job.submitted, seconds, count))
             for job, result in zip(jobs, results, strict=True)
         ]
 
     def _evaluate(self, job: Job, request: Request, threads: int) -> Result:
-        model = job.model
-        first_time, model._evaluated = not model._evaluated, True
-        if first_time and model._transient and self.device.name == "cpu" and _suits_the_reference(job):
+        model, tenancy = job.model, tenancy_of(job.model)
+        first_time, tenancy.evaluated = not tenancy.evaluated, True
+        if first_time and tenancy.transient and self.device.name == "cpu" and _suits_the_reference(job):
             return compile(model.graph, "numpy", limits=self.limits).evaluate(request)
         return self.use(model, lambda program: program.evaluate(request, threads=threads))
 

@@ -11,7 +11,7 @@ from graphmill_engine.pool.devices import Device, find_devices
 from graphmill_engine.pool.inline import InlineRunner
 from graphmill_engine.pool.jobs import Job, Outcome
 from graphmill_engine.pool.lanes import BatchObserver, DeviceStatus, Lane
-from graphmill_engine.pool.models import PooledModel
+from graphmill_engine.pool.models import PooledModel, tenancy_of
 from graphmill_engine.pool.scheduler import Scheduler
 from graphmill_engine.runtime.request import Request
 from graphmill_engine.support.errors import InputError
@@ -96,7 +96,7 @@ class Pool:
 
     def remove(self, model: PooledModel) -> None:
         """Free a model's memory on every device, once the work already accepted for it is done."""
-        model._removed = True
+        tenancy_of(model).removed = True
         self._scheduler.forget_if_removed(model)
 
     def submit(self, model: PooledModel, request: Request, *, device: str | None = None) -> Future[Outcome]:

@@ -4,13 +4,14 @@ import logging
 import threading
 import time
 from collections import deque
+from functools import partial
 
-from graphmill_engine.pool.batching import Merger
-from graphmill_engine.pool.jobs import Job, Outcome
+from graphmill_engine.pool.jobs import Answer, Job, Outcome, run_batch
 from graphmill_engine.pool.lanes import DeviceFullError, Lane
-from graphmill_engine.pool.models import PooledModel
+from graphmill_engine.pool.models import PooledModel, tenancy_of
 from graphmill_engine.support import watcher
-from graphmill_engine.support.errors import BusyError, CancelledError, DeviceError, InputError, listing
+from graphmill_engine.support.devices import full_name
+from graphmill_engine.support.errors import BusyError, DeviceError, InputError, listing
 from graphmill_engine.support.limits import Cancellation
 
 log = logging.getLogger("graphmill.pool")
@@ -65,7 +66,7 @@ class Scheduler:
                 self.forget_if_removed(model)
 
     def forget_if_removed(self, model: PooledModel) -> None:
-        if not model._removed:
+        if not tenancy_of(model).removed:
             return
         with self._lock:
             if any(job.model is model for job in self._jobs):
@@ -110,7 +111,7 @@ class Scheduler:
         """The working devices that may run this model, best first."""
         lanes = self._lanes
         if device not in (None, "auto"):
-            lanes = [lane for lane in lanes if lane.device.name == ("cuda:0" if device == "cuda" else device)]
+            lanes = [lane for lane in lanes if lane.device.name == full_name(str(device))]
             if not lanes:
                 names = listing(lane.device.name for lane in self._lanes)
                 raise InputError(f"There is no device {str(device)[:80]!r} in the pool. Its devices are {names}.")
@@ -154,24 +155,15 @@ class Scheduler:
             jobs = [lane.queue.popleft()]
             lane.running += 1
             threads = self._take_cores() if lane.device.host else 0
-        model = jobs[0].model
-        try:
-            merger = self._add_neighbours(lane, jobs)
-            answers = self._attempt(lane, jobs, merger, threads or 1)
-            if answers is None:
-                answers = []
-                for job in jobs:
-                    for answer in self._attempt(lane, [job], None, threads or 1) or ():
-                        self._finish(*answer)
-        except Exception as error:  # A bug must cost these requests, not the worker.
-            answers = [(job, error) for job in jobs]
+        self._add_neighbours(lane, jobs)
+        answers = run_batch(jobs, partial(self._attempt, lane, threads or 1), self._finish)
         # The counts come down first, so that a caller who has its answer finds the pool as it left it.
         with self._lock:
             lane.running -= 1
             self._free_cores += threads
         for answer in answers:
             self._finish(*answer)
-        self.forget_if_removed(model)
+        self.forget_if_removed(jobs[0].model)
         return True
 
     def _take_cores(self) -> int:
@@ -181,38 +173,30 @@ class Scheduler:
         self._free_cores -= threads
         return threads
 
-    def _add_neighbours(self, lane: Lane, jobs: list[Job]) -> Merger | None:
+    def _add_neighbours(self, lane: Lane, jobs: list[Job]) -> None:
         """Move the queued jobs that can share a run with the first one into `jobs`."""
         first = jobs[0]
-        if self._max_batch == 1 or first.signature is None or not lane.queue:
-            return None
+        if self._max_batch == 1 or not lane.queue:
+            return
         with self._lock:
-            if not any(job.model is first.model and job.signature == first.signature for job in lane.queue):
-                return None
-        if (merger := first.model._merger(first.signature, first.request)) is None:
-            return None
-        resident = lane.residents.get(first.model)
-
-        def cost(job: Job) -> float:
-            return (resident and resident.estimate(job.signature, job.size)) or 0.0
-
-        seconds = cost(first)
+            if not any(job.profile is first.profile for job in lane.queue):
+                return
+        if not first.profile.can_merge(first.model, first.request):
+            return
+        seconds = lane.estimate(first) or 0.0
         with self._lock:
             rest: deque[Job] = deque()
             for job in lane.queue:
-                alike = len(jobs) < self._max_batch and job.model is first.model and job.signature == first.signature
-                if alike and seconds + cost(job) <= _BATCH_SECONDS:
+                alike = len(jobs) < self._max_batch and job.profile is first.profile
+                if alike and seconds + (cost := lane.estimate(job) or 0.0) <= _BATCH_SECONDS:
                     jobs.append(job)
-                    seconds += cost(job)
+                    seconds += cost
                 else:
                     rest.append(job)
             lane.queue = rest
-        return merger
 
-    def _attempt(
-        self, lane: Lane, jobs: list[Job], merger: Merger | None, threads: int
-    ) -> list[tuple[Job, Outcome | BaseException]] | None:
-        """The answers from one run, or None if it failed and each job must be tried alone to find whose error it is."""
+    def _attempt(self, lane: Lane, threads: int, jobs: list[Job]) -> list[Answer]:
+        """The answers from one run. Jobs that are cancelled, or whose device has failed, are dealt with here."""
         live = []
         for job in jobs:
             if job.stopped or job not in self._jobs:
@@ -225,28 +209,28 @@ class Scheduler:
             self._move(live)
             return []
         stop = Cancellation()
-        for job in live:
-            job.run = stop, live
-        if all(job.stopped or job not in self._jobs for job in live):  # They went before they knew of this run.
-            stop.cancel()
         try:
-            return list(zip(live, lane.run(live, merger, threads, stop), strict=True))
+            return self._run(lane, threads, live, stop)
         except Exception as error:
-            failure = error.with_traceback(None) if isinstance(error, CancelledError) else error
-        finally:
-            for job in live:
-                job.run = None
-        try:
-            if isinstance(failure, DeviceError) and not isinstance(failure, DeviceFullError):
-                self._fail(lane, failure, live)
-                return []
-            if stop.cancelled:
+            if isinstance(error, DeviceError) and not isinstance(error, DeviceFullError):
+                self._fail(lane, error, live)
+            elif stop.cancelled:
                 for job in live:
                     self._stop(job)
-                return []
-            return [(live[0], failure)] if len(live) == 1 else None
+            else:
+                raise
+        return []
+
+    def _run(self, lane: Lane, threads: int, jobs: list[Job], stop: Cancellation) -> list[Answer]:
+        for job in jobs:
+            job.run = stop, jobs
+        if all(job.stopped or job not in self._jobs for job in jobs):  # They went before they knew of this run.
+            stop.cancel()
+        try:
+            return lane.run(jobs, threads, stop)
         finally:
-            del failure  # It refers to this frame.
+            for job in jobs:
+                job.run = None
 
     def _fail(self, lane: Lane, error: DeviceError, running: list[Job]) -> None:
         """Take a device out, and give its work to the others."""

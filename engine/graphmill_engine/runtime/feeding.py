@@ -1,6 +1,10 @@
-"""Checking a caller's inputs against the graph, and binding them to its placeholders."""
+"""The forms in which a caller may give an input, and binding it to the graph's placeholders.
 
-from collections.abc import Sequence
+A value arrives as an array, nested lists, a Sparse, a list of sequences or Sequences. A `Slot` normalises it to rows,
+which are an array or a Sparse, or to Sequences of such rows. Everything else works on those.
+"""
+
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,9 +13,9 @@ import numpy as np
 from graphmill_engine.core import sizes
 from graphmill_engine.core.indexing import densify
 from graphmill_engine.core.movement import reshape
-from graphmill_engine.core.node import INT64, Array, Node, placeholder, show_shape
+from graphmill_engine.core.node import INT64, Array, Node, Size, placeholder, show_shape
 from graphmill_engine.core.sequences import check_lengths
-from graphmill_engine.core.sparse import Sparse, as_sparse
+from graphmill_engine.core.sparse import Sparse, as_sparse, join_rows
 from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.core.values import as_array, depth_of, is_on_device
 from graphmill_engine.runtime.request import Sequences
@@ -47,7 +51,6 @@ class Slot:
         self.subject, self.tensor = subject, tensor
         self._node, self._packing = tensor.node, tensor.sequence and tensor.sequence.packing
         self._free = [(axis, size) for axis, size in enumerate(tensor.node.shape) if isinstance(size, Node)]
-        self._last_shape: tuple[int, ...] | None = None
 
     @cached_property
     def sparse_parts(self) -> SparseParts:
@@ -60,13 +63,31 @@ class Slot:
     def _row_axes(self) -> int:
         return 1 if self.tensor.batched else max(self._node.rank - 1, 0)
 
+    def normalised(self, value: Any) -> Array | Sequences:
+        """Rows of the input's dtype, or Sequences of them. Where there is a sequence axis, rows are a plain batch."""
+        if not self._packing:
+            return value if type(value) is np.ndarray and value.dtype == self._node.dtype else self._convert(value)
+        rank = self._node.rank
+        if isinstance(value, Sequences):
+            lengths = as_array(value.lengths, INT64)
+            if lengths.ndim != 1:
+                raise InputError(f"Expected a list of sequence lengths, but got shape {show_shape(lengths.shape)}.")
+            return Sequences(self._convert(value.data), lengths)
+        if isinstance(value, list | tuple) and max(map(depth_of, value), default=rank) >= rank:
+            parts = [self._convert(part) for part in value] or [self._convert([])]
+            return Sequences(self._join(parts), np.array([len(part) for part in parts[: len(value)]], INT64))
+        data = self._convert(value)
+        if len(data.shape) == rank + 1:
+            batch, steps, *sample = data.shape
+            return Sequences(data.reshape(batch * steps, *sample), np.full(batch, steps, INT64))
+        return data
+
     def bind(self, value: Any, bound: Bound) -> Form:
         """Add the value, and the sizes that it fixes, to `bound`."""
         try:
+            value = self.normalised(value)
             if self._packing:
                 return self._bind_sequences(value, bound)
-            if type(value) is not np.ndarray or value.dtype != self._node.dtype:
-                value = self._convert(value)
             self._bind_rows(value, bound)
         except InputError as error:
             raise InputError(f"{self.subject}: {error}") from None
@@ -87,9 +108,7 @@ class Slot:
             shape = self._bind_sparse(value, bound)
         else:
             bound[self._node], shape = value, value.shape
-        if shape != self._last_shape:
-            self._check_shape(shape)
-            self._last_shape = shape
+        self._check_shape(shape)
         for axis, size in self._free:
             if bound.setdefault(size, shape[axis]) != shape[axis]:
                 what = f"axis {axis}" if axis or not self.tensor.batched else "steps" if self._packing else "the batch"
@@ -109,7 +128,7 @@ class Slot:
 
     def _bind_sequences(self, value: Any, bound: Bound) -> Form:
         assert self._packing
-        data, lengths = self._pack(value)
+        data, lengths = (value.data, np.asarray(value.lengths)) if type(value) is Sequences else (value, None)
         form = Form(sparse=type(data) is Sparse, plain=lengths is None)
         if not form.sparse:
             self._check_shape(data.shape, plain=form.plain)
@@ -129,23 +148,6 @@ class Slot:
         self._bind_rows(data, bound)
         return form
 
-    def _pack(self, value: Any) -> tuple[Array, Array]:
-        """All steps as rows, and the sequences' lengths; None for those if it is a plain batch."""
-        rank = self._node.rank
-        if isinstance(value, Sequences):
-            lengths = as_array(value.lengths, INT64)
-            if lengths.ndim != 1:
-                raise InputError(f"Expected a list of sequence lengths, but got shape {show_shape(lengths.shape)}.")
-            return self._convert(value.data), lengths
-        if isinstance(value, list | tuple) and max(map(depth_of, value), default=rank) >= rank:
-            parts = [self._convert(part) for part in value] or [self._convert([])]
-            return self._join(parts), np.array([len(part) for part in parts[: len(value)]], INT64)
-        data = self._convert(value)
-        if len(data.shape) == rank + 1:
-            batch, steps, *sample = data.shape
-            return data.reshape(batch * steps, *sample), np.full(batch, steps, INT64)
-        return data, None
-
     def _join(self, parts: Sequence[Array]) -> Array:
         if all(type(part) is Sparse for part in parts):
             return Sparse.concatenate(parts)
@@ -158,7 +160,7 @@ class Slot:
                 raise InputError(f"Sequence 0 has samples of shape {shapes[0]}, but sequence {index} has {shapes[1]}.")
         if len({is_on_device(part) for part in parts}) > 1:
             raise InputError("Some sequences are on a GPU and some are not.")
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return join_rows(parts)
 
     def _check_shape(self, shape: tuple[int, ...], plain: bool = False) -> None:
         if _fits(shape, self._node.shape):
@@ -179,7 +181,34 @@ class Slot:
         raise InputError(message)
 
 
-def _fits(shape: Sequence[int], expected: Sequence[Any]) -> bool:
-    return len(shape) == len(expected) and all(
-        isinstance(wanted, Node) or size == wanted for size, wanted in zip(shape, expected, strict=True)
-    )
+def _fits(shape: Sequence[int], expected: Sequence[Size]) -> bool:
+    if len(shape) != len(expected):
+        return False
+    for axis, wanted in enumerate(expected):  # noqa: SIM110 (every run comes here, and `all` takes twice as long)
+        if shape[axis] != wanted and type(wanted) is int:
+            return False
+    return True
+
+
+def joined(values: Sequence[Array | Sequences]) -> Array | Sequences:
+    """One batch of several normalised ones of the same form."""
+    if isinstance(values[0], Sequences):
+        return Sequences(join_rows([value.data for value in values]), join_rows([value.lengths for value in values]))
+    return join_rows(values)
+
+
+def outline(value: Any, nested: bool = False) -> tuple[Hashable, int]:
+    """A value's form apart from its batch, and its number of elements. The form is None if it is not plain to see."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return (value.dtype, value.ndim, value.shape[1:]), value.size
+    if kind is Sparse:
+        return (value.dtype, "sparse", value.dimension), value.indices.size + value.starts.size
+    if kind is Sequences and not nested:
+        form, size = outline(value.data, nested=True)
+        return form and ("packed", form), size
+    if kind is list and value and not nested:
+        forms, counts = zip(*(outline(item, nested=True) for item in value), strict=True)
+        if forms[0] is not None and len(set(forms)) == 1:
+            return ("list", forms[0]), sum(counts)
+    return None, 0

@@ -15,7 +15,7 @@ import numpy as np
 from graphmill_engine.core.node import SMALL, Array, Node, Shape, constant, show_shape
 from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.graph.dimensions import InputShapes, SizeChecks
-from graphmill_engine.graph.graph import feeding
+from graphmill_engine.graph.graph import components_of, feeding
 from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.variables import Function
 from graphmill_engine.runtime.query import Query
@@ -65,7 +65,7 @@ def _first_misfit(lowering: Lowering, query: Query, bound: Mapping[Node, Array])
         if is_list and value.dtype.kind in "ib" and value.size <= SMALL:
             lowering.bind(variable, Tensor(constant(value)))
     lowering.prepare()
-    for component in query.graph._components:
+    for component in components_of(query.graph):
         if component[0] in query.functions:
             try:
                 lowering.lower_component(component)

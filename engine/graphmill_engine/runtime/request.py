@@ -1,6 +1,6 @@
 """What can be asked of a program, and what comes back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -72,3 +72,16 @@ class Result:
     reductions: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, Any] = field(default_factory=dict)
     state: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def as_strings(texts: Sequence[str] | None) -> tuple[str, ...] | None:
+    return None if texts is None else (texts,) if isinstance(texts, str) else tuple(texts)
+
+
+def asked_of(request: Request) -> Hashable:
+    """All of a request but its inputs and the values in it. With outputs and options alone, it is those two."""
+    usual, wanted, state = (as_strings(request.outputs), request.options), request.gradients, request.state
+    if not (wanted or state or request.reductions):
+        return usual
+    gradients = wanted and (wanted.of, as_strings(wanted.wrt), wanted.weights is None)
+    return usual, tuple(request.reductions), gradients, tuple((kind, *state[kind]) for kind in state) if state else None

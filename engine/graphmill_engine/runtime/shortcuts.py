@@ -7,7 +7,8 @@ import numpy as np
 
 from graphmill_engine.compiler.plan import REMEMBERED_SIZES, Launch, Plan, Run
 from graphmill_engine.core.node import Array, Node
-from graphmill_engine.runtime.query import Target
+from graphmill_engine.runtime.computation import Computation
+from graphmill_engine.runtime.request import Request, asked_of
 from graphmill_engine.support.caching import Recent
 
 
@@ -15,7 +16,7 @@ class Shortcut(NamedTuple):
     launch: Launch
     operands: Sequence[Any]
     """Each is the key of an input, or an array that follows from the shapes and lengths."""
-    target: Target
+    computation: Computation
     plan: Plan
     """Held, so that the plan that is used most is never the one to be dropped."""
 
@@ -24,7 +25,7 @@ class Shortcut(NamedTuple):
 
 
 class Shortcuts:
-    """Those of one program. `asked` stands for all of a request but its inputs; it is None if there can be none."""
+    """Those of one program. `asked` is what `asked_of` gives for a request."""
 
     def __init__(self) -> None:
         self._known: Recent[Hashable, Shortcut | list[str]] = Recent(REMEMBERED_SIZES)
@@ -37,23 +38,17 @@ class Shortcuts:
         return found if type(found) is Shortcut else None
 
     def leave(
-        self,
-        asked: Hashable,
-        inputs: Mapping[str, Any],
-        keys: Mapping[Node, str],
-        plan: Plan,
-        arguments: Sequence[Array],
-        target: Target,
+        self, request: Request, keys: Mapping[Node, str], plan: Plan, arguments: list[Array], computation: Computation
     ) -> None:
         """After a run on the inputs just as they were given. `keys` says which of its parameters they were."""
-        signature = _signature(asked, inputs)
-        if asked is None or signature is None or (call := plan.as_one_call(arguments)) is None:
+        signature = _signature(asked_of(request), inputs := request.inputs)
+        if signature is None or (call := plan.as_one_call(arguments)) is None:
             return
         if deciding := [keys[node] for node in call.decided_by if node in keys]:
             self._known.remember(signature, deciding)
             signature = (signature, *[inputs[key].tobytes() for key in deciding])
         operands = [keys.get(node, value) for node, value in call.operands]
-        self._known.remember(signature, Shortcut(call.launch, operands, target, plan))
+        self._known.remember(signature, Shortcut(call.launch, operands, computation, plan))
 
 
 def _signature(asked: Hashable, inputs: Mapping[str, Any]) -> Hashable:

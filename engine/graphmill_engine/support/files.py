@@ -1,22 +1,40 @@
 """Writing a file so that it appears whole or not at all, even after a crash."""
 
 import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A new name beside `target`. The file written there takes its place, unless the block raises."""
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        yield partial
+        publish(partial, target)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def publish(finished: Path, target: Path) -> None:
     """Put a file that has been written and closed in the place of `target`, on the same file system."""
-    with finished.open("rb+") as file:
-        os.fsync(file.fileno())
+    _sync(finished, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
     os.replace(finished, target)
     sync_folder(target.parent)
 
 
 def sync_folder(folder: Path) -> None:
     """Make the folder's new and removed names last."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with suppress(PermissionError):  # Windows opens no folder, and elsewhere one may be writable but not readable.
+        _sync(folder, os.O_RDONLY)
+
+
+def _sync(path: Path, access: int) -> None:
+    descriptor = os.open(path, access)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

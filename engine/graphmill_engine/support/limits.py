@@ -33,7 +33,6 @@ class Cancellation:
     def __init__(self, timeout: float | None = None) -> None:
         self.deadline = None if timeout is None else time.monotonic() + timeout
         """By `time.monotonic`."""
-        # Native code polls this word between tasks.
         self._flag = ctypes.c_int64(0)
 
     def cancel(self) -> None:
@@ -51,3 +50,8 @@ class Cancellation:
         """Raise CancelledError if the work should stop."""
         if self.cancelled:
             raise CancelledError("The deadline passed." if self.expired else "The run was cancelled.")
+
+
+def flag_address(cancellation: Cancellation) -> int:
+    """Of the 64-bit word that native code polls. It is not 0 once `cancel` has been called."""
+    return ctypes.addressof(cancellation._flag)

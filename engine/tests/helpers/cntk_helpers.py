@@ -7,7 +7,7 @@ import numpy as np
 
 import graphmill_engine as gm
 from graphmill_engine.graph.variables import Variable
-from graphmill_engine.ops.declarations import make_function
+from graphmill_engine.ops.catalogue import make_function
 
 
 @dataclass

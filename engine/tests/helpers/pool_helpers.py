@@ -8,7 +8,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 import graphmill_engine as gm
-from graphmill_engine.pool import Device
+from graphmill_engine.pool.devices import Device
 
 
 def node(name, op, *inputs, **attributes):

@@ -2,11 +2,11 @@
 
 roles     which of the model's inputs are labels, and which node predicts them
 binding   which stream feeds each input
-planning  what was asked for, checked and made into a job
-job       one batch: its requests, and from their results its outputs and subtotals
+planning  what was asked for, checked and made into a recipe
+recipe    one batch: its requests, and from their results its outputs and subtotals
 losses    each sample's loss and error
 totals    reductions that merge exactly across batches
-cluster   the same job on Dask
+cluster   the same recipe on Dask
 """
 
 import dataclasses
@@ -24,8 +24,9 @@ import numpy as np
 from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Array, Block, Column, batches
 from graphmill_engine.data.evaluation.binding import Binding
-from graphmill_engine.data.evaluation.job import Progress
-from graphmill_engine.data.evaluation.planning import Plan, Task
+from graphmill_engine.data.evaluation.cluster import Placement, run_on_cluster
+from graphmill_engine.data.evaluation.planning import Arrangement, Task
+from graphmill_engine.data.evaluation.recipe import Progress
 from graphmill_engine.data.evaluation.roles import Roles
 from graphmill_engine.data.readers import Readers, read_blocks
 from graphmill_engine.data.readers.source import Hints, Source
@@ -60,7 +61,7 @@ class Summary:
 
 
 class Evaluation:
-    """One pass over a data set. The caller runs the job on each of `batches`, and gives the totals back to `add`."""
+    """One pass over a data set. The caller runs `job` on each of `batches`, and gives the totals back to `add`."""
 
     def __init__(self, graph: Graph, readers: Readers, task: Task, source: Source) -> None:
         roles = Roles(graph)
@@ -77,15 +78,15 @@ class Evaluation:
         probe = dataclasses.replace(source, hints=hints)
         if not (start := list(itertools.islice(read_blocks(readers, probe), 2))):
             raise _empty(probe)
-        self._plan = Plan(roles, Binding(roles, Block.join(start), probe.guessed), task)
-        self.source = dataclasses.replace(source, hints=dataclasses.replace(hints, dims=self._plan.dims))
+        self._arrangement = Arrangement(roles, Binding(roles, Block.join(start), probe), task)
+        self.source = dataclasses.replace(source, hints=dataclasses.replace(hints, dims=self._arrangement.dims))
         self.main_files = probe.main_files
-        self.job, self.progress = self._plan.job, Progress()
-        self.batches = batches(map(self._screen, read_blocks(readers, self.source)), self._plan.batch_size)
+        self.job, self.progress = self._arrangement.recipe, Progress()
+        self.batches = batches(map(self._screen, read_blocks(readers, self.source)), self._arrangement.batch_size)
 
     def _screen(self, block: Block) -> Block:
-        """Keep the streams that the job uses, and reject the sequences that it cannot take."""
-        columns = {name: block.columns[name] for name in self._plan.dims}
+        """Keep the streams that the recipe uses, and reject the sequences that it cannot take."""
+        columns = {name: block.columns[name] for name in self._arrangement.dims}
         faults: dict[int, str] = {}
         first_on_axis: dict[str | None, str] = {}
         for name, column in columns.items():
@@ -100,7 +101,7 @@ class Evaluation:
             expected = columns[other].lengths if feed.axis or self.job.frames else np.ones_like(lengths)
             for at in np.flatnonzero(lengths != expected).tolist():
                 faults.setdefault(at, f"expected {expected[at]} samples of {feed.stream!r}, but got {lengths[at]}")
-        for name, count in self._plan.classes.items():
+        for name, count in self._arrangement.classes.items():
             columns[name] = _as_labels(name, columns[name], count, faults)
         for at in sorted(faults):
             self.source.reject(f"Sequence {block.keys[at][:80]!r}", faults[at])
@@ -113,19 +114,19 @@ class Evaluation:
     def summary(self) -> Summary:
         if not self.progress.sequences:
             raise _empty(self.source)
-        plan, source, subtotals = self._plan, self.source, self.progress.subtotals
-        scores = [float(subtotal.value()) for subtotal in subtotals[plan.reduction_count :]]
+        arrangement, source, subtotals = self._arrangement, self.source, self.progress.subtotals
+        scores = [float(subtotal.value()) for subtotal in subtotals[arrangement.reduction_count :]]
         return Summary(
             sequences=self.progress.sequences,
             samples=self.progress.samples,
             bindings={feed.key: feed.stream for feed in self.job.feeds},
-            reductions={subtotal.total.name: subtotal.value() for subtotal in subtotals[: plan.reduction_count]},
-            labels=plan.labels,
-            loss_name=plan.loss,
+            reductions={subtotal.total.name: subtotal.value() for subtotal in subtotals[: arrangement.reduction_count]},
+            labels=arrangement.labels,
+            loss_name=arrangement.loss,
             loss=scores[0] if scores else None,
             error_rate=scores[1] if scores[1:] else None,
             skipped=dict(source.skipped),
-            warnings=[*plan.notes, *source.errors],
+            warnings=[*arrangement.notes, *source.errors],
         )
 
 
@@ -190,18 +191,16 @@ def evaluate(
         outputs, reductions, bind or {}, labels, prediction, loss, batch_size, options or Options(), write is not None
     )
     evaluation = Evaluation(graph, readers, task, Source(Path(root), False, max_errors, limits, cancellation))
-    job, summaries = evaluation.job, []
+    recipe, summaries = evaluation.job, []
 
     def results() -> Iterable[tuple[Block, Progress]]:
         if dask and not isinstance(model, Graph | Mapping):
-            from graphmill_engine.data.evaluation.cluster import Placement, run_on_cluster
-
             content = Path(model).read_bytes() if isinstance(model, str | os.PathLike) else bytes(model)
             return run_on_cluster(
-                dask, content, Placement(device, threads, limits), job, evaluation.batches, cancellation
+                dask, content, Placement(device, threads, limits), recipe, evaluation.batches, cancellation
             )
         program = compile(graph, device, threads, limits=limits)
-        return (job.run(block, program.evaluate, cancellation) for block in evaluation.batches)
+        return (recipe.run(block, program.evaluate, cancellation) for block in evaluation.batches)
 
     def blocks() -> Generator[Block, None, None]:
         for block, totals in results():
@@ -217,7 +216,7 @@ def evaluate(
         if write is None or callable(write):
             for block in pending:
                 write(json_lines(block))  # type: ignore[misc]
-        elif job.outputs or job.reductions:
+        elif recipe.outputs or recipe.reductions:
             write_blocks(write, pending, Path(), evaluation.main_files)
         else:
             raise InputError("There is nothing to write: no output has a value for each sequence.")

@@ -8,6 +8,7 @@ import numpy as np
 from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Block, Column, width
 from graphmill_engine.data.evaluation.roles import Roles, has_sequences
+from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.table_cells import LABEL_NAME
 from graphmill_engine.graph.variables import Variable
 from graphmill_engine.support.errors import InputError, listing, suggestion
@@ -21,6 +22,7 @@ class Seen:
     column: Column
     guessed: bool
     """The file does not state the dimension."""
+    textual: bool
 
     @property
     def open(self) -> bool:
@@ -56,9 +58,12 @@ def _best(streams: list[Seen], size: int | None, least: int = 1) -> list[Seen]:
 
 
 class Binding:
-    def __init__(self, roles: Roles, start: Block, guessed: set[str]) -> None:
+    def __init__(self, roles: Roles, start: Block, source: Source) -> None:
         self.roles = roles
-        self.streams = {name: Seen(name, column, name in guessed) for name, column in start.columns.items()}
+        self.streams = {
+            name: Seen(name, column, name in source.guessed, name in source.textual)
+            for name, column in start.columns.items()
+        }
         self.fed: dict[Variable, Seen] = {}
 
     def stream(self, name: str) -> Seen:

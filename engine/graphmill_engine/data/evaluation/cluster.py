@@ -1,4 +1,4 @@
-"""Runs a job on a Dask cluster.
+"""Runs a recipe on a Dask cluster.
 
 The client reads the data and sends it in ranges of batches, so the workers need no shared files, and every format
 splits alike. The scheduler keeps a range until its result is back, and gives it to another worker if one dies.
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphmill_engine.data.blocks import Block
-from graphmill_engine.data.evaluation.job import Job, Progress
+from graphmill_engine.data.evaluation.recipe import Progress, Recipe
 from graphmill_engine.formats.loading import load
 from graphmill_engine.runtime.program import Program, compile
 from graphmill_engine.support.errors import DeviceError
@@ -35,7 +35,7 @@ class Placement:
 
 
 def _evaluate_range(
-    content: bytes, digest: str, placement: Placement, job: Job, blocks: Iterable[Block]
+    content: bytes, digest: str, placement: Placement, recipe: Recipe, blocks: Iterable[Block]
 ) -> tuple[Block, Progress]:
     """On a worker, which keeps the last model compiled. Dask runs a task on each core, so each takes one thread."""
     with _loading:
@@ -46,7 +46,7 @@ def _evaluate_range(
             _programs[digest, placement] = program
     outputs, total = [], Progress()
     for block in blocks:
-        written, progress = job.run(block, program.evaluate)
+        written, progress = recipe.run(block, program.evaluate)
         outputs.append(written)
         total.extend(progress)
     return Block.join(outputs), total
@@ -64,11 +64,16 @@ def _ranges(batches: Iterable[Block]) -> Iterator[list[Block]]:
 
 
 def run_on_cluster(
-    address: str, content: bytes, placement: Placement, job: Job, batches: Iterable[Block], cancellation: Cancellation
+    address: str,
+    content: bytes,
+    placement: Placement,
+    recipe: Recipe,
+    batches: Iterable[Block],
+    cancellation: Cancellation,
 ) -> Iterator[tuple[Block, Progress]]:
     """The outputs and totals of each range, in order."""
     try:
-        import distributed
+        import distributed  # Dask is optional.
     except ImportError:
         raise DeviceError("Evaluating on a cluster needs Dask: pip install 'graphmill[dask]'.") from None
     dask: Any = distributed
@@ -101,7 +106,7 @@ def run_on_cluster(
         model, digest = submit(bytes, content), hashlib.sha256(content).hexdigest()
         pending: deque[Any] = deque()
         for blocks in _ranges(batches):
-            pending.append(submit(_evaluate_range, model, digest, placement, job, blocks))
+            pending.append(submit(_evaluate_range, model, digest, placement, recipe, blocks))
             while len(pending) > 2 * max(1, sum(client.nthreads().values())):
                 yield wait(pending.popleft())
         while pending:

@@ -1,4 +1,4 @@
-"""Turns what a caller asks of a data set into a job."""
+"""Turns what a caller asks of a data set into a recipe."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,9 @@ import numpy as np
 
 from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.evaluation.binding import Binding, Seen
-from graphmill_engine.data.evaluation.job import Feed, Job, Tally
 from graphmill_engine.data.evaluation.losses import LOSSES
-from graphmill_engine.data.evaluation.roles import Roles, has_sequences, origin
+from graphmill_engine.data.evaluation.recipe import Feed, Recipe, Tally
+from graphmill_engine.data.evaluation.roles import Roles, batch_first, has_sequences, origin
 from graphmill_engine.data.evaluation.totals import Total
 from graphmill_engine.graph.graph import feeding
 from graphmill_engine.graph.reductions import NAMED_AXES, REDUCTIONS
@@ -48,8 +48,8 @@ class Task:
             raise InputError(f"Expected a batch size of at least 1, but got {self.batch_size!r}.")
 
 
-class Plan:
-    """A job, with how to read for it."""
+class Arrangement:
+    """A recipe, with how to read for it."""
 
     def __init__(self, roles: Roles, binding: Binding, task: Task) -> None:
         self.roles, self.binding, self.task, self.graph = roles, binding, task, roles.graph
@@ -72,7 +72,7 @@ class Plan:
         if task.loss and not self.loss:
             streams = listing(binding.streams)
             raise InputError(f"A loss needs a prediction and its labels. Name them; the streams are {streams}.")
-        self.job, self.batch_size = self._finish()
+        self.recipe, self.batch_size = self._finish()
 
     def _main(self, what: str) -> Variable:
         found = self.graph.find(self.task.prediction) if self.task.prediction else self.roles.prediction()
@@ -94,22 +94,25 @@ class Plan:
             raise InputError(f"{subject}: {variable.label!r} has no batch axis; reduce a value of each sample instead.")
         given = reduction.axis
         axes = [given] if isinstance(given, str) or not isinstance(given, Sequence) else list(given)
-        rank, onnx = len(self.roles.shape(variable)), self.graph.format == "onnx"
+        # Where the batch is axis 0 of the shape, integers count it too.
+        first_static = int(batch_first(variable))
+        rank = first_static + len(self.roles.shape(variable))
         for axis in axes:
-            if axis not in NAMED_AXES and not (isinstance(axis, int) and -rank - onnx <= axis < rank + onnx):
-                raise InputError(f"{subject}: expected one of {rank + onnx} axes or {listing(NAMED_AXES)}: {axis!r}.")
+            if axis not in NAMED_AXES and not (isinstance(axis, int) and -rank <= axis < rank):
+                raise InputError(f"{subject}: expected one of {rank} axes or {listing(NAMED_AXES)}: {axis!r}.")
             if axis == "sequence" and not has_sequences(variable):
                 raise InputError(f"{subject}: {variable.label!r} has no sequence axis.")
-        static = {axis % (rank + onnx) - onnx for axis in axes if isinstance(axis, int)}
-        static |= {*range(-onnx, rank)} if "all" in axes or "static" in axes else set()
-        if not ("all" in axes or "batch" in axes or -1 in static):
+        reduced = {axis % rank for axis in axes if isinstance(axis, int)}
+        reduced |= {*range(rank)} if "all" in axes or "static" in axes else set()
+        static = sorted(axis - first_static for axis in reduced if axis >= first_static)
+        if not ("all" in axes or "batch" in axes or len(static) < len(reduced)):
             self._need_writer(subject)
             self._reductions.append(dataclasses.replace(reduction, of=variable.uid, axis=tuple(axes)))
             return
         by_step = has_sequences(variable) and not ("all" in axes or "sequence" in axes)
         keep = reduction.keep_dimensions
         leading = keep * (1 + (has_sequences(variable) and not by_step))
-        total = Total(reduction.name, reduction.op, tuple(sorted(static - {-1})), by_step, leading, keep)
+        total = Total(reduction.name, reduction.op, tuple(static), by_step, leading, keep)
         self._tallies.append(Tally(total, variable.uid))
 
     def _add_outputs(self) -> None:
@@ -138,7 +141,7 @@ class Plan:
         """Where the graph reduces over a batch, the same over the whole set."""
         owner = origin(variable).owner
         operands = [operand for operand in owner.operands if operand] if owner else []
-        if not owner or not operands or not all(map(self.roles.is_batched, operands)) or self.graph.format == "onnx":
+        if not owner or not operands or not all(map(self.roles.is_batched, operands)) or batch_first(variable):
             return None
         if owner.op in _SUMMED_SCORES and len(operands) == 2:
             return Tally(Total(name, "Sum"), operands[0].uid, owner.op, node=operands[1].uid)
@@ -194,7 +197,7 @@ class Plan:
             raise InputError(f"The stream {stream} does not fit {self.graph.key(variable)!r}, of dimension {size}.")
         self.dims[stream.name] = size or stream.dim
 
-    def _finish(self) -> tuple[Job, int]:
+    def _finish(self) -> tuple[Recipe, int]:
         graph, roles = self.graph, self.roles
         names = [
             *self._outputs,
@@ -218,15 +221,16 @@ class Plan:
                 self._measure(stream, variable, variable in roles.predictions)
                 shape, axis = roles.shape(variable), variable.dynamic_axes[-1] if has_sequences(variable) else None
                 whole = not axis and shape.count(None) == 1
-                feeds.append(Feed(graph.key(variable), stream.name, shape, axis, whole))
-                stated = variable.shape[0] if graph.format == "onnx" and variable.shape else None
+                from_text = stream.textual and variable.dtype.kind in "iu"
+                feeds.append(Feed(graph.key(variable), stream.name, shape, axis, whole, from_text))
+                stated = variable.shape[0] if batch_first(variable) and variable.shape else None
                 fixed = 1 if whole else fixed or stated or 0
         if not feeds:
             raise InputError("What is asked for depends on no input, so the data makes no difference.")
         # A sample's values must not depend on its neighbours in a batch.
         options = dataclasses.replace(self.task.options, force_deterministic_algorithms=True)
-        job = Job(feeds, self._outputs, self._reductions, self._tallies, options, fixed)
+        recipe = Recipe(feeds, self._outputs, self._reductions, self._tallies, options, fixed)
         dense = [s.dim for s in self.binding.fed.values() if not isinstance(s.column.rows, Sparse)]
         widest = max([1, *dense, *(roles.size(variable) or 1 for variable in asked)])
         usual = min(max(BATCH_VALUES // widest, 1), BATCH_SAMPLES)
-        return job, 1 if fixed and not job.frames else self.task.batch_size or usual
+        return recipe, 1 if fixed and not recipe.frames else self.task.batch_size or usual

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from graphmill_engine.graph.graph import Graph, feeding
-from graphmill_engine.graph.variables import Variable
+from graphmill_engine.graph.variables import Variable, provenance_of
 
 _ALIASES = ("Block", "Combine", "NoOp", "Pass", "Identity")
 _MOST_INPUTS = 64
@@ -13,6 +13,11 @@ _MOST_INPUTS = 64
 
 def has_sequences(variable: Variable) -> bool:
     return len(variable.dynamic_axes) > 1
+
+
+def batch_first(variable: Variable) -> bool:
+    """Whether axis 0 of its shape is the batch."""
+    return provenance_of(variable).batch_first
 
 
 def origin(variable: Variable, also: tuple[str, ...] = ()) -> Variable:
@@ -43,12 +48,11 @@ class Roles:
             self.predictions = {}
 
     def is_batched(self, variable: Variable) -> bool:
-        """ONNX has no dynamic axes: there, axis 0 is the batch."""
-        return bool(variable.shape != () if self.graph.format == "onnx" else variable.dynamic_axes)
+        return bool(variable.shape != () if batch_first(variable) else variable.dynamic_axes)
 
     def shape(self, variable: Variable) -> tuple[int | None, ...]:
         """The shape of one sample."""
-        return (variable.shape or ())[self.graph.format == "onnx" :]
+        return (variable.shape or ())[batch_first(variable) :]
 
     def size(self, variable: Variable) -> int | None:
         """The values in one sample, unless a dimension is free."""

@@ -16,7 +16,7 @@ from typing import Any
 
 from graphmill_engine.data.blocks import Block, Record, Rows
 from graphmill_engine.data.cntk_names import logger, resolve_type
-from graphmill_engine.data.config import Config
+from graphmill_engine.data.config import FILE_OPTIONS, Config
 from graphmill_engine.data.readers import arrays, binary, ctf, htk, images, kaldi, libsvm, tables, words
 from graphmill_engine.data.readers.format_detection import detect
 from graphmill_engine.data.readers.join import join
@@ -48,7 +48,6 @@ READERS: dict[str, Callable[[Config, Source], Iterator[Block]]] = {
     "npz": arrays.read_npz,
 }
 MOST_READERS = 64
-FILE_OPTIONS = ("file", "scp", "mlf", "ark", "rx")
 
 
 def _expand(readers: Readers, source: Source) -> Iterator[tuple[str, dict[str, Any]]]:

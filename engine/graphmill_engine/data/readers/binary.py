@@ -8,18 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.core.sparse import Sparse
-from graphmill_engine.data.blocks import (
-    BLOCK_BYTES,
-    Block,
-    Column,
-    Record,
-    Rows,
-    gather,
-    join_rows,
-    numbered,
-    sparse_rows,
-)
+from graphmill_engine.core.sparse import Sparse, join_rows
+from graphmill_engine.data.blocks import BLOCK_BYTES, Block, Column, Record, Rows, gather, numbered, sparse_rows
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
 from graphmill_engine.data.readers.source import Bytes, Source
 from graphmill_engine.data.readers.streams import select

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.data.blocks import Array, Block, Column, Rows, join_rows, numbered, spans, sparse_rows, to_float
+from graphmill_engine.core.sparse import join_rows
+from graphmill_engine.data.blocks import Array, Block, Column, Rows, numbered, spans, sparse_rows, to_float
 from graphmill_engine.data.config import LARGEST_DIMENSION, Config
 from graphmill_engine.data.readers.ctf_scanner import Fields, Kind, scan
 from graphmill_engine.data.readers.source import Source
@@ -52,6 +53,7 @@ def read_ctf(config: Config, source: Source) -> Iterator[Block]:
     else:
         return
     streams = _streams(config, source, first)
+    source.textual.update(streams)
     wanted = list(streams.values())
     most_lines = max(1, CHUNK_VALUES // max(1, sum(stream.dim for stream in wanted if not stream.sparse)))
     grouper = _Grouper(config.get("skip_sequence_ids", False), source, name)

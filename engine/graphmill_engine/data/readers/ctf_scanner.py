@@ -236,7 +236,7 @@ class Fields(NamedTuple):
 @functools.cache
 def _compiled() -> tuple[Any, Any]:
     """The function, and the engine that owns its code."""
-    import llvmlite.binding as llvm
+    import llvmlite.binding as llvm  # It is slow to import.
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

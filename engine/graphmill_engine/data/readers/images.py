@@ -140,7 +140,7 @@ def _mean(name: str, source: Source, shape: tuple[int, int, int]) -> Array:
 
 def _decode(file: IO[bytes], channels: int) -> Array:
     """The pixels as height, width and channel, in BGR order. Raises ValueError for a damaged image."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, ImageOps, UnidentifiedImageError  # Pillow is optional.
 
     try:
         with Image.open(file, formats=IMAGE_FORMATS) as stored:

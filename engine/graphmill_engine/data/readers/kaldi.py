@@ -151,8 +151,12 @@ def read_kaldi(config: Config, source: Source) -> Iterator[Block]:
     frames, dtype = Frames(config, source), config.dtype(source.hints.dtype)
     counts = _counts(config.path("counts"), source) if "counts" in config else None
 
+    def text_matrix(lines: Iterator[str], first: str) -> Array:
+        source.textual.add(frames.name)
+        return _text_matrix(lines, first)
+
     def records() -> Iterator[Record]:
-        for key, where, matrix in _objects(config, source, _binary_matrix, _text_matrix):
+        for key, where, matrix in _objects(config, source, _binary_matrix, text_matrix):
             if counts is not None and key not in counts:
                 source.skipped[f"utterances that {config.path('counts')} does not list"] += 1
                 continue

@@ -17,6 +17,7 @@ def read_libsvm(config: Config, source: Source) -> Iterator[Block]:
     config.allow("file", "streams", "zero_based", "precision")
     name, dtype, base = config.path("file"), config.dtype(source.hints.dtype), int(not config.get("zero_based", False))
     (features, options), *labels = config.features_and_labels()
+    source.textual.update([features, *dict(labels)])
     indexed = Classes(features, options, source)
 
     def blocks() -> Iterator[Block]:

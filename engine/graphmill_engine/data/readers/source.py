@@ -55,6 +55,8 @@ class Source:
     """How many records were left out, for each cause."""
     guessed: set[str] = field(default_factory=set, init=False)
     """The streams whose dimension is only the least that holds the start of their file."""
+    textual: set[str] = field(default_factory=set, init=False)
+    """The streams whose numbers are read from text."""
     main_files: set[Path] = field(default_factory=set, init=False)
     """Each reader's data file or index, once it has been opened."""
     _main: tuple[IO[bytes], int] | None = field(default=None, init=False)

@@ -87,6 +87,7 @@ def read_table(config: Config, source: Source) -> Iterator[Block]:
         key_column, streams = None, _configured(configured, dialect, source, name)
     else:
         key_column, streams = _arrange(config, dialect, source, name)
+    source.textual.update(streams)
     if titles := dialect.above - (dialect.names is not None):
         source.skipped[f"title rows of {name}"] += titles
     data = (line for line in itertools.chain(start, lines) if line[0] >= dialect.first_line)

@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any
 
-from graphmill_engine.data.readers import FILE_OPTIONS
+from graphmill_engine.data.config import FILE_OPTIONS
 from graphmill_engine.data.readers.format_detection import main_files
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.zips import ZIP_ERRORS, unpack

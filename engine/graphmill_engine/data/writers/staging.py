@@ -1,26 +1,25 @@
-"""Files that appear whole or not at all."""
+"""The files of one writer, which all appear at the end or not at all."""
 
-import os
-import secrets
 import stat
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from graphmill_engine.support.errors import DataError
+from graphmill_engine.support.files import replacing
 
 
-class StagedFiles:
-    """Files are written under temporary names, and renamed only when the `with` block ends without an error."""
+class StagedFiles(ExitStack):
+    """Files are written under temporary names, and renamed only when the `with` block ends without an error.
+
+    The first to be created is renamed last, so an index appears after the files that it lists.
+    """
 
     def __init__(self, root: Path, being_read: Collection[Path] = ()) -> None:
+        super().__init__()
         self.root, self._being_read = root, being_read
-        self._staged: dict[Path, Path] = {}
-        self._folders: list[Path] = []
-
-    def __enter__(self) -> "StagedFiles":
-        return self
+        self._staged: set[Path] = set()
 
     def _target(self, name: str) -> Path:
         if "\0" in name:
@@ -38,31 +37,25 @@ class StagedFiles:
 
     @contextmanager
     def create(self, name: str, make_folder: bool = False) -> Iterator[IO[bytes]]:
-        try:
-            path = self._target(name)
-            temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
+        with _naming(name):
+            self._staged.add(path := self._target(name))
             for folder in reversed(path.parents) if make_folder and not path.parent.exists() else ():
                 if not folder.exists():
                     folder.mkdir()
-                    self._folders.append(folder)
-            with temporary.open("xb") as file:
-                self._staged[path] = temporary
+                    self.callback(_remove_if_empty, folder)
+            self.enter_context(_naming(name))  # The disk may turn out to be full only at the end.
+            with self.enter_context(replacing(path)).open("xb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise DataError(f"{name}: the file cannot be written: {error.strerror or error}.") from error
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            # An index is created before the files that it lists, so it appears after them.
-            while kind is None and self._staged:
-                path = next(reversed(self._staged))
-                self._staged[path].replace(path)
-                del self._staged[path]
-        finally:
-            for temporary in self._staged.values():
-                temporary.unlink(missing_ok=True)
-            for folder in reversed(self._folders):
-                with suppress(OSError):
-                    folder.rmdir()
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{name}: the file cannot be written: {error.strerror or error}.") from error
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,1 +1,1 @@
-"""CNTK's ops, and the formats that use them: its model files and graph JSON."""
+"""CNTK's model files. `model_file` reads those of version 2, and the package `v1` the legacy ones."""

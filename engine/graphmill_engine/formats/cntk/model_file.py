@@ -15,9 +15,10 @@ from graphmill_engine.formats.cntk.file_order import (
     translate_attributes,
 )
 from graphmill_engine.formats.cntk.protobuf import DATA_TYPES, FileArray, FileShape, damaged, read_dictionary
-from graphmill_engine.graph.graph import Graph, feeding
-from graphmill_engine.graph.variables import Function, Kind, Variable, stored_variable
-from graphmill_engine.ops.declarations import DECLARATIONS, make_function
+from graphmill_engine.graph.graph import Graph, feeding, read_from
+from graphmill_engine.graph.variables import Function, Kind, Provenance, Variable, stored_variable
+from graphmill_engine.ops.catalogue import make_function
+from graphmill_engine.ops.declarations import DECLARATIONS
 from graphmill_engine.ops.elementwise import BROADCASTING
 from graphmill_engine.support.errors import ModelError, UnsupportedError, listing
 from graphmill_engine.support.limits import Limits
@@ -101,7 +102,7 @@ class _Reader:
             if 0 in variable.shape:
                 raise damaged(f"the {variable.kind} {variable.uid[:80]!r} has an empty axis")
         name = _field(self.model, "name", str, "")
-        return Graph(outputs, declared=declared, name=name, limits=self.limits)._read_from("cntk")
+        return read_from(Provenance("cntk"), Graph(outputs, declared=declared, name=name, limits=self.limits))
 
     def _record(self, uid: str) -> Record:
         if uid not in self.records:

@@ -1,6 +1,6 @@
 """The protobuf `Dictionary` that a CNTK model file is, as Python values.
 
-The schema is a dozen fields, so this reads the wire format directly: weights then stay views of the file's bytes.
+The schema is a dozen fields, so this reads the wire format directly.
 """
 
 import math
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from graphmill_engine.formats import wire
 from graphmill_engine.support.errors import ModelError, UnsupportedError
 
 LARGE_FILE = b"ktnc"
@@ -22,7 +23,6 @@ _STORED_AS = {"float32": "<f4", "float64": "<f8", "float16": "<f4", "int8": "i1"
 _START = re.compile(rb"(\x08[\x01-\x7f])?\x12[\x80-\xff]{0,4}[\x01-\x7f]\x0a[\x01-\x7f][ -~]{1,127}\x12")
 _DEEPEST = 24
 _MOST_AXES = 64
-_VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
 
 
 class FileShape(tuple[int, ...]):
@@ -60,43 +60,13 @@ def damaged(reason: str) -> ModelError:
     return ModelError(f"The CNTK model file is damaged or cut short: {reason}.")
 
 
-def _varint(data: memoryview, position: int) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(data[position : position + 10]):
-        value |= (byte & 0x7F) << (7 * count)
-        if byte < 0x80:
-            return value & (2**64 - 1), position + count + 1
-    raise damaged("a number has no end")
+def _fields(message: Any) -> dict[int, Any]:
+    """Each field's integer or bytes, by its number."""
+    return {tag >> 3: value for tag, value, _ in wire.fields(_bytes(message))}
 
 
-def _varints(data: memoryview) -> Iterator[int]:
-    position = 0
-    while position < len(data):
-        value, position = _varint(data, position)
-        yield value
-
-
-def _fields(data: memoryview) -> Iterator[tuple[int, Any]]:
-    """Each field's number, and its integer or its bytes."""
-    position, end = 0, len(data)
-    while position < end:
-        tag = data[position]
-        tag, position = (tag, position + 1) if tag < 0x80 else _varint(data, position)
-        wire = tag & 7
-        if wire in (_VARINT, _DELIMITED):
-            short = position < end and data[position] < 0x80
-            size, position = (data[position], position + 1) if short else _varint(data, position)
-            if wire == _VARINT:
-                yield tag >> 3, size
-                continue
-        elif wire in (_FIXED_32, _FIXED_64):
-            size = 4 if wire == _FIXED_32 else 8
-        else:
-            raise damaged(f"a field has the unknown wire type {wire}")
-        if size > end - position:
-            raise damaged(f"a field of {size:,} bytes starts where only {end - position:,} are left")
-        yield tag >> 3, data[position : position + size]
-        position += size
+def _repeated(message: Any, number: int) -> Iterator[Any]:
+    return (value for tag, value, _ in wire.fields(_bytes(message)) if tag >> 3 == number)
 
 
 def _bytes(value: Any) -> memoryview:
@@ -127,16 +97,15 @@ def _float(value: Any, code: str) -> float:
 
 def _shape(data: memoryview) -> FileShape:
     sizes: list[int] = []
-    for number, value in _fields(data):
-        if number == 1:
-            sizes += [value] if isinstance(value, int) else _varints(value[: 10 * (_MOST_AXES + 1)])
+    for value in _repeated(data, 1):
+        sizes += [value] if isinstance(value, int) else wire.varints(value[: 10 * (_MOST_AXES + 1)])
         if len(sizes) > _MOST_AXES:
             raise damaged(f"a shape has more than {_MOST_AXES} axes")
     return FileShape(map(signed, sizes))
 
 
 def _array(data: memoryview) -> FileArray:
-    fields = dict(_fields(data))
+    fields = _fields(data)
     if (dtype := DATA_TYPES.get(code := _integer(fields.get(1)))) is None:
         raise damaged(f"an array has the unknown data type {code}")
     if _integer(fields.get(2)):
@@ -145,10 +114,10 @@ def _array(data: memoryview) -> FileArray:
     if min(array.shape, default=0) < 0 or math.prod(size or 1 for size in array.shape) >= 2**56:
         raise damaged(f"an array has the shape {list(array.shape)}")
     for number in {4, 5, 6, 7} & set(fields):
-        parts = [_bytes(part) for inner, part in _fields(_bytes(fields[number])) if inner == 1]
+        parts = [_bytes(part) for part in _repeated(fields[number], 1)]
         stored = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
         if number == 7:
-            zigzag = np.fromiter(_varints(stored), np.uint64)
+            zigzag = np.fromiter(wire.varints(stored), np.uint64)
             stored = ((zigzag >> 1) ^ -(zigzag & 1)).astype("<i2").data.cast("B") if zigzag.size else stored
         if stored:
             array.fill(stored)
@@ -160,7 +129,7 @@ def _array(data: memoryview) -> FileArray:
 def _value(data: memoryview, depth: int) -> Any:
     if depth > _DEEPEST:  # This bounds the recursion.
         raise damaged(f"its values are nested more than {_DEEPEST} deep")
-    fields = dict(_fields(data))
+    fields = _fields(data)
     kind = _integer(fields.get(2))
     payload = fields.get(kind + 2)
     match kind:
@@ -179,10 +148,10 @@ def _value(data: memoryview, depth: int) -> Any:
         case 7:
             return _shape(_bytes(payload))
         case 8:
-            axis = dict(_fields(_bytes(payload)))
+            axis = _fields(payload)
             return FileAxis(signed(_integer(axis.get(1))), _text(axis.get(2)), bool(_integer(axis.get(3))))
         case 9:
-            return [_value(_bytes(item), depth + 1) for number, item in _fields(_bytes(payload)) if number == 1]
+            return [_value(_bytes(item), depth + 1) for item in _repeated(payload, 1)]
         case 10:
             return _dictionary(_bytes(payload), depth + 1)
         case 11:
@@ -191,7 +160,7 @@ def _value(data: memoryview, depth: int) -> Any:
 
 
 def _dictionary(data: memoryview, depth: int) -> dict[str, Any]:
-    entries = (dict(_fields(_bytes(entry))) for number, entry in _fields(data) if number == 2)
+    entries = map(_fields, _repeated(data, 2))
     return {_text(entry.get(1)): _value(_bytes(entry.get(2)), depth) for entry in entries}
 
 
@@ -205,10 +174,11 @@ def is_dictionary(data: bytes) -> bool:
 
 def read_dictionary(data: bytes) -> tuple[dict[str, Any], memoryview | None]:
     """The file's dictionary, and for a large file the array data that follows it."""
-    view = memoryview(data)
-    if not data.startswith(LARGE_FILE):
-        return _dictionary(view, 0), None
-    end = 8 + int.from_bytes(view[4:8], "little")
+    view, is_large = memoryview(data), data.startswith(LARGE_FILE)
+    start, end = (8, 8 + int.from_bytes(view[4:8], "little")) if is_large else (0, len(view))
     if end > len(view):
         raise damaged(f"its header announces {end:,} bytes, but it has {len(view):,}")
-    return _dictionary(view[8:end], 0), view[end:]
+    try:
+        return _dictionary(view[start:end], 0), view[end:] if is_large else None
+    except wire.WireError as error:
+        raise damaged(str(error)) from None

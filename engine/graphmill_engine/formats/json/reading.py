@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.formats.json import text
 from graphmill_engine.formats.json.fields import DOCUMENT, INPUT, NODE, PARAMETER, VERSION
+from graphmill_engine.formats.json.text import check_tree, parse
 from graphmill_engine.formats.json.values import read_value, wrong_shape
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.variables import Function, Kind, Variable, stored_variable
@@ -19,8 +19,8 @@ from graphmill_engine.support.limits import Limits
 
 
 def read_graph(source: bytes | Mapping[str, Any], limits: Limits) -> Graph:
-    document = source if isinstance(source, Mapping) else text.parse(source, limits)
-    text.check_tree(document, limits)
+    document = source if isinstance(source, Mapping) else parse(source, limits)
+    check_tree(document, limits)
     # Before anything else, since a later version's fields would be reported as typos.
     if isinstance(document, Mapping) and type(version := document.get("version")) is int and version > VERSION:
         raise UnsupportedError(f"The graph JSON has version {min(version, 10**9)}, but this release reads {VERSION}.")
@@ -66,9 +66,7 @@ class Leaves:
                 dtype = np.dtype(fields["dtype"])
                 return Variable(kind, uid, name, shape, dtype, fields["dynamicAxes"], fields["sparse"])
             value, initializer = read_value(fields, self._reserve)
-        variable = stored_variable(kind, uid, name, value)
-        variable._redraw = initializer
-        return variable
+        return stored_variable(kind, uid, name, value, initializer)
 
     def _reserve(self, size: int) -> None:
         self._reserved += size

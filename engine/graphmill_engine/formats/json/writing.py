@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,10 +10,11 @@ from typing import Any, NoReturn
 from graphmill_engine.formats.json.fields import VERSION
 from graphmill_engine.formats.json.values import Initializer, written_value
 from graphmill_engine.graph.graph import Graph
-from graphmill_engine.graph.variables import Function, Variable
+from graphmill_engine.graph.variables import Function, Variable, definition_of, provenance_of
 from graphmill_engine.ops.attributes import FLOAT_TYPES, as_json
 from graphmill_engine.ops.declarations import DECLARATIONS
 from graphmill_engine.support.errors import UnsupportedError
+from graphmill_engine.support.files import replacing
 
 
 def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
@@ -31,31 +31,24 @@ def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 
 def _check_writable(graph: Graph) -> None:
-    """Whatever is saved must load again, and only what came from ONNX might not."""
+    """Whatever is saved must load again, and what came from another format might not."""
     for variable in graph.variables:
-        if variable._format != "onnx":
-            continue
         if owner := variable.owner:
-            raise UnsupportedError(f"Graph JSON holds CNTK's ops only, but {owner.label!r} is the ONNX op {owner.op}.")
-        if variable.dtype.name not in FLOAT_TYPES or 0 in (variable.shape or ()):
-            raise UnsupportedError(f"Graph JSON holds floats with no empty axis, but the graph has {variable}.")
+            if owner.op in DECLARATIONS and definition_of(owner) is DECLARATIONS[owner.op].definition:
+                continue
+            foreign = f"the {provenance_of(variable).format.upper()} op {owner.op}"
+            raise UnsupportedError(f"Graph JSON holds CNTK's ops only, but {owner.label!r} is {foreign}.")
+        if variable.dtype.name not in FLOAT_TYPES or variable.shape is None or 0 in variable.shape:
+            raise UnsupportedError(f"Graph JSON holds floats with a rank and no empty axis, but got {variable}.")
         if variable.kind == "input" and variable.value is not None:
             raise UnsupportedError(f"Graph JSON holds no defaults, but the input {variable.label!r} has one.")
 
 
 def _replace(target: Path, pieces: Iterable[str]) -> None:
-    partial = target.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        with partial.open("x", encoding="utf-8", newline="\n") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        if partial.exists():
-            partial.unlink()
+    with replacing(target) as partial, partial.open("x", encoding="utf-8", newline="\n") as file:
+        if target.exists():
+            shutil.copymode(target, partial)
+        file.writelines(pieces)
 
 
 def _pieces(graph: Graph) -> Iterator[str]:
@@ -100,8 +93,8 @@ def _input(variable: Variable) -> dict[str, Any]:
 
 def _parameter(variable: Variable) -> dict[str, Any]:
     assert variable.value is not None
-    if isinstance(variable._redraw, Initializer):
-        return {**_leaf(variable), "init": variable._redraw.fields}
+    if isinstance(initializer := provenance_of(variable).redraw, Initializer):
+        return {**_leaf(variable), "init": initializer.fields}
     return {**_leaf(variable), "value": written_value(variable.value)}
 
 
@@ -119,7 +112,7 @@ def _node(function: Function) -> dict[str, Any]:
         "inputs": [_reference(operand) for operand in function.operands if operand],
         **({"attributes": attributes} if attributes else {}),
         # A cycle can have several consistent shapes, and a model file says which it means.
-        **({"shape": first.shape} if function._definition.lower_cycle and first.shape and all(first.shape) else {}),
+        **({"shape": first.shape} if definition_of(function).lower_cycle and first.shape and all(first.shape) else {}),
     }
 
 

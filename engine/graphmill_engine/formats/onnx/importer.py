@@ -14,18 +14,37 @@ from graphmill_engine.core.calls import host
 from graphmill_engine.core.elementwise import is_float
 from graphmill_engine.core.node import BOOL, Node
 from graphmill_engine.core.tensor import Tensor
-from graphmill_engine.formats.onnx.model import Declared, Model, Step, read_model
+from graphmill_engine.formats.onnx.model import Declared, Model, Operation, read_model
+from graphmill_engine.formats.onnx.ops import (  # noqa: F401  (each registers its ops)
+    arithmetic,
+    casts,
+    control,
+    convolution,
+    detection,
+    indexing,
+    layers,
+    movement,
+    products,
+    quantized,
+    random,
+    recurrent,
+    reductions,
+    resampling,
+    signals,
+    withdrawn,
+)
 from graphmill_engine.formats.onnx.registry import Value
 from graphmill_engine.formats.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET
 from graphmill_engine.formats.onnx.scope import Scope, missing_ops
 from graphmill_engine.formats.onnx.shapes import noting_dimensions
 from graphmill_engine.formats.onnx.tensors import TensorReader, dtype_of
-from graphmill_engine.graph.graph import Graph
+from graphmill_engine.graph.graph import Graph, read_from
 from graphmill_engine.graph.lowering import Lowering
-from graphmill_engine.graph.variables import Definition, Function, Variable, stored_variable
+from graphmill_engine.graph.variables import Definition, Function, Provenance, Variable, stored_variable
 from graphmill_engine.support.errors import ModelError, UnsupportedError
 from graphmill_engine.support.limits import Limits
 
+_PROVENANCE = Provenance("onnx", batch_first=True)
 _NAMES_OF_NO_DIMENSION = {"?", "*", "-1", "none", "null", "unk", "unknown", "dynamic", "any"}
 """Exporters write these for any free dimension, so two of them are not expected to be equal."""
 
@@ -39,9 +58,10 @@ def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) 
     graph = model.graph
     variables: dict[str, Variable] = {}
 
-    def define(variable: Variable) -> None:
+    def define(variable: Variable) -> Variable:
         if variables.setdefault(variable.uid, variable) is not variable:
             raise ModelError(f"The value {variable.uid!r} is defined twice.")
+        return variable
 
     def find(name: str) -> Variable:
         if name not in variables:
@@ -56,23 +76,25 @@ def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) 
         if name not in variables:
             define(stored_variable("parameter" if is_float(array.dtype) else "constant", name, name, array))
     functions = []
-    for step in graph.steps:
-        if (literal := _plain_constant(step)) is not None:
-            define(stored_variable("constant", step.outputs[0], step.outputs[0], literal))
+    for operation in graph.operations:
+        if (literal := _plain_constant(operation)) is not None:
+            define(stored_variable("constant", operation.outputs[0], operation.outputs[0], literal))
             continue
-        attributes = {name: attribute.value for name, attribute in step.attributes.items()}
-        function = Function(step.op, step.label, Definition(partial(_lower, model, step)), step.name, [], attributes)
-        for name in filter(None, step.outputs):
-            define(function._add_output(name, name))
-        functions.append((function, step))
-    for function, step in functions:
-        function.operands += [find(name) if name else None for name in (*step.inputs, *step.captures)]
+        attributes = {name: attribute.value for name, attribute in operation.attributes.items()}
+        definition = Definition(partial(_lower, model, operation), weights=list(operation.arrays()))
+        function = Function(operation.op, operation.label, definition, operation.name, [], attributes)
+        function.outputs = [
+            define(Variable("output", name, name, owner=function)) for name in operation.outputs if name
+        ]
+        functions.append((function, operation))
+    for function, operation in functions:
+        function.operands += [find(name) if name else None for name in (*operation.inputs, *operation.captures)]
     outputs = [find(name) for name in graph.outputs]
     for output in outputs:
         if output.owner:  # Lowering finds the type, unless it has to wait for the rank of an input.
             with suppress(ModelError):
                 output.dtype = dtype_of(graph.declared[output.uid].element_type)
-    return Graph(outputs, declared=list(variables.values()), name=model.name, limits=limits)._read_from("onnx")
+    return read_from(_PROVENANCE, Graph(outputs, declared=list(variables.values()), name=model.name, limits=limits))
 
 
 def _check_support(model: Model) -> None:
@@ -107,10 +129,10 @@ def _input(name: str, declared: Declared, default: NDArray[Any] | None) -> Varia
     return variable
 
 
-def _plain_constant(step: Step) -> NDArray[Any] | None:
-    if (step.domain, step.op, len(step.outputs), *step.attributes) != ("", "Constant", 1, "value"):
+def _plain_constant(operation: Operation) -> NDArray[Any] | None:
+    if (operation.domain, operation.op, len(operation.outputs), *operation.attributes) != ("", "Constant", 1, "value"):
         return None
-    value = step.attributes["value"].value
+    value = operation.attributes["value"].value
     return value if hasattr(value, "dtype") else None
 
 
@@ -126,18 +148,18 @@ def _refuse(*, name: str) -> NoReturn:
 
 
 def _lower(
-    model: Model, step: Step, lowering: Lowering, function: Function, operands: Sequence[Tensor | None]
+    model: Model, operation: Operation, lowering: Lowering, function: Function, operands: Sequence[Tensor | None]
 ) -> list[Tensor]:
     values = [x.value if isinstance(x, _NoTensor) else None if x is None else x.node for x in operands]
-    count = len(step.inputs)
-    captured: dict[str, Any] = dict(zip(step.captures, values[count:], strict=True))
+    count = len(operation.inputs)
+    captured: dict[str, Any] = dict(zip(operation.captures, values[count:], strict=True))
     scope = Scope(model, lowering, function, model.opsets, model.graph.declared, captured)
     with noting_dimensions(lowering.notes.setdefault(model, set())):
-        results = scope.apply(step, values[:count])
+        results = scope.apply(operation, values[:count])
     if scope.assumptions:
         lowering.assumptions[function] = scope.assumptions
     return [
         Tensor(value) if isinstance(value, Node) else _NoTensor(host(_refuse, BOOL, (), name=name), value=value)
-        for name, value in zip(step.outputs, results, strict=True)
+        for name, value in zip(operation.outputs, results, strict=True)
         if name and value is not None
     ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
@@ -39,8 +40,8 @@ class Attribute(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """A node. An omitted input or output has an empty name."""
+class Operation:
+    """A node of the file. An omitted input or output has an empty name."""
 
     op: str
     domain: str
@@ -63,6 +64,13 @@ class Step:
         """The values that its subgraphs take from outside."""
         return tuple(dict.fromkeys(name for subgraph in self.subgraphs for name in subgraph.captures))
 
+    def arrays(self) -> Iterator[NDArray[Any]]:
+        """Those among its attributes, and inside its subgraphs."""
+        yield from (value for _, value, _ in self.attributes.values() if isinstance(value, np.ndarray))
+        for subgraph in self.subgraphs:
+            yield from subgraph.initializers.values()
+            yield from (array for operation in subgraph.operations for array in operation.arrays())
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Subgraph:
@@ -70,7 +78,7 @@ class Subgraph:
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    steps: tuple[Step, ...]
+    operations: tuple[Operation, ...]
     initializers: dict[str, NDArray[Any]] = field(default_factory=dict)
     declared: Mapping[str, Declared] = field(default_factory=dict)
     message: Any = None
@@ -78,12 +86,14 @@ class Subgraph:
 
     @cached_property
     def captures(self) -> tuple[str, ...]:
-        own = {"", *self.inputs, *self.initializers, *(name for step in self.steps for name in step.outputs)}
-        used = [*(name for step in self.steps for name in (*step.inputs, *step.captures)), *self.outputs]
-        return tuple(name for name in dict.fromkeys(used) if name not in own)
+        own, used = {"", *self.inputs, *self.initializers}, list[str]()
+        for operation in self.operations:
+            own.update(operation.outputs)
+            used += *operation.inputs, *operation.captures
+        return tuple(name for name in dict.fromkeys((*used, *self.outputs)) if name not in own)
 
     def __repr__(self) -> str:
-        return f"<subgraph of {len(self.steps)} nodes>"
+        return f"<subgraph of {len(self.operations)} nodes>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,10 +162,10 @@ class Reader:
         initializers |= {_text(tensor.values.name): self.tensors.sparse(tensor) for tensor in graph.sparse_initializer}
         declared = {_text(value.name): _declared(value.type) for value in (*graph.output, *graph.input)}
         inputs, outputs = (_names(value.name for value in side) for side in (graph.input, graph.output))
-        return Subgraph(inputs, outputs, self._steps(graph.node), initializers, declared, graph)
+        return Subgraph(inputs, outputs, self._operations(graph.node), initializers, declared, graph)
 
     def routine(self, function: onnx.FunctionProto) -> Routine:
-        body = Subgraph(_names(function.input), _names(function.output), self._steps(function.node))
+        body = Subgraph(_names(function.input), _names(function.output), self._operations(function.node))
         return Routine(body, _opsets(function.opset_import), self.attributes(function.attribute_proto))
 
     def attributes(self, attributes: Iterable[AttributeProto]) -> dict[str, Attribute]:
@@ -166,11 +176,11 @@ class Reader:
             for item in attributes
         }
 
-    def _steps(self, nodes: Sequence[onnx.NodeProto]) -> tuple[Step, ...]:
+    def _operations(self, nodes: Sequence[onnx.NodeProto]) -> tuple[Operation, ...]:
         self._nodes += sum(1 + (len(node.input) + len(node.output)) // _OPERANDS_PER_NODE for node in nodes)
         self.tensors.limits.check("nodes", self._nodes, "The number of nodes")
         return tuple(
-            Step(
+            Operation(
                 _text(node.op_type),
                 _domain(node.domain),
                 _text(node.overload),

@@ -2,24 +2,18 @@
 
 A lowering takes the node's inputs, with None for an omitted one, then its attributes by keyword, with the
 schema's defaults filled in. It returns a value, or a list of them. Where an opset turned an attribute into an
-input, one parameter receives both. A parameter called `context` receives a `Context`. For an op that the onnx
+input, one parameter receives both. A parameter called `scope` receives the node's `Scope`. For an op that the onnx
 package has no schema for, the lowering's signature stands in.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from graphmill_engine.core.elementwise import CAST, cast, is_float, with_gradient
 from graphmill_engine.core.node import FLOAT32, DType, Node
 from graphmill_engine.support.errors import ModelError, listing
-
-if TYPE_CHECKING:
-    from graphmill_engine.formats.onnx.model import Step
-    from graphmill_engine.formats.onnx.scope import Scope
 
 
 class Empty:
@@ -33,21 +27,9 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Context:
-    """The node being lowered, and the scope that it is in."""
-
-    step: Step
-    opset: int
-    scope: Scope
-
-    def wants(self, output: int) -> bool:
-        return any(self.step.outputs[output : output + 1])
-
-
-@dataclass(frozen=True)
 class Rule:
     lower: Callable[..., Value | list[Any]]
-    takes_context: bool
+    takes_scope: bool
 
 
 MICROSOFT = "com.microsoft"
@@ -61,9 +43,9 @@ def op(*names: str, domain: str = "", widen: bool = False) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         code = function.__code__
-        takes_context = "context" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        takes_scope = "scope" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         for name in names:
-            RULES[domain, name] = Rule(_widened(function) if widen else function, takes_context)
+            RULES[domain, name] = Rule(_widened(function) if widen else function, takes_scope)
         return function
 
     return register

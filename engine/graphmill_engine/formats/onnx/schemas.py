@@ -11,7 +11,7 @@ from onnx import defs, helper, numpy_helper
 
 from graphmill_engine.core.elementwise import is_float
 from graphmill_engine.core.node import BOOL, Node
-from graphmill_engine.formats.onnx.model import Attribute, Reader, Routine, Step, Subgraph
+from graphmill_engine.formats.onnx.model import Attribute, Operation, Reader, Routine, Subgraph
 from graphmill_engine.formats.onnx.registry import RULES
 from graphmill_engine.formats.onnx.tensors import TensorReader, code_of
 from graphmill_engine.support.errors import ModelError, UnsupportedError, listing
@@ -104,12 +104,14 @@ class Schema:
             if formal.required and name not in attributes:
                 raise ModelError(f"The attribute {name!r} is missing.")
 
-    def routine(self, step: Step, operands: Sequence[Any], attributes: Mapping[str, Attribute]) -> Routine:
+    def routine(self, operation: Operation, operands: Sequence[Any], attributes: Mapping[str, Attribute]) -> Routine:
         """The function that defines the op, for these operands and attributes."""
         native: Any = self.native
         if native.has_function:
             return self._fixed_routine
-        node = helper.make_node(step.op, step.inputs[: len(operands)], step.outputs, domain=step.domain)
+        node = helper.make_node(
+            operation.op, operation.inputs[: len(operands)], operation.outputs, domain=operation.domain
+        )
         node.attribute.extend(_message(name, attribute) for name, attribute in attributes.items())
         types = [_type_message(operand).SerializeToString() for operand in operands]
         version = self._latest(native.context_dependent_function_opset_versions)
@@ -153,7 +155,7 @@ def _from_signature(domain: str, op: str, lower: Callable[..., Any]) -> defs.OpS
     """A schema for an op that has none: any tensors as inputs, and attributes of their annotated types."""
     inputs, attributes = [], []
     for name, parameter in inspect.signature(lower).parameters.items():
-        if name == "context":
+        if name == "scope":
             continue
         if parameter.kind is parameter.KEYWORD_ONLY:
             kind = getattr(defs.OpSchema.AttrType, _ATTRIBUTE_TYPES[parameter.annotation])

@@ -6,7 +6,6 @@ is left for run time.
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -28,7 +27,6 @@ from graphmill_engine.core.elementwise import (
     maximum,
     minimum,
     multiply,
-    remainder,
     select,
     subtract,
     with_gradient,
@@ -58,6 +56,7 @@ from graphmill_engine.core.node import (
     show_shape,
 )
 from graphmill_engine.core.reductions import COMBINERS, REDUCE
+from graphmill_engine.core.sizes import known_count
 from graphmill_engine.core.walk import evaluate, in_order
 from graphmill_engine.support.errors import ModelError, UnsupportedError
 
@@ -70,7 +69,7 @@ _MOST_SETTLED = 16
 _MOST_TRACED = 256
 _MOST_EVALUATED = 1 << 16
 _dimensions: ContextVar[set[Node]] = ContextVar("dimensions")
-"""Sizes that have been seen in a shape. They are never negative, whatever their form."""
+"""Sizes that have been seen in a shape. They are assumed never to be negative, whatever their form."""
 
 
 @contextmanager
@@ -87,37 +86,16 @@ def note_dimensions(shape: Shape) -> None:
     _dimensions.get().update(size for size in shape if isinstance(size, Node))
 
 
-def never_negative(size: Size, depth: int = 4) -> bool:
-    if isinstance(size := as_size(size), int):
-        return size >= 0
-    if size in _dimensions.get() or sizes.known_at_least(size, 0):
-        return True
-    if not depth or not sizes.is_size(size):
-        return False
-    parts = (never_negative(operand, depth - 1) for operand in size.inputs)
-    if size.op is sizes.POLYNOMIAL:
-        return all(coefficient > 0 for coefficient, _ in size["terms"]) and all(parts)
-    return any(parts) if size.op is maximum else size.op in (minimum, floor_divide, remainder) and all(parts)
+def never_negative(size: Size) -> bool:
+    return sizes.never_negative(size, _dimensions.get())
 
 
 def larger(left: Size, right: Size) -> Size:
-    return as_size(
-        left if never_negative(left - right) else right if never_negative(right - left) else _max(left, right)
-    )
+    return sizes.larger(left, right, _dimensions.get())
 
 
 def smaller(left: Size, right: Size) -> Size:
-    return as_size(
-        right if never_negative(left - right) else left if never_negative(right - left) else _min(left, right)
-    )
-
-
-def _max(left: Size, right: Size) -> Node:
-    return maximum(as_node(left), right)
-
-
-def _min(left: Size, right: Size) -> Node:
-    return minimum(as_node(left), right)
+    return sizes.smaller(left, right, _dimensions.get())
 
 
 def pick(condition: Node | bool, chosen: Size, otherwise: Size) -> Size:
@@ -131,11 +109,6 @@ def wrapped(index: Size, size: Size) -> Size:
     return as_size(index if never_negative(index) else pick(index < 0, index + size, index))
 
 
-def static_count(node: Node) -> int | None:
-    """The number of elements, if no dimension is free."""
-    return math.prod(node.shape) if is_static(node.shape) else None
-
-
 def known(node: Node) -> NDArray[Any] | None:
     """The value, if it follows from constants with little work."""
     while node.op is with_gradient:
@@ -145,12 +118,12 @@ def known(node: Node) -> NDArray[Any] | None:
     entered = itertools.count(1)
     if not node.fixed or len(steps := in_order([node], lambda _: next(entered) <= _MOST_TRACED)) == _MOST_TRACED:
         return None
-    light = all(size is not None and size <= _MOST_EVALUATED for size in map(static_count, steps))
+    light = all((count := known_count(step.shape)) is not None and count <= _MOST_EVALUATED for step in steps)
     return evaluate(node) if light and not any(step.dtype.hasobject for step in steps) else None
 
 
 def _is_small(node: Node) -> bool:
-    return node.dtype in (INT64, INT32, BOOL) and (count := static_count(node)) is not None and count <= SMALL
+    return node.dtype in (INT64, INT32, BOOL) and (count := known_count(node.shape)) is not None and count <= SMALL
 
 
 def _is_transparent(node: Node) -> bool:
@@ -159,7 +132,7 @@ def _is_transparent(node: Node) -> bool:
         return False
     if node.op is GATHER:
         return node.inputs[1].is_constant
-    return bool(node.op.elementwise or node.op in _MOVES or (node.op is REDUCE and static_count(node.inputs[0])))
+    return bool(node.op.elementwise or node.op in _MOVES or (node.op is REDUCE and known_count(node.inputs[0].shape)))
 
 
 def _as_wide_size(item: Node) -> Node | None:
@@ -212,7 +185,7 @@ def _trace(node: Node, through_data: bool) -> list[Node] | None:
         elif not leaf.shape:
             store(leaf, [leaf])
         elif through_data:
-            flat = reshape(leaf, (count := static_count(leaf) or 0,))
+            flat = reshape(leaf, (count := known_count(leaf.shape) or 0,))
             store(leaf, [reshape(slice_axis(flat, 0, index, 1), ()) for index in range(count)])
         else:
             return None
@@ -222,7 +195,7 @@ def _trace(node: Node, through_data: bool) -> list[Node] | None:
             places[step] = np.asarray(GATHER.kernel(np, operands[0], step.inputs[1].value, **step.attributes))
         elif step.op is REDUCE:
             axes, combine = step["axes"], OPS[COMBINERS[step["kind"]]]
-            groups = np.moveaxis(operands[0], axes, range(len(axes))).reshape(-1, static_count(step) or 0).T
+            groups = np.moveaxis(operands[0], axes, range(len(axes))).reshape(-1, known_count(step.shape) or 0).T
             store(step, [fold_left(combine, [items[at] for at in group]) for group in groups])
         elif step.op.elementwise:
             columns = zip(*(array.flat for array in np.broadcast_arrays(*operands)), strict=True)
@@ -238,7 +211,7 @@ def settled(node: Node) -> Node:
         return node
     if (value := known(node)) is not None:
         return constant(value)
-    items = _trace(node, through_data=False) if (static_count(node) or 0) <= _MOST_SETTLED else None
+    items = _trace(node, through_data=False) if (known_count(node.shape) or 0) <= _MOST_SETTLED else None
     return reshape(concatenate([reshape(item, (1,)) for item in items], 0), node.shape) if items else node
 
 
@@ -252,7 +225,7 @@ def all_never_negative(node: Node) -> bool:
 
 def sizes_of(value: Integers, name: str) -> list[Size]:
     """The elements of a shape, or of another short list of integers, which may be known only at run time."""
-    count = static_count(value) if isinstance(value, Node) else len(value)
+    count = known_count(value.shape) if isinstance(value, Node) else len(value)
     if count is None:
         raise UnsupportedError(f"The length of {name!r} must be known at load, because ranks are, but it is free.")
     if count > SMALL:
@@ -283,7 +256,7 @@ def is_static(values: Sequence[Size]) -> TypeGuard[Sequence[int]]:
 
 def scalar(node: Node, name: str) -> Node:
     """Exporters often give a scalar the shape [1]."""
-    if static_count(node) not in (1, None):
+    if known_count(node.shape) not in (1, None):
         raise ModelError(f"Expected one value for {name!r}, but got the shape {show_shape(node.shape)}.")
     return reshape(node, ())
 

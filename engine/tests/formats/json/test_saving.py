@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 import graphmill_engine as gm
 import v1_files
 from graphmill_engine.formats.json import writing
+from graphmill_engine.graph.variables import provenance_of
 from json_documents import dense, every_feature
 
 
@@ -60,7 +61,8 @@ def test_the_text_is_strict_json_that_a_person_can_read(tmp_path):
 
 def test_an_initialiser_stays_one(tmp_path):
     graph = gm.load(every_feature())
-    assert saved(graph, tmp_path).find("N")._redraw(1).tolist() == graph.find("N")._redraw(1).tolist()
+    before, after = (provenance_of(each.find("N")).redraw(1) for each in (graph, saved(graph, tmp_path)))
+    assert after.tolist() == before.tolist()
 
 
 def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

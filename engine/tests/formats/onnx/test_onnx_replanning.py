@@ -85,7 +85,7 @@ def test_sizes_that_differ_in_the_same_way_share_a_plan():
     program = gm.compile(load(parse("(float[t] a, float[t] b) => (float[] y) { y = Concat<axis = 0>(a, b) }")))
     for first, second in (2, 2), (3, 3), (1, 2), (5, 3), (0, 7):
         program.run({"a": normal(first), "b": normal(second)})
-    assert len(program._plans) == 2
+    assert len(program._evaluator.plans) == 2
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -7,9 +7,9 @@ import re
 from graphmill_engine.formats.cntk.v1.network import Network, StoredNode, read_network
 from graphmill_engine.formats.cntk.v1.node_builder import NodeBuilder
 from graphmill_engine.formats.cntk.v1.translations import TRANSLATIONS, delay
-from graphmill_engine.graph.graph import Graph
+from graphmill_engine.graph.graph import Graph, read_from
 from graphmill_engine.graph.ordering import cycle_without_delay
-from graphmill_engine.graph.variables import Variable
+from graphmill_engine.graph.variables import Provenance, Variable
 from graphmill_engine.support.errors import ModelError
 from graphmill_engine.support.limits import Limits
 
@@ -39,7 +39,7 @@ def read_v1_model(content: bytes, limits: Limits) -> Graph:
     outputs = [variables[name] for name in _roots(network) if name in variables and variables[name].owner]
     if not outputs:
         raise ModelError("The CNTK v1 model has no node that computes anything.")
-    return Graph(outputs, declared=[variables[name] for name in nodes], limits=limits)._read_from("cntk-v1")
+    return read_from(Provenance("cntk-v1"), Graph(outputs, declared=[variables[name] for name in nodes], limits=limits))
 
 
 def _is_delay(node: StoredNode) -> bool:

@@ -11,9 +11,10 @@ from graphmill_engine.core.compositions import as_float, relu
 from graphmill_engine.core.elementwise import absolute, cast, equal, is_float, maximum, minimum, select
 from graphmill_engine.core.movement import full
 from graphmill_engine.core.node import BOOL, FLOAT64, Node, constant
+from graphmill_engine.core.sizes import known_count
 from graphmill_engine.formats.onnx.broadcasting import aligned, fitted
 from graphmill_engine.formats.onnx.registry import choose, one_of, op, unrounded, widened
-from graphmill_engine.formats.onnx.shapes import all_never_negative, known, scalar, static_count
+from graphmill_engine.formats.onnx.shapes import all_never_negative, known, scalar
 
 _REAL_FUNCTIONS = {
     "Acos": core.arccos,
@@ -118,7 +119,7 @@ def modulo(x: Node, y: Node, *, fmod: int) -> Node:
 
 @op("Pow", widen=True)
 def power(x: Node, y: Node) -> Node:
-    exponent = known(y) if y.is_constant and static_count(y) == 1 and y.rank <= x.rank else None
+    exponent = known(y) if y.is_constant and known_count(y.shape) == 1 and y.rank <= x.rank else None
     if exponent is not None and exponent.item() in (1, 2, 3):
         return fold_left(core.multiply, [x] * int(exponent.item()))
     x, y = aligned(x, y)

@@ -1,7 +1,6 @@
 """If, Loop and Scan; and sequences and optionals, which exist only while a model is being lowered."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,8 @@ from graphmill_engine.core.reductions import flip
 from graphmill_engine.core.walk import evaluate, in_order
 from graphmill_engine.formats.onnx.model import Subgraph
 from graphmill_engine.formats.onnx.ops.movement import join, lengths_of, split_exactly
-from graphmill_engine.formats.onnx.registry import Context, Empty, Value, op
+from graphmill_engine.formats.onnx.registry import Empty, Value, op
+from graphmill_engine.formats.onnx.scope import Scope
 from graphmill_engine.formats.onnx.shapes import axis_in, integers_of, known, scalar, settled, size_of
 from graphmill_engine.graph.guesses import VERIFY, all_hold
 from graphmill_engine.support.errors import ModelError, UnsupportedError
@@ -35,8 +35,8 @@ def _tensors(values: Sequence[Value | None]) -> list[Node]:
     return found
 
 
-def _outer(context: Context) -> list[Node]:
-    values = map(context.scope.find, context.step.captures)
+def _outer(scope: Scope) -> list[Node]:
+    values = map(scope.find, scope.operation.captures)
     return [x for value in values for x in (value if isinstance(value, tuple) else [value]) if isinstance(x, Node)]
 
 
@@ -53,12 +53,12 @@ def _usual_outcome(condition: Node) -> bool | None:
 
 
 @op("If")
-def conditional(condition: Node, *, then_branch: Subgraph, else_branch: Subgraph, context: Context) -> list[Any]:
+def conditional(condition: Node, *, then_branch: Subgraph, else_branch: Subgraph, scope: Scope) -> list[Any]:
     condition = _flag(condition, "cond")
     if (decided := known(condition)) is not None:
-        return context.scope.run(then_branch if decided else else_branch, ())
+        return scope.run(then_branch if decided else else_branch, ())
     # A branch may make no sense for the shapes that the model declares, and then it must never be taken.
-    scopes = {side: context.scope.apart() for side in (True, False)}
+    scopes = {side: scope.apart() for side in (True, False)}
     sides: dict[bool, list[Node]] = {}
     for side, graph in (True, then_branch), (False, else_branch):
         try:
@@ -67,23 +67,23 @@ def conditional(condition: Node, *, then_branch: Subgraph, else_branch: Subgraph
             if isinstance(error, UnsupportedError) or not (side or sides):
                 raise
             reason = f"It takes a branch that cannot be evaluated: {error}".replace("{}", "{ }")
-    assumptions, ranks = context.scope.assumptions, {side: [x.rank for x in values] for side, values in sides.items()}
+    assumptions, ranks = scope.assumptions, {side: [x.rank for x in values] for side, values in sides.items()}
     if len(sides) == 1:
         (side,) = sides
         assumptions += sizes.require(condition if side else ~condition, reason)
     elif ranks[True] != ranks[False]:
         # PyTorch exports the squeezing of a free dimension like this.
         usual = _usual_outcome(condition)
-        key = context.scope.path
-        side = context.scope.lowering.guesses.guess(key, ranks[True] > ranks[False] if usual is None else usual)
+        key = scope.function.uid, scope.path  # Copies of a model have the same paths.
+        side = scope.lowering.guesses.guess(key, ranks[True] > ranks[False] if usual is None else usual)
         assumptions.append(VERIFY(condition, key=key, guess=side))
-    elif any(scope.assumptions for scope in scopes.values()):
+    elif any(inner.assumptions for inner in scopes.values()):
         bodies = ([all_hold(scopes[side].assumptions), *sides[side]] for side in (True, False))
-        held, *values = branch(condition, next(bodies), next(bodies), _outer(context))
+        held, *values = branch(condition, next(bodies), next(bodies), _outer(scope))
         assumptions.append(held)
         return values
     else:
-        return branch(condition, sides[True], sides[False], _outer(context))
+        return branch(condition, sides[True], sides[False], _outer(scope))
     assumptions += scopes[side].assumptions
     return sides[side]
 
@@ -93,45 +93,45 @@ def _has_run(result: Array) -> bool:
 
 
 def _repeat(
-    context: Context,
+    scope: Scope,
     most: Size,
     proceed: Node,
     initials: Sequence[Node],
-    advance: Callable[[Context, Node, list[Node]], Iteration],
+    advance: Callable[[Scope, Node, list[Node]], Iteration],
     outer: Sequence[Node] = (),
 ) -> list[Node]:
     """The core's `repeat`, with what the body assumes checked in each iteration."""
-    scope = context.scope.apart()
+    inner = scope.apart()
 
     def advance_with_checks(number: Node, carried: list[Node]) -> Iteration:
-        scope.assumptions.clear()  # The body may be built several times.
-        found = advance(replace(context, scope=scope), number, carried)
-        return found._replace(proceed=all_hold([*scope.assumptions, found.proceed]))
+        inner.assumptions.clear()  # The body may be built several times.
+        found = advance(inner, number, carried)
+        return found._replace(proceed=all_hold([*inner.assumptions, found.proceed]))
 
-    results = repeat(most, proceed, initials, advance_with_checks, [*_outer(context), *outer])
-    if scope.assumptions and results:
-        context.scope.assumptions.append(host(_has_run, BOOL, (), results[0]))
+    results = repeat(most, proceed, initials, advance_with_checks, [*_outer(scope), *outer])
+    if inner.assumptions and results:
+        scope.assumptions.append(host(_has_run, BOOL, (), results[0]))
     return results
 
 
 @op("Loop")
 def loop(
-    most: Node | None = None, start: Node | None = None, *initials: Value, body: Subgraph, context: Context
+    most: Node | None = None, start: Node | None = None, *initials: Value, body: Subgraph, scope: Scope
 ) -> list[Node]:
-    def advance(inner: Context, number: Node, carried: list[Node]) -> Iteration:
+    def advance(inner: Scope, number: Node, carried: list[Node]) -> Iteration:
         # The body gets its two flags in the shape that it declares: exporters often write [1].
         ranks = (len(body.declared[name].shape or ()) for name in body.inputs[:2])
         own = [reshape(x, (1,) * rank) for x, rank in zip((number, constant(True)), ranks, strict=True)]
-        proceed, *found = _tensors(inner.scope.run(body, [*own, *carried], as_loop=True))
+        proceed, *found = _tensors(inner.run(body, [*own, *carried], as_loop=True))
         proceed = constant(True) if start is None else _flag(proceed, "the body's condition")
         return Iteration(proceed, found[: len(carried)], found[len(carried) :])
 
     count = _FOR_EVER if most is None else size_of(most, "M")
     proceed = constant(True) if start is None else _flag(start, "cond")
-    return _repeat(context, count, proceed, _tensors(initials), advance)
+    return _repeat(scope, count, proceed, _tensors(initials), advance)
 
 
-def _scan(context: Context, body: Subgraph, initials: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
+def _scan(scope: Scope, body: Subgraph, initials: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     """Forwards along the first axis."""
     checks: list[Node] = []
     count = inputs[0].shape[0]
@@ -139,21 +139,21 @@ def _scan(context: Context, body: Subgraph, initials: Sequence[Node], inputs: Se
         count = sizes.unify(count, x.shape[0], checks, "Cannot scan {} and {} steps together.", count, x.shape[0])
     inputs = [checked(x, checks=checks) for x in inputs]
 
-    def advance(inner: Context, number: Node, carried: list[Node]) -> Iteration:
-        found = _tensors(inner.scope.run(body, [*carried, *(gather(x, number) for x in inputs)], as_loop=True))
+    def advance(inner: Scope, number: Node, carried: list[Node]) -> Iteration:
+        found = _tensors(inner.run(body, [*carried, *(gather(x, number) for x in inputs)], as_loop=True))
         return Iteration(constant(True), found[: len(carried)], found[len(carried) :])
 
-    found = _repeat(context, count, constant(True), initials, advance, inputs)
+    found = _repeat(scope, count, constant(True), initials, advance, inputs)
     return found[: len(initials)] + [reshape(x, (count, *x.shape[1:])) for x in found[len(initials) :]]
 
 
 @op("Scan")
 def scan(
-    *operands: Node | None, body: Subgraph, num_scan_inputs: int, context: Context, **lists: Sequence[int]
+    *operands: Node | None, body: Subgraph, num_scan_inputs: int, scope: Scope, **lists: Sequence[int]
 ) -> list[Node]:
-    if context.opset < 9 and operands[0] is not None:
+    if scope.opset < 9 and operands[0] is not None:
         raise UnsupportedError("The sequence_lens of opset 8 are not supported.")
-    given = _tensors(operands[context.opset < 9 :])
+    given = _tensors(operands[scope.opset < 9 :])
     if not 0 < num_scan_inputs <= len(given):
         raise ModelError(f"Expected num_scan_inputs from 1 to {len(given)}, but got {num_scan_inputs}.")
     carried = len(given) - num_scan_inputs
@@ -161,26 +161,26 @@ def scan(
     def settings(values: Sequence[Node], *names: str) -> Any:
         return zip(values, *(lists.get(name) or [0] * len(values) for name in names), strict=True)
 
-    def scan_one(context: Context, values: Sequence[Node]) -> list[Node]:
-        directions = "directions" if context.opset < 9 else "scan_input_directions"
+    def scan_one(scope: Scope, values: Sequence[Node]) -> list[Node]:
+        directions = "directions" if scope.opset < 9 else "scan_input_directions"
         inputs = []
         for x, axis, backwards in settings(values[carried:], "scan_input_axes", directions):
             x = move_axis(x, axis_in(axis, x.rank), 0)
             inputs.append(flip(x, 0) if backwards else x)
-        found = _scan(context, body, values[:carried], inputs)
+        found = _scan(scope, body, values[:carried], inputs)
         return found[:carried] + [
             move_axis(flip(x, 0) if backwards else x, 0, axis_in(axis, x.rank))
             for x, axis, backwards in settings(found[carried:], "scan_output_axes", "scan_output_directions")
         ]
 
-    if context.opset >= 9:
-        return scan_one(context, given)
+    if scope.opset >= 9:
+        return scan_one(scope, given)
 
-    def advance(inner: Context, entry: Node, nothing: list[Node]) -> Iteration:
+    def advance(inner: Scope, entry: Node, nothing: list[Node]) -> Iteration:
         return Iteration(constant(True), (), scan_one(inner, [gather(x, entry) for x in given]))
 
     # In opset 8 everything has a batch axis.
-    return _repeat(context, given[0].shape[0], constant(True), (), advance, given)
+    return _repeat(scope, given[0].shape[0], constant(True), (), advance, given)
 
 
 def _position(position: Node, count: int, extra: int = 0) -> int:
@@ -201,26 +201,24 @@ def items_of(*items: Node) -> Items:
 
 
 @op("SequenceInsert")
-def insert_item(items: Items, item: Node, position: Node | None = None, *, context: Context) -> Items:
-    context.scope.lowering.spend(len(items) // _ITEMS_PER_NODE)
+def insert_item(items: Items, item: Node, position: Node | None = None, *, scope: Scope) -> Items:
+    scope.lowering.spend(len(items) // _ITEMS_PER_NODE)
     index = len(items) if position is None else _position(position, len(items), 1)
     return (*items[:index], item, *items[index:])
 
 
 @op("SequenceErase")
-def erase_item(items: Items, position: Node | None = None, *, context: Context) -> Items:
-    context.scope.lowering.spend(len(items) // _ITEMS_PER_NODE)
+def erase_item(items: Items, position: Node | None = None, *, scope: Scope) -> Items:
+    scope.lowering.spend(len(items) // _ITEMS_PER_NODE)
     index = _position(constant(-1) if position is None else position, len(items))
     return items[:index] + items[index + 1 :]
 
 
 @op("SequenceAt")
-def item_at(items: Items, position: Node, *, context: Context) -> Node:
+def item_at(items: Items, position: Node, *, scope: Scope) -> Node:
     if known(position) is None and len({item.shape for item in items}) == 1:
         index = cast(scalar(position, "position"), INT64)
-        return gather(
-            join_items(items, axis=0, new_axis=1, context=context), index + cast(index < 0, INT64) * len(items)
-        )
+        return gather(join_items(items, axis=0, new_axis=1, scope=scope), index + cast(index < 0, INT64) * len(items))
     return items[_position(position, len(items))]
 
 
@@ -230,8 +228,8 @@ def item_count(items: Items) -> Node:
 
 
 @op("ConcatFromSequence")
-def join_items(items: Items, *, axis: int, new_axis: int, context: Context) -> Node:
-    context.scope.lowering.spend(len(items))
+def join_items(items: Items, *, axis: int, new_axis: int, scope: Scope) -> Node:
+    scope.lowering.spend(len(items))
     if not new_axis:
         return join(*items, axis=axis)
     axis = axis_in(axis, items[0].rank + 1)
@@ -239,7 +237,7 @@ def join_items(items: Items, *, axis: int, new_axis: int, context: Context) -> N
 
 
 @op("SplitToSequence")
-def split_into_items(x: Node, split: Node | None = None, *, axis: int, keepdims: int, context: Context) -> Items:
+def split_into_items(x: Node, split: Node | None = None, *, axis: int, keepdims: int, scope: Scope) -> Items:
     axis = axis_in(axis, x.rank)
     if split is not None and split.rank:
         return tuple(split_exactly(x, axis, lengths_of(split)))
@@ -248,17 +246,17 @@ def split_into_items(x: Node, split: Node | None = None, *, axis: int, keepdims:
     count = sizes.ceiling_divide(size, each) if isinstance(each, int) else sizes.exact_quotient(size, each)
     if not isinstance(count, int):
         raise UnsupportedError("A sequence's length must be known at load, but it depends on the model's inputs.")
-    context.scope.lowering.spend(count)
+    scope.lowering.spend(count)
     starts = [index * each for index in range(count)]
     items = [slice_axis(x, axis, start, sizes.smaller(each, size - start)) for start in starts]
     return tuple(items if keepdims or split is not None else (drop_axes(item, [axis]) for item in items))
 
 
 @op("SequenceMap")
-def map_items(*operands: Items | Node, body: Subgraph, context: Context) -> list[Items]:
+def map_items(*operands: Items | Node, body: Subgraph, scope: Scope) -> list[Items]:
     count = len(operands[0])  # type: ignore[arg-type]
     columns = [operand if isinstance(operand, tuple) else (operand,) * count for operand in operands]
-    rows = [_tensors(context.scope.run(body, row)) for row in zip(*columns, strict=True)]
+    rows = [_tensors(scope.run(body, row)) for row in zip(*columns, strict=True)]
     return [tuple(row[index] for row in rows) for index in range(len(body.outputs))]
 
 

@@ -13,7 +13,8 @@ from graphmill_engine.core.node import BOOL, FLOAT64, INT64, Array, Node, Shape,
 from graphmill_engine.core.reductions import argreduce, argsort, reduce
 from graphmill_engine.core.sequences import per_row
 from graphmill_engine.formats.onnx.ops.distinct import find_distinct
-from graphmill_engine.formats.onnx.registry import Context, choose, one_of, op, widened
+from graphmill_engine.formats.onnx.registry import choose, one_of, op, widened
+from graphmill_engine.formats.onnx.scope import Scope
 from graphmill_engine.formats.onnx.shapes import all_never_negative, axis_in, size_of, wrapped
 from graphmill_engine.support.budget import reserve
 from graphmill_engine.support.errors import ModelError
@@ -136,9 +137,9 @@ def one_hot(indices: Node, depth: Node, values: Node, *, axis: int) -> Node:
 
 
 @op("Hardmax")
-def hardmax(x: Node, *, axis: int, context: Context) -> Node:
+def hardmax(x: Node, *, axis: int, scope: Scope) -> Node:
     axis = axis_in(axis, x.rank)
-    rows = x if context.opset >= 13 else reshape(x, (*x.shape[:axis], sizes.product(x.shape[axis:])))
+    rows = x if scope.opset >= 13 else reshape(x, (*x.shape[:axis], sizes.product(x.shape[axis:])))
     never_empty = pad_axis(widened(rows), axis, 0, sizes.larger(1 - rows.shape[axis], 0))
     best = drop_axes(argreduce(never_empty, kind="max", axis=axis), [axis])
     return reshape(cast(core.one_hot(best, rows.shape[axis], axis), x.dtype), x.shape)

@@ -14,7 +14,8 @@ from graphmill_engine.formats.onnx.broadcasting import fitted
 from graphmill_engine.formats.onnx.ops.convolution import Geometry
 from graphmill_engine.formats.onnx.ops.indexing import flat
 from graphmill_engine.formats.onnx.ops.reductions import euclidean_norm
-from graphmill_engine.formats.onnx.registry import Context, one_of, op, widened
+from graphmill_engine.formats.onnx.registry import one_of, op, widened
+from graphmill_engine.formats.onnx.scope import Scope
 from graphmill_engine.formats.onnx.shapes import axis_in, larger, pick, sizes_of
 from graphmill_engine.formats.onnx.tensors import dtype_of
 
@@ -23,7 +24,7 @@ class _Pooling:
     """The windows of a pooling op over an input's spatial axes."""
 
     def __init__(
-        self, x: Node, context: Context, kernel_shape: Sequence[int], ceil_mode: int = 0, **attributes: Any
+        self, x: Node, scope: Scope, kernel_shape: Sequence[int], ceil_mode: int = 0, **attributes: Any
     ) -> None:
         self.geometry = geometry = Geometry.of(kernel_shape, **attributes)
         self.before, self.after = geometry.padding(x.shape[2:])
@@ -37,7 +38,7 @@ class _Pooling:
             room = size + self.before[axis] + self.after[axis] - span
             if isinstance(room, int) and -2 * stride < room < 0:
                 # ONNX Runtime rounds towards zero, which gives one window that is cut short, or else none.
-                context.scope.lowering.is_special_case = True
+                scope.lowering.is_special_case = True
                 self.overhang[axis] = -room
                 self.empty_axes += [axis + 2] * (room <= -stride)
             elif ceil_mode:
@@ -67,8 +68,8 @@ class _Pooling:
 
 
 @op("MaxPool", widen=True)
-def max_pool(x: Node, *, storage_order: int = 0, context: Context, **attributes: Any) -> list[Node]:
-    pooling = _Pooling(x, context, **attributes)
+def max_pool(x: Node, *, storage_order: int = 0, scope: Scope, **attributes: Any) -> list[Node]:
+    pooling = _Pooling(x, scope, **attributes)
     patches = pooling.windows(x, identity_of("max", x.dtype))
     rows = (*patches.shape[: x.rank], sizes.product(patches.shape[x.rank :]))
 
@@ -78,9 +79,9 @@ def max_pool(x: Node, *, storage_order: int = 0, context: Context, **attributes:
 
     top = reduce(patches, "max", pooling.axes)
     y = pooling.result(top)
-    if context.scope.lowering.mode.probed:  # Of equal elements, only the first gets the gradient.
+    if scope.lowering.mode.probed:  # Of equal elements, only the first gets the gradient.
         y = with_gradient(y, pooling.result(at_first_maximum(patches, patches)))
-    if not context.wants(1):
+    if not scope.wants(1):
         return [y]
     order = (0, 1, *range(x.rank - 1, 1, -1)) if storage_order else range(x.rank)
     numbered = transpose(reshape(iota(size=sizes.product(x.shape)), [x.shape[axis] for axis in order]), order)
@@ -89,8 +90,8 @@ def max_pool(x: Node, *, storage_order: int = 0, context: Context, **attributes:
 
 
 @op("AveragePool", widen=True)
-def average_pool(x: Node, *, count_include_pad: int, context: Context, **attributes: Any) -> Node:
-    pooling = _Pooling(x, context, **attributes)
+def average_pool(x: Node, *, count_include_pad: int, scope: Scope, **attributes: Any) -> Node:
+    pooling = _Pooling(x, scope, **attributes)
     # Does the overhang of ceil_mode count as padding? PyTorch and ONNX Runtime say no, and exported models rely on
     # it. The standard's text is silent; its tests say yes, but only for dilated windows, which PyTorch lacks.
     counts_overhang = set(pooling.overhang) == {0} or set(pooling.geometry.dilations) != {1}
@@ -107,8 +108,8 @@ def _norm(x: Node, p: int, axes: Sequence[int]) -> Node:
 
 
 @op("LpPool", widen=True)
-def norm_pool(x: Node, *, p: int, context: Context, **attributes: Any) -> Node:
-    pooling = _Pooling(x, context, **attributes)
+def norm_pool(x: Node, *, p: int, scope: Scope, **attributes: Any) -> Node:
+    pooling = _Pooling(x, scope, **attributes)
     return pooling.result(_norm(pooling.windows(x, 0), p, pooling.axes))
 
 
@@ -214,11 +215,11 @@ def layer_normalization(
 
 @op("GroupNormalization", widen=True)
 def group_normalization(
-    x: Node, scale: Node, bias: Node, *, num_groups: int, epsilon: float, stash_type: int = 1, context: Context
+    x: Node, scale: Node, bias: Node, *, num_groups: int, epsilon: float, stash_type: int = 1, scope: Scope
 ) -> Node:
     groups = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups * sizes.product(x.shape[2:])))
     y = standardize(groups, [2], epsilon)
-    if context.opset >= 21:  # Until then, the scale and bias were for each group.
+    if scope.opset >= 21:  # Until then, the scale and bias were for each group.
         y = reshape(y, x.shape)
     return reshape(y * _per_channel(scale, y) + _per_channel(bias, y), x.shape)
 
@@ -241,9 +242,9 @@ def local_response_normalization(x: Node, *, size: int, alpha: float, beta: floa
 
 def _register_softmax(name: str, function: Callable[[Node, Sequence[int]], Node]) -> None:
     @op(name, widen=True)
-    def lower(x: Node, *, axis: int, context: Context) -> Node:
+    def lower(x: Node, *, axis: int, scope: Scope) -> Node:
         axis = axis_in(axis, x.rank)
-        return function(x, [axis] if context.opset >= 13 else range(axis, x.rank))
+        return function(x, [axis] if scope.opset >= 13 else range(axis, x.rank))
 
 
 _register_softmax("Softmax", compositions.softmax)

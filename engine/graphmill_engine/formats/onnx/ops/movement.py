@@ -26,7 +26,8 @@ from graphmill_engine.core.node import (
     constant,
 )
 from graphmill_engine.formats.onnx.broadcasting import broadcast_shape, fitted
-from graphmill_engine.formats.onnx.registry import Context, Value, one_of, op
+from graphmill_engine.formats.onnx.registry import Value, one_of, op
+from graphmill_engine.formats.onnx.scope import Scope
 from graphmill_engine.formats.onnx.shapes import (
     Integers,
     axes_in,
@@ -182,14 +183,14 @@ def drop_axes(x: Node, axes: Sequence[Size]) -> Node:
 
 
 @op("Squeeze")
-def squeeze(x: Node, axes: Integers | None = None, *, context: Context) -> Node:
+def squeeze(x: Node, axes: Integers | None = None, *, scope: Scope) -> Node:
     if axes is not None and (listed := sizes_of(axes, "axes")):
         return drop_axes(x, listed)
     # A free dimension stays, unless the model declares that none does. One that turns out to be 1 gets another plan.
-    context.scope.lowering.is_special_case |= 1 in x.shape
+    scope.lowering.is_special_case |= 1 in x.shape
     free = [size for size in x.shape if isinstance(size, Node)]
     fixed = [size for size in x.shape if isinstance(size, int) and size != 1]
-    declared = context.scope.declared.get(context.step.outputs[0])
+    declared = scope.declared.get(scope.operation.outputs[0])
     if declared and declared.shape is not None and len(declared.shape) == len(fixed):
         return reshape(x, fixed)
     message = "Squeeze without axes cannot drop a dimension of {} that depends on the values of the inputs."
@@ -232,8 +233,8 @@ def join(*parts: Node, axis: int) -> Node:
 
 
 @op("Split")
-def divide(x: Node, split: Integers | None = None, *, axis: int, num_outputs: int = 0, context: Context) -> list[Node]:
-    axis, count = axis_in(axis, x.rank), len(context.step.outputs)
+def divide(x: Node, split: Integers | None = None, *, axis: int, num_outputs: int = 0, scope: Scope) -> list[Node]:
+    axis, count = axis_in(axis, x.rank), len(scope.operation.outputs)
     size = x.shape[axis]
     if split is None:
         each = size // count if sizes.exact_quotient(size, count) is not None else sizes.ceiling_divide(size, count)

@@ -11,6 +11,7 @@ from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import iota, move_axis, replace, reshape, swap_last_axes
 from graphmill_engine.core.node import FLOAT32, FLOAT64, DType, Node, constant
 from graphmill_engine.core.reductions import reduce
+from graphmill_engine.core.sizes import known_count
 from graphmill_engine.formats.onnx.broadcasting import aligned, fitted
 from graphmill_engine.formats.onnx.ops.arithmetic import leaky_relu
 from graphmill_engine.formats.onnx.ops.casts import clamp, convert, number_info
@@ -18,14 +19,15 @@ from graphmill_engine.formats.onnx.ops.convolution import convolve
 from graphmill_engine.formats.onnx.ops.layers import average_pool
 from graphmill_engine.formats.onnx.ops.movement import join
 from graphmill_engine.formats.onnx.ops.products import matrix_product
-from graphmill_engine.formats.onnx.registry import MICROSOFT, Context, op, widened
-from graphmill_engine.formats.onnx.shapes import INT32, axis_in, static_count
+from graphmill_engine.formats.onnx.registry import MICROSOFT, op, widened
+from graphmill_engine.formats.onnx.scope import Scope
+from graphmill_engine.formats.onnx.shapes import INT32, axis_in
 from graphmill_engine.formats.onnx.tensors import dtype_of
 
 
 def _spread(parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
     """A scale or zero point for the whole tensor, for each index of an axis, or for each block along it."""
-    if static_count(parameter) == 1:
+    if known_count(parameter.shape) == 1:
         return reshape(parameter, ())
     axis = axis_in(axis, x.rank)
     if block_size > 0:
@@ -213,7 +215,7 @@ def quantized_average(
     y_scale: Node,
     y_zero: Node | None = None,
     *,
-    context: Context,
+    scope: Scope,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     channels_last: int = 0,
@@ -225,7 +227,7 @@ def quantized_average(
     channels = -1 if channels_last else 1
     geometry = {"auto_pad": auto_pad, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     real = move_axis(dequantize(x, scale, zero), channels, 1)
-    y = average_pool(real, ceil_mode=ceil_mode, count_include_pad=count_include_pad, context=context, **geometry)
+    y = average_pool(real, ceil_mode=ceil_mode, count_include_pad=count_include_pad, scope=scope, **geometry)
     return _requantized(move_axis(y, 1, channels), y_scale, y_zero, x)
 
 

@@ -25,7 +25,8 @@ from graphmill_engine.core.node import INT64, Node, Size, as_node, constant
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.sequences import Packing, Recurrence, state
 from graphmill_engine.formats.onnx.ops import arithmetic, withdrawn
-from graphmill_engine.formats.onnx.registry import Context, choose, op
+from graphmill_engine.formats.onnx.registry import choose, op
+from graphmill_engine.formats.onnx.scope import Scope
 from graphmill_engine.graph.lowering import State
 from graphmill_engine.graph.variables import Variable
 from graphmill_engine.support.errors import ModelError, UnavailableError
@@ -128,7 +129,7 @@ def _run(
     operands: Sequence[Any],
     initials: Sequence[Node | None],
     *,
-    context: Context,
+    scope: Scope,
     direction: str,
     layout: int = 0,
     hidden_size: int | None = None,
@@ -165,8 +166,8 @@ def _run(
             for start in starts
         )
         carried: Sequence[State] = ()
-        if context.scope.lowering.mode.streaming and not reverse:
-            carried, firsts = _streamed(context, batch, firsts, width)
+        if scope.lowering.mode.streaming and not reverse:
+            carried, firsts = _streamed(scope, batch, firsts, width)
         updates = tuple(advance(cell, *states))
         recurrence = Recurrence(batch.packing, states, firsts, updates, (1,) * len(states), reverse)
         outputs.append(batch.padded(recurrence.value(updates[0])))
@@ -180,11 +181,8 @@ def _run(
     ]
 
 
-def _streamed(
-    context: Context, batch: _Batch, firsts: Sequence[Node], width: Size
-) -> tuple[list[State], tuple[Node, ...]]:
+def _streamed(scope: Scope, batch: _Batch, firsts: Sequence[Node], width: Size) -> tuple[list[State], tuple[Node, ...]]:
     """The states that a stream carries, and each row's initial ones: what the chunk before left, or else `firsts`."""
-    scope = context.scope
     if scope.depth:
         raise UnavailableError("A recurrence inside a subgraph or function cannot be streamed.")
     states, initials = [], []
@@ -198,10 +196,7 @@ def _streamed(
 
 def _shaped(x: Node, name: str, *shape: Size) -> Node:
     message = f"Expected {name} to have the shape {{}}, but got {{}}."
-    checks = list(sizes.require(x.rank == len(shape), message, shape, x.shape))
-    for size, expected in zip(x.shape, shape, strict=True):
-        sizes.unify(size, expected, checks, message, shape, x.shape)
-    return reshape(checked(x, checks=checks), shape)
+    return reshape(checked(x, checks=sizes.require_equal(x.shape, shape, message, shape, x.shape)), shape)
 
 
 def _part(x: Node, index: int) -> Node:
@@ -217,16 +212,16 @@ def _padded(operands: Sequence[Node | None], count: int) -> list[Node | None]:
 
 
 @op("RNN", widen=True)
-def simple(*given: Node | None, context: Context, **attributes: Any) -> list[Node]:
+def simple(*given: Node | None, scope: Scope, **attributes: Any) -> list[Node]:
     def advance(cell: _Cell, hidden: Node) -> list[Node]:
         return [cell.activate(0, cell.from_input() + hidden @ swap_last_axes(cell.weights))]
 
     operands = _padded(given, 6)
-    return _run(advance, 1, ["Tanh"], operands[:5], operands[5:], context=context, **attributes)
+    return _run(advance, 1, ["Tanh"], operands[:5], operands[5:], scope=scope, **attributes)
 
 
 @op("GRU", widen=True)
-def gated(*given: Node | None, context: Context, linear_before_reset: int, **attributes: Any) -> list[Node]:
+def gated(*given: Node | None, scope: Scope, linear_before_reset: int, **attributes: Any) -> list[Node]:
     def advance(cell: _Cell, hidden: Node) -> list[Node]:
         if linear_before_reset:
             inputs = cell.gates(cell.from_input(constant(0, hidden.dtype)), 3)
@@ -241,11 +236,11 @@ def gated(*given: Node | None, context: Context, linear_before_reset: int, **att
         return [(1 - keep) * cell.activate(1, inputs[2] + recalled) + keep * hidden]
 
     operands = _padded(given, 6)
-    return _run(advance, 3, ["Sigmoid", "Tanh"], operands[:5], operands[5:], context=context, **attributes)
+    return _run(advance, 3, ["Sigmoid", "Tanh"], operands[:5], operands[5:], scope=scope, **attributes)
 
 
 @op("LSTM", widen=True)
-def long_short_term(*given: Node | None, context: Context, input_forget: int, **attributes: Any) -> list[Node]:
+def long_short_term(*given: Node | None, scope: Scope, input_forget: int, **attributes: Any) -> list[Node]:
     *operands, peepholes = _padded(given, 8)
 
     def advance(cell: _Cell, hidden: Node, memory: Node) -> list[Node]:
@@ -261,4 +256,4 @@ def long_short_term(*given: Node | None, context: Context, input_forget: int, **
         memory = (1 - admit if input_forget else gate(2, memory)) * memory + admit * cell.activate(1, gates[3])
         return [gate(1, memory) * cell.activations[2](memory), memory]
 
-    return _run(advance, 4, ["Sigmoid", "Tanh", "Tanh"], operands[:5], operands[5:], context=context, **attributes)
+    return _run(advance, 4, ["Sigmoid", "Tanh", "Tanh"], operands[:5], operands[5:], scope=scope, **attributes)

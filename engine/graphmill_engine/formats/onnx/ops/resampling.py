@@ -28,10 +28,11 @@ from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import drop_axes, iota, move_axis, positions, replace, reshape, slice_axis
 from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, INT64, Array, Node, Size, as_node, constant
 from graphmill_engine.core.reductions import reduce
-from graphmill_engine.core.sizes import product
+from graphmill_engine.core.sizes import known_count, product
 from graphmill_engine.formats.onnx.ops.convolution import Geometry
-from graphmill_engine.formats.onnx.registry import Context, choose, one_of, op, widened
-from graphmill_engine.formats.onnx.shapes import axes_in, known, size_of, sizes_of, static_count
+from graphmill_engine.formats.onnx.registry import choose, one_of, op, widened
+from graphmill_engine.formats.onnx.scope import Scope
+from graphmill_engine.formats.onnx.shapes import axes_in, known, size_of, sizes_of
 from graphmill_engine.support.budget import reserve
 from graphmill_engine.support.errors import InputError, ModelError
 
@@ -160,7 +161,7 @@ def _resize_axis(
 
 def _scalars(vector: Node, count: int, name: str) -> list[Node]:
     sizes.require(
-        static_count(vector) in (count, None), f"Expected {count} values for {name}, but got {{}}.", vector.shape
+        known_count(vector.shape) in (count, None), f"Expected {count} values for {name}, but got {{}}.", vector.shape
     )
     if (value := known(vector)) is not None:
         return [constant(item, FLOAT64) for item in value.astype(FLOAT64).ravel()]
@@ -190,7 +191,7 @@ def _resize(
     one_of(list(_ROUNDINGS), method.nearest_mode or "floor", "nearest_mode")
     axes = axes_in(axes or range(x.rank), x.rank)
     old = [x.shape[axis] for axis in axes]
-    roi, scales, new_sizes = (None if v is None or static_count(v) == 0 else v for v in (roi, scales, new_sizes))
+    roi, scales, new_sizes = (None if v is None or known_count(v.shape) == 0 else v for v in (roi, scales, new_sizes))
     if new_sizes is not None:
         new = sizes_of(new_sizes, "sizes")
         factors = [cast(as_node(to), FLOAT64) / cast(as_node(size), FLOAT64) for to, size in zip(new, old, strict=True)]
@@ -222,8 +223,8 @@ def _resize(
 
 
 @op("Resize")
-def resize(x: Node, *operands: Node | None, context: Context, **attributes: Any) -> Node:
-    return _resize(x, *([None] * (context.opset < 11)), *operands, **attributes)
+def resize(x: Node, *operands: Node | None, scope: Scope, **attributes: Any) -> Node:
+    return _resize(x, *([None] * (scope.opset < 11)), *operands, **attributes)
 
 
 @op("Upsample")

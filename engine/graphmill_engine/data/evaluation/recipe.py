@@ -1,13 +1,14 @@
-"""What is done with each batch. A job holds no graph, so it can travel to another machine."""
+"""What is done with each batch. A recipe holds no graph, so it can travel to another machine."""
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from graphmill_engine.core.sparse import Sparse
+from graphmill_engine.core.values import marked_as_text
 from graphmill_engine.data.blocks import Array, Block, Column, Rows, take_rows
 from graphmill_engine.data.evaluation.losses import score
 from graphmill_engine.data.evaluation.totals import Subtotal, Total
@@ -27,6 +28,8 @@ class Feed:
     axis: str | None
     whole: bool
     """The input has a free dimension, which takes up the steps of a sequence."""
+    from_text: bool
+    """The input takes integers, and the stream's floats may have lost digits."""
 
     def value(self, column: Column, padded_to: int) -> Any:
         rows = column.rows
@@ -34,11 +37,15 @@ class Feed:
             known = math.prod(size for size in self.shape if size is not None)
             if (dense := np.asarray(rows)).size % max(known, 1):
                 raise InputError(f"Input {self.key!r}: {dense.size} values do not fill the shape {list(self.shape)}.")
-            return dense.reshape(1, *(-1 if size is None else size for size in self.shape))
-        if len(rows) < padded_to:
+            rows = dense.reshape(1, *(-1 if size is None else size for size in self.shape))
+        elif len(rows) < padded_to:
             rows = take_rows(rows, np.arange(padded_to).clip(max=len(rows) - 1))
         if None not in self.shape and not (isinstance(rows, Sparse) and self.shape):
             rows = np.asarray(rows).reshape(len(rows), *self.shape)
+        if self.from_text and isinstance(rows, Sparse):
+            rows = replace(rows, values=marked_as_text(rows.values))
+        elif self.from_text:
+            rows = marked_as_text(rows)
         return Sequences(rows, column.lengths) if self.axis else rows
 
 
@@ -70,7 +77,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Job:
+class Recipe:
     feeds: list[Feed]
     outputs: dict[str, str]
     """The nodes to write, by the names to write them under."""
