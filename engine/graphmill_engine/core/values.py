@@ -170,7 +170,8 @@ def _numbers(cells: Array, dtype: DType, from_json: bool) -> Array:
         else:
             number = np.asarray(cell).item() if np.isscalar(cell) or getattr(cell, "shape", None) == () else cell
         if type(number) not in allowed:
-            raise InputError(f"Expected {dtype} numbers, but got {shown(cell, from_json=from_json)}.")
+            place = f" It is at {_place(index, cells.shape)}." if cells.ndim else ""
+            raise InputError(f"Expected {dtype} numbers, but got {shown(cell, from_json=from_json)}.{place}")
         numbers[index] = number
     return numbers.reshape(cells.shape)
 
@@ -219,6 +220,10 @@ def _whole(numbers: Array, dtype: DType, from_text: bool) -> Array:
     return numbers.astype(dtype) if dtype.kind in "biu" else numbers.astype(np.int64).astype(dtype)
 
 
+def _place(index: int, shape: Sequence[int]) -> str:
+    return "".join(f"[{step}]" for step in np.unravel_index(index, shape))
+
+
 def _describe_raggedness(value: Any) -> str:
     def length(item: Any) -> int | None:
         return len(item) if depth_of(item) else None
@@ -232,7 +237,7 @@ def _describe_raggedness(value: Any) -> str:
         size = length(level[0])
         for index, item in enumerate(level):
             if length(item) != size:
-                first, other = "[0]" * len(shape), "".join(f"[{step}]" for step in np.unravel_index(index, shape))
+                first, other = _place(0, shape), _place(index, shape)
                 return f"The nesting is ragged: {first} {described(level[0])}, but {other} {described(item)}."
         if size is None:
             break

@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from graphmill_engine.core.sparse import Sparse, join_rows
 
+T = TypeVar("T")
 Array = NDArray[Any]
 Rows = Array | Sparse
 """Samples along axis 0."""
@@ -157,18 +158,22 @@ def numbered(start: int, count: int) -> list[str]:
     return list(map(str, range(start, start + count)))
 
 
-def gather(records: Iterable[Record]) -> Iterator[Block]:
-    """Group sequences into blocks of a few megabytes."""
-    held: list[Record] = []
+def groups(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Lists of consecutive items, each of a few megabytes or of `most` items."""
+    held: list[T] = []
     held_bytes = 0
-    for record in records:
-        held.append(record)
-        held_bytes += sum(map(size, record[1].values()))
-        if held_bytes >= BLOCK_BYTES or len(held) == BLOCK_RECORDS:
-            yield Block.of(held)
+    for item in items:
+        held.append(item)
+        held_bytes += size_of(item)
+        if held_bytes >= BLOCK_BYTES or len(held) == most:
+            yield held
             held, held_bytes = [], 0
     if held:
-        yield Block.of(held)
+        yield held
+
+
+def gather(records: Iterable[Record]) -> Iterator[Block]:
+    return map(Block.of, groups(records, lambda record: sum(map(size, record[1].values())), BLOCK_RECORDS))
 
 
 def batches(blocks: Iterable[Block], samples: int) -> Iterator[Block]:

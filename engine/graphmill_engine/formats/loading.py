@@ -34,17 +34,17 @@ def load(source: str | os.PathLike[str] | bytes | Mapping[str, Any], *, limits: 
             raise ModelError(f"Cannot read {str(path)[:200]!r}: {getattr(error, 'strerror', error)}.") from None
     if isinstance(source, bytearray | memoryview):
         source = bytes(source)
-    if isinstance(source, bytes) and not source:
-        raise ModelError("Expected a CNTK model, an ONNX model or graph JSON, but the content is empty.")
-    if isinstance(source, Mapping) or (isinstance(source, bytes) and looks_like_json(source)):
+    content = source if isinstance(source, bytes) else b""
+    if isinstance(source, Mapping) or looks_like_json(content):
         return read_graph(source, limits)
-    if isinstance(source, bytes) and is_v1_model(source):
-        return read_v1_model(source, limits)
-    if isinstance(source, bytes) and is_onnx(source):
-        return _load_onnx(source, limits, path)
-    if isinstance(source, bytes) and is_dictionary(source):
-        return read_model(source, limits)
-    raise ModelError("Expected a CNTK model, an ONNX model or graph JSON, but the content is none of these.")
+    if is_v1_model(content):
+        return read_v1_model(content, limits)
+    if is_onnx(content):
+        return _load_onnx(content, limits, path)
+    if is_dictionary(content):
+        return read_model(content, limits)
+    found = "empty" if isinstance(source, bytes) and not source else "none of these"
+    raise ModelError(f"Expected a CNTK model, an ONNX model or graph JSON, but the content is {found}.")
 
 
 def _start_of(path: Path) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.core.values import EXACT_BELOW, NON_FINITE
+from graphmill_engine.core.values import EXACT_BELOW, NON_FINITE, shown
 from graphmill_engine.graph.reductions import NAMED_AXES
 from graphmill_engine.support.errors import ModelError, listing, suggestion
 
@@ -39,15 +39,25 @@ class Attribute:
     doc: str
     inert: bool = False
 
-    def parse(self, value: Any) -> Any:
+
+def parse_all(known: Mapping[str, Attribute], given: Mapping[Any, Any], noun: str) -> dict[str, Any]:
+    """Each value checked and in its one spelling, with the defaults filled in. None is the same as leaving one out."""
+    for name in map(str, given):
+        if name not in known:
+            hint = suggestion(name, known)
+            raise ModelError(f"There is no {noun} {name[:80]!r}.{hint} The {noun}s are {listing(known, 20)}.")
+    parsed = {}
+    for name, attribute in known.items():
+        value, kind = attribute.default if given.get(name) is None else given[name], attribute.kind
+        if value is REQUIRED:
+            raise ModelError(f"The {noun} {name!r} is missing; expected {kind.description}.")
         try:
-            return self.kind.parse(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
+            parsed[name] = None if value is None else kind.parse(value)
         except (ValueError, OverflowError) as error:
             hint = str(error) if isinstance(error, ValueError) else ""
-            shown = repr(value)[:80] if _is_shallow(value) else "a deeply nested value"
-            raise ModelError(
-                f"Expected {self.kind.description} for the attribute {self.name!r}, but got {shown}.{hint}"
-            ) from None
+            got = shown(value) if _is_shallow(value) else "a deeply nested value"
+            raise ModelError(f"Expected {kind.description} for the {noun} {name!r}, but got {got}.{hint}") from None
+    return parsed
 
 
 def as_json(value: Any) -> Any:

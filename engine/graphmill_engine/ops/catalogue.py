@@ -21,7 +21,7 @@ from graphmill_engine.ops import (  # noqa: F401  (each declares its ops)
 )
 from graphmill_engine.ops.attributes import REQUIRED, Attribute, as_json
 from graphmill_engine.ops.declarations import CUSTOM_ATTRIBUTES, DECLARATIONS
-from graphmill_engine.support.errors import ModelError, suggestion
+from graphmill_engine.support.errors import ModelError, about, suggestion
 
 _NAME_ENDINGS = {("TopK", 1): "_TopKIndexMask", ("UnpackSequence", 1): "_UnpackSequenceMask"}
 """What CNTK adds to a node's name for some second outputs."""
@@ -36,11 +36,9 @@ def make_function(
     """
     if (declaration := DECLARATIONS.get(op)) is None:
         raise ModelError(f"Node {name or uid!r}: there is no op {op[:80]!r}.{suggestion(op, DECLARATIONS)}")
-    try:
+    with about(f"Node {name or uid!r} ({op})"):
         declaration.check_operands(len(operands))
         parsed = declaration.parse_attributes(attributes)
-    except ModelError as error:
-        raise ModelError(f"Node {name or uid!r} ({op}): {error}") from None
     function = Function(op, uid, declaration.definition, name, list(operands), parsed)
     count = declaration.count_outputs
     for index in range(count(len(operands), parsed) if count else len(declaration.outputs)):

@@ -8,12 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.placing import placed_axes
 from graphmill_engine.graph.variables import Definition, Function
-from graphmill_engine.ops.attributes import OBJECT, REQUIRED, Attribute
-from graphmill_engine.support.errors import ModelError, listing, suggestion
+from graphmill_engine.ops.attributes import OBJECT, Attribute, parse_all
+from graphmill_engine.support.errors import ModelError
 
 CUSTOM_ATTRIBUTES = Attribute("customAttributes", OBJECT, None, "Free-form data, which any node may carry.", inert=True)
 
@@ -55,20 +57,10 @@ class Declaration:
             raise ModelError(f"Expected the operands ({', '.join(self.operands)}), but got {count}.")
 
     def parse_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Checked, in their one spelling, and with the defaults filled in. None is the same as leaving one out."""
-        known = {**self.attributes, CUSTOM_ATTRIBUTES.name: CUSTOM_ATTRIBUTES}
-        for name in map(str, given):
-            if name not in known:
-                hint = suggestion(name, known)
-                raise ModelError(f"There is no attribute {name[:80]!r}.{hint} It takes {listing(known, 20)}.")
-        parsed = {}
-        for name, attribute in known.items():
-            value = attribute.default if given.get(name) is None else given[name]
-            if value is REQUIRED:
-                raise ModelError(f"The attribute {name!r} is missing; expected {attribute.kind.description}.")
-            if value is not None:
-                parsed[name] = attribute.parse(value)
-        return parsed
+        """Those that are given or have a default. The builder may give numpy's numbers and arrays."""
+        plain = {name: x.tolist() if isinstance(x, np.ndarray | np.generic) else x for name, x in given.items()}
+        parsed = parse_all({**self.attributes, CUSTOM_ATTRIBUTES.name: CUSTOM_ATTRIBUTES}, plain, "attribute")
+        return {name: value for name, value in parsed.items() if value is not None}
 
 
 DECLARATIONS: dict[str, Declaration] = {}

@@ -37,45 +37,45 @@ def _elementwise(name: str, operands: str, doc: str) -> Callable[[Callable[..., 
     return register
 
 
-def _plain(name: str, operands: str, doc: str, rule: Callable[..., Node]) -> None:
+def plain_op(name: str, operands: str, doc: str, rule: Callable[..., Node]) -> None:
     _elementwise(name, operands, doc)(lambda call, *nodes: rule(*nodes))
 
 
-_plain("Negate", "x", "-x.", core.negate)
-_plain("Abs", "x", "The absolute value. Its gradient at 0 is 0.", absolute)
-_plain("Floor", "x", "The largest integer that is not above x.", core.floor)
-_plain("Exp", "x", "e to the power x.", exp)
-_plain("Sqrt", "x", "The square root, and 0 for a negative x.", lambda x: core.sqrt(relu(x)))
-_plain("Sigmoid", "x", "1 / (1 + exp(-x)).", sigmoid)
-_plain("StableSigmoid", "x", "The same as Sigmoid.", sigmoid)
-_plain("Tanh", "x", "The hyperbolic tangent.", core.tanh)
-_plain("ReLU", "x", "max(x, 0). Its gradient at 0 is 0.", relu)
-_plain("Sin", "x", "The sine.", core.sin)
-_plain("Cos", "x", "The cosine.", core.cos)
-_plain("Tan", "x", "The tangent.", core.tan)
-_plain("Asin", "x", "The inverse sine; NaN outside [-1, 1].", core.arcsin)
-_plain("Acos", "x", "The inverse cosine; NaN outside [-1, 1].", core.arccos)
-_plain("Atan", "x", "The inverse tangent.", core.arctan)
-_plain("Sinh", "x", "The hyperbolic sine.", core.sinh)
-_plain("Cosh", "x", "The hyperbolic cosine.", core.cosh)
-_plain("Asinh", "x", "The inverse hyperbolic sine.", core.arcsinh)
-_plain("Atanh", "x", "The inverse hyperbolic tangent; NaN outside [-1, 1].", core.arctanh)
-_plain("Plus", "left right", "The sum.", core.add)
-_plain("Minus", "left right", "The difference.", core.subtract)
-_plain("ElementTimes", "left right", "The product, element by element.", core.multiply)
-_plain("Equal", "left right", "1 where left = right, else 0.", equal)
-_plain("NotEqual", "left right", "1 where left differs from right, else 0.", lambda x, y: ~equal(x, y))
-_plain("Less", "left right", "1 where left < right, else 0.", lambda x, y: x < y)
-_plain("LessEqual", "left right", "1 where left <= right, else 0.", lambda x, y: x <= y)
-_plain("Greater", "left right", "1 where left > right, else 0.", lambda x, y: x > y)
-_plain("GreaterEqual", "left right", "1 where left >= right, else 0.", lambda x, y: x >= y)
-_plain(
+plain_op("Negate", "x", "-x.", core.negate)
+plain_op("Abs", "x", "The absolute value. Its gradient at 0 is 0.", absolute)
+plain_op("Floor", "x", "The largest integer that is not above x.", core.floor)
+plain_op("Exp", "x", "e to the power x.", exp)
+plain_op("Sqrt", "x", "The square root, and 0 for a negative x.", lambda x: core.sqrt(relu(x)))
+plain_op("Sigmoid", "x", "1 / (1 + exp(-x)).", sigmoid)
+plain_op("StableSigmoid", "x", "The same as Sigmoid.", sigmoid)
+plain_op("Tanh", "x", "The hyperbolic tangent.", core.tanh)
+plain_op("ReLU", "x", "max(x, 0). Its gradient at 0 is 0.", relu)
+plain_op("Sin", "x", "The sine.", core.sin)
+plain_op("Cos", "x", "The cosine.", core.cos)
+plain_op("Tan", "x", "The tangent.", core.tan)
+plain_op("Asin", "x", "The inverse sine; NaN outside [-1, 1].", core.arcsin)
+plain_op("Acos", "x", "The inverse cosine; NaN outside [-1, 1].", core.arccos)
+plain_op("Atan", "x", "The inverse tangent.", core.arctan)
+plain_op("Sinh", "x", "The hyperbolic sine.", core.sinh)
+plain_op("Cosh", "x", "The hyperbolic cosine.", core.cosh)
+plain_op("Asinh", "x", "The inverse hyperbolic sine.", core.arcsinh)
+plain_op("Atanh", "x", "The inverse hyperbolic tangent; NaN outside [-1, 1].", core.arctanh)
+plain_op("Plus", "left right", "The sum.", core.add)
+plain_op("Minus", "left right", "The difference.", core.subtract)
+plain_op("ElementTimes", "left right", "The product, element by element.", core.multiply)
+plain_op("Equal", "left right", "1 where left = right, else 0.", equal)
+plain_op("NotEqual", "left right", "1 where left differs from right, else 0.", lambda x, y: ~equal(x, y))
+plain_op("Less", "left right", "1 where left < right, else 0.", lambda x, y: x < y)
+plain_op("LessEqual", "left right", "1 where left <= right, else 0.", lambda x, y: x <= y)
+plain_op("Greater", "left right", "1 where left > right, else 0.", lambda x, y: x > y)
+plain_op("GreaterEqual", "left right", "1 where left >= right, else 0.", lambda x, y: x >= y)
+plain_op(
     "Select",
     "condition then otherwise",
     "`then` where the condition is not 0, else `otherwise`.",
     lambda condition, then, otherwise: select(nonzero(condition), then, otherwise),
 )
-_plain(
+plain_op(
     "Clip",
     "x min max",
     "x, limited to [min, max]. The gradient passes at the bounds, and the bounds get none.",

@@ -1,6 +1,6 @@
 """Layers and activations for graphs that people write. In CNTK these are blocks of other ops, with the same values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from graphmill_engine.core import sizes
 from graphmill_engine.core.compositions import mean
@@ -11,6 +11,7 @@ from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.ops.attributes import BOOLEAN, COUNT, NUMBER, POSITIVE, REQUIRED, Attribute, choice
 from graphmill_engine.ops.declarations import Call, apply_op, declare
+from graphmill_engine.ops.elementwise import plain_op
 from graphmill_engine.ops.operands import align, floating, matching, require_static, sample_axes, widened
 from graphmill_engine.ops.recurrence import recur
 from graphmill_engine.support.errors import ModelError
@@ -40,15 +41,10 @@ def _divide(call: Call, x: Tensor, y: Tensor) -> Tensor:
     return apply_op(call, "ElementTimes", x, apply_op(call, "Reciprocal", y))
 
 
-def _declare_extreme(name: str, word: str, combine: Callable[[Node, Node], Node]) -> None:
-    @declare(name, "x y", f"The {word} of `x` and `y`, with broadcasting.")
-    def lower(call: Call, x: Tensor, y: Tensor) -> Tensor:
-        like, nodes = align(x, y)
-        return like.holding(combine(*nodes))
-
-
-_declare_extreme("ElementMax", "larger", maximum)
-_declare_extreme("ElementMin", "smaller", minimum)
+plain_op("ElementMax", "x y", "The larger of `x` and `y`, with broadcasting.", maximum)
+plain_op("ElementMin", "x y", "The smaller of `x` and `y`, with broadcasting.", minimum)
+plain_op("Softsign", "x", "`x / (1 + abs(x))`.", lambda x: x / (absolute(x) + 1))
+plain_op("Swish", "x", "`x * sigmoid(x)`.", lambda x: x * sigmoid(x))
 
 
 @declare(
@@ -92,16 +88,6 @@ def _hard_sigmoid(call: Call, x: Tensor) -> Tensor:
 @declare("Softplus", "x", "`log(1 + exp(x))`.")
 def _softplus(call: Call, x: Tensor) -> Tensor:
     return apply_op(call, "LogPlus", x, _scalar(0, x))
-
-
-@declare("Softsign", "x", "`x / (1 + abs(x))`.")
-def _softsign(call: Call, x: Tensor) -> Tensor:
-    return x.holding(x.node / (absolute(x.node) + 1))
-
-
-@declare("Swish", "x", "`x * sigmoid(x)`.")
-def _swish(call: Call, x: Tensor) -> Tensor:
-    return x.holding(x.node * sigmoid(x.node))
 
 
 @declare(

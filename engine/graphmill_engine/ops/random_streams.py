@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from graphmill_engine.core.blocks import spans
 from graphmill_engine.core.footprint import check_shape
 from graphmill_engine.support.budget import checkpoint, reserve
+from graphmill_engine.support.caching import Recent
 
 Words = NDArray[np.uint64]
 Floats = NDArray[np.float64]
@@ -20,8 +21,8 @@ _UPPER, _LOWER, _TWIST = map(np.uint64, (0xFFFFFFFF80000000, 0x7FFFFFFF, 0xB5026
 _ONE = np.uint64(1)
 _FARTHEST_WALK = 1 << 21
 """Beyond this offset, jumping is faster than generating."""
-_MOST_REMEMBERED = 1024
-_recent: dict[tuple[int, int], Words] = {}
+_recent: Recent[tuple[int, int], Words] = Recent(1024)
+"""States by seed and offset. Most draws start where another started or ended."""
 _TAIL_START = 3.4426198558966521
 
 
@@ -84,15 +85,8 @@ def _state_at(seed: int, offset: int) -> Words:
         state = _jump(_seeded(seed), offset - nearby) if offset > nearby else _seeded(seed)
         for span in spans(nearby):
             state = _extend(state, span.stop - span.start)[-_SIZE:]
-        state = _remember(seed, offset, state)
+        state = _recent.remember((seed, offset), state.copy())
     return state
-
-
-def _remember(seed: int, offset: int, words: Words) -> Words:
-    """Most draws start where another started or ended."""
-    if len(_recent) >= _MOST_REMEMBERED:
-        _recent.clear()
-    return _recent.setdefault((seed, offset), words[:_SIZE].copy())
 
 
 class Stream:
@@ -116,7 +110,7 @@ class Stream:
     def skip(self, count: int) -> None:
         """Use up outputs that have been peeked at."""
         self._words, self.offset = self._words[count:], self.offset + count
-        _remember(self.seed, self.offset, self._words)
+        _recent.remember((self.seed, self.offset), self._words[:_SIZE].copy())
 
     def uniform(self, count: int) -> Floats:
         """In [0, 1)."""

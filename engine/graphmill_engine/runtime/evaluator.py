@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from graphmill_engine.compiler.plan import Plan, Run
-from graphmill_engine.compiler.target import Compilation
+from graphmill_engine.compiler.target import Compilation, Target
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.guesses import VERIFY, WrongGuessError
 from graphmill_engine.runtime.computation import Computation, Forms, computation_for
@@ -23,7 +23,6 @@ from graphmill_engine.runtime.shortcuts import Shortcuts
 from graphmill_engine.runtime.state import bind_state
 from graphmill_engine.support.caching import Recent
 from graphmill_engine.support.errors import InputError, SizeError
-from graphmill_engine.targets.opening import open_backend
 
 _MOST_QUESTIONS = 64
 _MOST_FORMS = 8
@@ -40,10 +39,10 @@ class Prepared:
 
 
 class Evaluator:
-    """One program's back end, and all that has been compiled for it."""
+    """All that has been compiled for one program."""
 
-    def __init__(self, graph: Graph, device: str, threads: int | None) -> None:
-        self.graph, self.backend, self.shortcuts = graph, open_backend(device, threads), Shortcuts()
+    def __init__(self, graph: Graph, backend: Target) -> None:
+        self.graph, self._backend, self.shortcuts = graph, backend, Shortcuts()
         self.plans: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
         """Those that the questions and shortcuts own, so that two which need the same plan share it."""
         self._prepared: Recent[Question, Prepared] = Recent(_MOST_QUESTIONS)
@@ -90,7 +89,7 @@ class Evaluator:
         computation, plan = self.planned(prepared, forms, run)
         arguments = [bound[node] for node in computation.parameters]
         try:
-            results = self.backend.execute(plan, arguments, run)
+            results = self._backend.execute(plan, arguments, run)
         except SizeError as error:
             self._verify_guesses(query, forms, bound, run)
             exact = query.question._replace(shapes=exact_shapes(query, bound))
@@ -110,12 +109,12 @@ class Evaluator:
             computation = Computation(guessed, forms)
             plan = self._plan(query, computation, run)
             with suppress(SizeError):
-                self.backend.execute(plan, [bound[node] for node in computation.parameters], run)
+                self._backend.execute(plan, [bound[node] for node in computation.parameters], run)
 
     def _plan(self, query: Query, computation: Computation, run: Run) -> Plan:
         key = (tuple(computation.outputs), query.question.options)
         with self._compiling:
             if (plan := self.plans.get(key)) is None:
                 compilation = Compilation(query.question.options, run.limits, run.cancellation)
-                plan = self.plans[key] = self.backend.plan(computation.parameters, computation.outputs, compilation)
+                plan = self.plans[key] = self._backend.plan(computation.parameters, computation.outputs, compilation)
         return plan

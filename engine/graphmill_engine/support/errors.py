@@ -16,7 +16,8 @@ GraphmillError
 """
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class GraphmillError(Exception):
@@ -79,6 +80,15 @@ class DeviceError(GraphmillError):
 
 class BusyError(DeviceError):
     """Every suitable device's queue is full."""
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Start the message of a ModelError in this block with what it is about."""
+    try:
+        yield
+    except ModelError as error:
+        raise type(error)(f"{subject}: {error}") from None
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:

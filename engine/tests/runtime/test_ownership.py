@@ -112,8 +112,8 @@ def test_the_plan_in_use_outlasts_many_others(as_array, monkeypatch):
     for number in range(100):
         values.append(gm.op("Negate", values[-1], name=f"n{number}"))
     program = gm.compile(gm.Graph(values[-1]))
-    planned, plan = [], program._evaluator.backend.plan
-    monkeypatch.setattr(program._evaluator.backend, "plan", lambda *arguments: planned.append(1) or plan(*arguments))
+    planned, plan = [], program._backend.plan
+    monkeypatch.setattr(program._backend, "plan", lambda *arguments: planned.append(1) or plan(*arguments))
     for number in range(99):
         program.run({"x": as_array([[1]])})
         program.run({"x": [[1]]}, [f"n{number}"])

@@ -12,14 +12,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from graphmill_engine.data.blocks import Block
+from graphmill_engine.data.blocks import Block, groups
 from graphmill_engine.data.evaluation.recipe import Progress, Recipe
 from graphmill_engine.formats.loading import load
 from graphmill_engine.runtime.program import Program, compile
 from graphmill_engine.support.errors import DeviceError
 from graphmill_engine.support.limits import Cancellation, Limits
 
-RANGE_BYTES, RANGE_BATCHES = 4 << 20, 16
+RANGE_BATCHES = 16
 WAIT_SECONDS = 60
 """How long a cluster may have no scheduler or no worker."""
 
@@ -50,17 +50,6 @@ def _evaluate_range(
         outputs.append(written)
         total.extend(progress)
     return Block.join(outputs), total
-
-
-def _ranges(batches: Iterable[Block]) -> Iterator[list[Block]]:
-    held: list[Block] = []
-    for block in batches:
-        held.append(block)
-        if sum(part.size for part in held) >= RANGE_BYTES or len(held) == RANGE_BATCHES:
-            yield held
-            held = []
-    if held:
-        yield held
 
 
 def run_on_cluster(
@@ -105,7 +94,7 @@ def run_on_cluster(
         # A task, where scattered data would be lost with its worker.
         model, digest = submit(bytes, content), hashlib.sha256(content).hexdigest()
         pending: deque[Any] = deque()
-        for blocks in _ranges(batches):
+        for blocks in groups(batches, lambda block: block.size, RANGE_BATCHES):
             pending.append(submit(_evaluate_range, model, digest, placement, recipe, blocks))
             while len(pending) > 2 * max(1, sum(client.nthreads().values())):
                 yield wait(pending.popleft())

@@ -11,6 +11,7 @@ A reader is a function from a Config and a Source to Blocks, and READERS says wh
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ READERS: dict[str, Callable[[Config, Source], Iterator[Block]]] = {
     "lmsequence": words.read_lm_sequence,
     "lusequence": words.read_lu_sequence,
     "image": images.read_images,
-    "base64_image": images.read_base64_images,
+    "base64_image": partial(images.read_images, is_base64=True),
     "npy": arrays.read_npy,
     "npz": arrays.read_npz,
 }

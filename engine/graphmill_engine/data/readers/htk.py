@@ -34,13 +34,8 @@ def read_htk(config: Config, source: Source) -> Iterator[Block]:
         for line_number, line in source.lines(scp, main=True):
             where, bounds = f"{scp}, line {line_number}", _RANGE.search(line)
             name, _, path = line[: bounds.start() if bounds else None].partition("=")
-            try:
-                with source.binary(path or name, beside=scp) as file:
-                    streams = frames(_features(file, (int(bounds[1]), int(bounds[2])) if bounds else None), where)
-            except (ValueError, DataError) as cause:
-                source.reject(where, str(cause).rstrip("."))
-            else:
-                yield utterance_key(name), streams
+            with source.record(where), source.binary(path or name, beside=scp) as file:
+                yield utterance_key(name), frames(_features(file, bounds and (int(bounds[1]), int(bounds[2]))), where)
 
     return gather(records())
 

@@ -167,7 +167,7 @@ def _columns(line: str, is_base64: bool) -> list[str]:
     return [*head.split(None, 1), label] if words[0].isdigit() else [head, label]
 
 
-def _read(config: Config, source: Source, is_base64: bool) -> Iterator[Block]:
+def read_images(config: Config, source: Source, is_base64: bool = False) -> Iterator[Block]:
     config.allow("file", "streams", "precision", *_OPTIONS)
     name = config.path("file")
     if find_spec("PIL") is None:
@@ -217,11 +217,3 @@ def _read(config: Config, source: Source, is_base64: bool) -> Iterator[Block]:
                     yield key, rows
 
     return classes.settle(gather(records())) if classes else gather(records())
-
-
-def read_images(config: Config, source: Source) -> Iterator[Block]:
-    return _read(config, source, is_base64=False)
-
-
-def read_base64_images(config: Config, source: Source) -> Iterator[Block]:
-    return _read(config, source, is_base64=True)

@@ -41,17 +41,13 @@ def _objects(
     if "scp" in config or specifier.startswith(("scp:", "scp,")):
         for line_number, line in source.lines(name, main=True):
             where, (key, *rest) = f"{name}, line {line_number}", line.split(None, 1)
-            try:
+            with source.record(where):
                 if not rest:
                     raise ValueError(f"expected 'key path:offset', but got {shown(line)}")
                 path, _, offset = (target := plain_path(rest[0])).rpartition(":")
                 with source.binary(path if is_natural(offset) else target, beside=name) as file:
                     file.seek(int(offset) if is_natural(offset) else 0, f"the object {shown(key)}")
-                    value = _object(file, binary, text)
-            except (ValueError, DataError) as cause:
-                source.reject(where, str(cause).rstrip("."))
-            else:
-                yield key, where, value
+                    yield key, where, _object(file, binary, text)
         return
     with source.open(name) as start:
         is_binary = BINARY_START.match(start.read(1024))

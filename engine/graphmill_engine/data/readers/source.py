@@ -82,6 +82,14 @@ class Source:
         if len(self.errors) < ERRORS_KEPT:
             self.errors.append(message)
 
+    @contextmanager
+    def record(self, where: str) -> Iterator[None]:
+        """The reading of one record, which is rejected if its text or its file turns out to be damaged."""
+        try:
+            yield
+        except (ValueError, DataError) as cause:
+            self.reject(where, str(cause).rstrip("."))
+
     def reserve(self, size: int, where: str) -> None:
         """Call before allocating more than the file itself holds."""
         self.limits.check("memory", size, f"{where}: the size in bytes of the values")

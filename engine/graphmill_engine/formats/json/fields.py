@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from graphmill_engine.core.values import shown
 from graphmill_engine.ops.attributes import (
     BOOLEAN,
     DATA_TYPE,
@@ -19,8 +20,9 @@ from graphmill_engine.ops.attributes import (
     choice,
     either,
     list_of,
+    parse_all,
 )
-from graphmill_engine.support.errors import ModelError, listing, suggestion
+from graphmill_engine.support.errors import ModelError, listing
 
 VERSION = 1
 
@@ -41,26 +43,7 @@ class Record:
         """Every field, checked. Null is the same as leaving one out."""
         if not isinstance(given, Mapping):
             raise ModelError(f"Expected an object with fields among {listing(self.fields)}, but got {shown(given)}.")
-        for name in given:
-            if name not in self.fields:
-                hint = suggestion(str(name), self.fields)
-                raise ModelError(f"There is no field {shown(name)}.{hint} The fields are {listing(self.fields)}.")
-        found = {}
-        for name, field in self.fields.items():
-            if (value := given.get(name)) is None and field.default is REQUIRED:
-                raise ModelError(f"The field {name!r} is missing; expected {field.kind.description}.")
-            try:
-                found[name] = field.default if value is None else field.kind.parse(value)
-            except (ValueError, OverflowError) as error:
-                hint = str(error) if isinstance(error, ValueError) else ""
-                expected = field.kind.description
-                raise ModelError(f"Expected {expected} for {name!r}, but got {shown(value)}.{hint}") from None
-        return found
-
-
-def shown(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 80 else text[:77] + "..."
+        return parse_all(self.fields, given, "field")
 
 
 def _entries(record: Record) -> Kind:

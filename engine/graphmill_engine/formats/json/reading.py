@@ -2,8 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from graphmill_engine.formats.json.values import read_value, wrong_shape
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.variables import Function, Kind, Variable, stored_variable
 from graphmill_engine.ops.catalogue import make_named_function
-from graphmill_engine.support.errors import ModelError, UnsupportedError, listing, suggestion
+from graphmill_engine.support.errors import ModelError, UnsupportedError, about, listing, suggestion
 from graphmill_engine.support.limits import Limits
 
 
@@ -24,7 +23,7 @@ def read_graph(source: bytes | Mapping[str, Any], limits: Limits) -> Graph:
     # Before anything else, since a later version's fields would be reported as typos.
     if isinstance(document, Mapping) and type(version := document.get("version")) is int and version > VERSION:
         raise UnsupportedError(f"The graph JSON has version {min(version, 10**9)}, but this release reads {VERSION}.")
-    with _blaming("The graph"):
+    with about("The graph"):
         fields = DOCUMENT.read(document)
         if not fields["outputs"]:
             raise ModelError("Expected at least one name in 'outputs', but got none.")
@@ -38,9 +37,9 @@ def read_graph(source: bytes | Mapping[str, Any], limits: Limits) -> Graph:
             scope.add_leaf(leaves.read(kind, entry, index))
     waiting = [_read_node(entry, index, scope) for index, entry in enumerate(fields["nodes"])]
     for function, references in waiting:
-        with _blaming(f"Node {function.label[:80]!r} ({function.op})"):
+        with about(f"Node {function.label[:80]!r} ({function.op})"):
             function.operands = [scope.find(reference) for reference in references]
-    with _blaming("The graph's 'outputs'"):
+    with about("The graph's 'outputs'"):
         outputs = [scope.find(reference) for reference in fields["outputs"]]
     stated = {function.outputs[0]: function.outputs[0].shape for function, _ in waiting}
     graph = Graph(outputs, declared=scope.variables, name=fields["name"], limits=limits)
@@ -58,7 +57,7 @@ class Leaves:
         self._reserved = 0
 
     def read(self, kind: Kind, entry: Any, index: int = 0) -> Variable:
-        with _blaming(_describe(kind, entry, index)):
+        with about(_describe(kind, entry, index)):
             fields = (INPUT if kind == "input" else PARAMETER).read(entry)
             uid, name, shape = _uid(fields), fields["name"], fields["shape"]
             self._limits.check("rank", len(shape or ()), f"The rank of {(name or uid)[:80]!r}")
@@ -118,7 +117,7 @@ class _Scope:
 
 
 def _read_node(entry: Any, index: int, scope: _Scope) -> tuple[Function, tuple[str, ...]]:
-    with _blaming(_describe("node", entry, index)):
+    with about(_describe("node", entry, index)):
         fields = NODE.read(entry)
         _uid(fields)
     operands = [None] * len(fields["inputs"])
@@ -137,11 +136,3 @@ def _uid(fields: Mapping[str, Any]) -> str:
 def _describe(kind: str, entry: Any, index: int) -> str:
     label = (entry.get("name") or entry.get("uid")) if isinstance(entry, Mapping) else None
     return f"{kind.capitalize()} {label[:80]!r}" if label and isinstance(label, str) else f"Entry {index} of '{kind}s'"
-
-
-@contextmanager
-def _blaming(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise type(error)(f"{subject}: {error}") from None

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphmill_engine.core.node import show_shape
-from graphmill_engine.core.values import NON_FINITE
-from graphmill_engine.formats.json.fields import BINARY, DISTRIBUTIONS, shown
+from graphmill_engine.core.values import as_array, shown
+from graphmill_engine.formats.json.fields import BINARY, DISTRIBUTIONS
 from graphmill_engine.ops.attributes import as_json
 from graphmill_engine.ops.random_streams import normal_parameter, uniform_parameter
-from graphmill_engine.support.errors import ModelError, listing, suggestion
+from graphmill_engine.support.errors import InputError, ModelError, listing, suggestion
 
 _MOST_DECIMALS = 32
 """A value with more elements is written in binary."""
@@ -107,46 +107,10 @@ def _from_binary(value: Mapping[str, Any], declared: str | None) -> NDArray[Any]
 
 
 def _from_lists(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind not in "biuf" or not value.size:
-            raise ModelError(f"Expected some real numbers, but got {value.dtype} {list(value.shape)}.")
-        return _narrowed(np.array(value), dtype)
-    shape: list[int] = []
-    level = [value]
-    while isinstance(level[0], list | tuple):
-        size = len(level[0])
-        if not size or len(shape) == _DEEPEST:
-            raise ModelError(f"Expected numbers at {_place(0, shape)}, but got {shown(level[0])}.")
-        for index, item in enumerate(level):
-            if not isinstance(item, list | tuple) or len(item) != size:
-                expected = f"a list of {size} at {_place(index, shape)}, like the first"
-                raise ModelError(f"The value is ragged: expected {expected}, but got {shown(item)}.")
-        shape.append(size)
-        level = [item for items in level for item in items]
-    numbers = [item if type(item) is float else _number(item, index, shape) for index, item in enumerate(level)]
-    return _narrowed(np.array(numbers, np.float64).reshape(shape), dtype)
-
-
-def _number(item: Any, index: int, shape: list[int]) -> float:
-    if isinstance(item, str) and item in NON_FINITE:
-        return NON_FINITE[item]
-    if isinstance(item, bool) or not isinstance(item, int | float | np.integer | np.floating):
-        ragged = "The value is ragged: expected" if isinstance(item, list | tuple) else "Expected"
-        raise ModelError(f"{ragged} a number at {_place(index, shape)}, but got {shown(item)}.")
     try:
-        return float(item)
-    except OverflowError:
-        raise ModelError(f"The number at {_place(index, shape)} overflows float64.") from None
-
-
-def _narrowed(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    with np.errstate(over="ignore"):
-        narrow = array.astype(dtype, copy=False)
-    if (overflows := np.flatnonzero(np.isinf(narrow) & np.isfinite(array))).size:
-        index = int(overflows[0])
-        raise ModelError(f"The number {array.flat[index]} at {_place(index, list(array.shape))} overflows {dtype}.")
-    return narrow
-
-
-def _place(index: int, shape: list[int]) -> str:
-    return "value" + "".join(f"[{position}]" for position in np.unravel_index(index, shape))
+        array = np.array(as_array(value, dtype, from_json=True))  # A copy, since it is locked afterwards.
+    except InputError as error:
+        raise ModelError(str(error)) from None
+    if not array.size:
+        raise ModelError(f"Expected numbers, but got {shown(value)}.")
+    return array

@@ -41,7 +41,7 @@ from graphmill_engine.formats.onnx.tensors import TensorReader, dtype_of
 from graphmill_engine.graph.graph import Graph, read_from
 from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.variables import Definition, Function, Provenance, Variable, stored_variable
-from graphmill_engine.support.errors import ModelError, UnsupportedError
+from graphmill_engine.support.errors import ModelError, UnsupportedError, about
 from graphmill_engine.support.limits import Limits
 
 _PROVENANCE = Provenance("onnx", batch_first=True)
@@ -115,10 +115,8 @@ def _check_support(model: Model) -> None:
 
 def _input(name: str, declared: Declared, default: NDArray[Any] | None) -> Variable:
     shape = default.shape if declared.shape is None and default is not None else declared.shape
-    try:
+    with about(f"Input {name!r}"):
         variable = Variable("input", name, name, dtype=dtype_of(declared.element_type), value=default)
-    except UnsupportedError as error:
-        raise UnsupportedError(f"Input {name!r}: {error}") from None
     if default is not None:
         default.flags.writeable = False
     if shape is not None:

@@ -44,6 +44,7 @@ from graphmill_engine.core.movement import (
 )
 from graphmill_engine.core.node import (
     BOOL,
+    INT32,
     INT64,
     OPS,
     SMALL,
@@ -63,7 +64,6 @@ from graphmill_engine.support.errors import ModelError, UnsupportedError
 Integers: TypeAlias = Node | Sequence[int]
 """An operand that older opsets give as an attribute."""
 
-INT32 = np.dtype(np.int32)
 _MOVES = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, CONCATENATE)
 _MOST_SETTLED = 16
 _MOST_TRACED = 256

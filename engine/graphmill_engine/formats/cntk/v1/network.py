@@ -9,7 +9,7 @@ import numpy as np
 
 from graphmill_engine.formats.cntk.v1.layouts import LAYOUTS, NEWEST_VERSION, Fields
 from graphmill_engine.formats.cntk.v1.stream import ELEMENT_TYPES, Stream, encoded
-from graphmill_engine.support.errors import ModelError, UnsupportedError, listing
+from graphmill_engine.support.errors import ModelError, UnsupportedError, about, listing
 from graphmill_engine.support.limits import Limits
 
 _PRECISIONS = {"half": ELEMENT_TYPES[2], "float": ELEMENT_TYPES[4], "double": ELEMENT_TYPES[8]}
@@ -121,10 +121,8 @@ def _read_nodes(
         if node.type in unsupported or node.type == "Trace":
             _skip_to(stream, relations[index + 1][0] if index + 1 < len(relations) else None, end)
         elif layout := LAYOUTS.get(node.type):
-            try:
+            with about(f"Node {name[:80]!r} ({stored})"):
                 node.fields = layout(stream)
-            except ModelError as error:
-                raise type(error)(f"Node {name[:80]!r} ({stored}): {error}") from None
     if unsupported:
         names = listing(sorted(unsupported), 200)
         raise UnsupportedError(f"The CNTK v1 model has node types that are not supported: {names}.")

@@ -10,9 +10,8 @@ from graphmill_engine.core.blocks import block_size, map_blocks
 from graphmill_engine.core.calls import host
 from graphmill_engine.core.compositions import nonzero
 from graphmill_engine.core.elementwise import cast, is_float, maximum, minimum
-from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, Array, DType, Node
+from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, INT32, Array, DType, Node
 from graphmill_engine.formats.onnx.registry import one_of, op, rounded, widened
-from graphmill_engine.formats.onnx.shapes import INT32
 from graphmill_engine.formats.onnx.tensors import dtype_of
 from graphmill_engine.support.budget import reserve
 from graphmill_engine.support.errors import ModelError

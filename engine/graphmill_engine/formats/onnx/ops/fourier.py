@@ -20,7 +20,7 @@ def fast_transform(x: Array, inverse: bool) -> Array:
     lines = result.view(np.promote_types(x.dtype, np.complex64)).reshape(-1, length)
     for span in spans(len(lines), block_size() // length):
         part = lines[span]
-        if length <= _longest():
+        if length <= block_size():
             part[...] = np.fft.ifft(part) if inverse else np.fft.fft(part)
         elif inverse:
             _transform_long(np.conjugate(part, out=part)[0])
@@ -30,15 +30,11 @@ def fast_transform(x: Array, inverse: bool) -> Array:
     return result
 
 
-def _longest() -> int:
-    return block_size()
-
-
 def _transform_long(line: Array) -> None:
     """In place."""
     rows = next(rows for rows in range(math.isqrt(len(line)), 0, -1) if len(line) % rows == 0)
     with reservations():
-        if len(line) // rows <= max(_longest(), 2 * rows):
+        if len(line) // rows <= max(block_size(), 2 * rows):
             _transform_as_grid(line, rows)
         else:
             _transform_by_chirp(line)

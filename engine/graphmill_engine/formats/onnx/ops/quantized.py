@@ -9,7 +9,7 @@ from graphmill_engine.core.compositions import mean, softmax
 from graphmill_engine.core.elementwise import add, cast, is_float, maximum, minimum, multiply, rint, select, sigmoid
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import iota, move_axis, replace, reshape, swap_last_axes
-from graphmill_engine.core.node import FLOAT32, FLOAT64, DType, Node, constant
+from graphmill_engine.core.node import FLOAT32, FLOAT64, INT32, DType, Node, constant
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.sizes import known_count
 from graphmill_engine.formats.onnx.broadcasting import aligned, fitted
@@ -21,7 +21,7 @@ from graphmill_engine.formats.onnx.ops.movement import join
 from graphmill_engine.formats.onnx.ops.products import matrix_product
 from graphmill_engine.formats.onnx.registry import MICROSOFT, op, widened
 from graphmill_engine.formats.onnx.scope import Scope
-from graphmill_engine.formats.onnx.shapes import INT32, axis_in
+from graphmill_engine.formats.onnx.shapes import axis_in
 from graphmill_engine.formats.onnx.tensors import dtype_of
 
 
