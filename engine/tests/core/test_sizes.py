@@ -16,6 +16,20 @@ def test_equal_polynomials_are_one_node():
     assert as_size((a + 3) - a) == 3
 
 
+def test_a_size_that_cannot_be_negative_needs_no_check():
+    a, b = sizes.symbol(), sizes.symbol()
+    for size in a * b + 1, a // 2 * b, sizes.larger(a - b, 0), sizes.smaller(a, b) % 3:
+        assert sizes.require_shape((size,)) == ()
+    for size in a - b, (a - 3) // 2, sizes.smaller(a - b, a), a % (b - 5):
+        assert len(sizes.require_shape((size,))) == 1
+
+
+def test_an_assumption_simplifies_a_size_but_drops_no_check():
+    gap = sizes.symbol() - sizes.symbol()
+    assert sizes.larger(gap, 0, {gap}) is gap and sizes.smaller(gap, 0, {gap}) == 0
+    assert sizes.larger(gap, 0) is not gap and len(sizes.require_shape((gap,))) == 1
+
+
 def test_equal_computations_are_one_node():
     x = Feeds().uniform(3)
     assert tanh(x + 1) is tanh(x + 1)

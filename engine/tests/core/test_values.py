@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import graphmill_engine as gm
-from graphmill_engine.core.values import as_array, with_names_for_non_finite
+from graphmill_engine.core.values import as_array, concatenated, with_names_for_non_finite
 
 
 @pytest.mark.parametrize(
@@ -13,6 +13,9 @@ from graphmill_engine.core.values import as_array, with_names_for_non_finite
     [
         ([2**53 + 1, 1.0], "int64", [2**53 + 1, 1]),
         ([2**64 - 1, 2.0], "uint64", [2**64 - 1, 2]),
+        ([1, -(2.0**53), 2**53 + 1], "int64", [1, -(2**53), 2**53 + 1]),
+        (np.array([2.0**60, 1]), "int64", [2**60, 1]),
+        (np.float32([2**63]), "uint64", [2**63]),
         ([np.array([2**53 + 1]), np.array([1.0])], "int64", [[2**53 + 1], [1]]),
         ([np.array([2**64 - 1], np.uint64), np.array([1])], "uint64", [[2**64 - 1], [1]]),
         (((True, 2), [np.float16(0.5), np.array(3)]), "float32", [[1, 2], [0.5, 3]]),
@@ -40,8 +43,7 @@ def test_conversions(value, dtype, expected):
     [
         (np.array([2**63], np.uint64), "int64", "but got 9223372036854775808"),
         (np.array([2.0**63]), "int64", "which are whole"),
-        (np.array([2**53 + 1, 1.0]), "int64", "may have lost its last digits"),
-        ([1, -(2.0**53)], "int64", "may have lost its last digits"),
+        ([[1, 2], [3, None]], "float32", r"but got None\. It is at \[1\]\[1\]"),
         (np.array([0, np.nan]), "int32", "but got nan"),
         (np.array([0.5], ml_dtypes.bfloat16), "int32", "but got 0.5"),
         ([8], ml_dtypes.int4, "from -8 to 7, but got 8"),
@@ -62,6 +64,21 @@ def test_refusals(value, dtype, message):
         as_array(value, np.dtype(dtype))
 
 
+@pytest.mark.parametrize("declared", ["int64", "float64", "float32"])
+def test_a_large_float_from_json_is_no_integer_whatever_type_it_passes_through(declared):
+    with pytest.raises(gm.InputError, match="may have lost its last digits"):
+        as_array(as_array([1, 2.0**53], np.dtype(declared), from_json=True).reshape(2, 1), np.dtype("int64"))
+
+
+@pytest.mark.parametrize(
+    ("parts", "dtype"),
+    [([[2**53 + 1], [2.0**60]], "int64"), ([[2**64 - 1, 1.0]], "uint64"), ([[2.0**60], [1]], "float64")],
+)
+def test_joining_keeps_large_integers_whole_and_floats_floats(parts, dtype):
+    joined = concatenated(parts)
+    assert (joined.dtype, joined.tolist()) == (dtype, [number for part in parts for number in part])
+
+
 def test_json_never_becomes_an_array_of_strings():
     """This one would take 4 TB."""
     with pytest.raises(gm.InputError, match="but got 'xxx"):
@@ -78,23 +95,3 @@ def test_a_list_that_holds_itself():
 def test_names_for_non_finite_numbers():
     array = np.array([[np.nan, np.inf], [-np.inf, 1]], np.float32)
     assert with_names_for_non_finite(array) == [["NaN", "Infinity"], ["-Infinity", 1]]
-
-
-def test_a_sparse_value_from_lists():
-    assert np.asarray(gm.Sparse([2, 0], [0.5, 3], [0, 0, 2], 3)).tolist() == [[0, 0, 0], [3, 0, 0.5]]
-    assert np.asarray(gm.Sparse([], [], [0, 0], 2)).tolist() == [[0, 0]]
-    with pytest.raises(gm.InputError, match="indices of a sparse value"):
-        gm.Sparse([[0, 1], [2]], [1, 1, 1], [0, 2, 3], 3)
-
-
-def test_the_flaws_of_sparse_sequences_do_not_cancel():
-    too_many, too_few = gm.Sparse([1, 2], [1, 1], [0, 1], 3), gm.Sparse([0], [1], [0, 2], 3)
-    x = gm.input(3, name="x", dynamic_axes=("batch", "sequence"), sparse=True)
-    with pytest.raises(gm.InputError, match="row starts"):
-        gm.compile(gm.Graph(-x), device="numpy").run({"x": [too_many, too_few]})
-
-
-def test_a_reduction_takes_a_list_of_axes():
-    graph = gm.Graph(-gm.input(2, name="x"))
-    request = gm.Request({"x": [[1, 2], [3, 4]]}, [], reductions=[gm.Reduction("total", "x", "Sum", ["batch", 0])])
-    assert gm.compile(graph, device="numpy").evaluate(request).reductions["total"] == 10

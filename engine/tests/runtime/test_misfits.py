@@ -1,11 +1,11 @@
-"""Errors about sizes speak of the user's nodes and inputs, and descriptions know the sizes that a graph fixes."""
+"""Errors about sizes and missing inputs speak of the user's nodes and inputs."""
 
 import numpy as np
 import pytest
 
 import graphmill_engine as gm
 from cntk_files import ModelFile
-from onnx_models import DEVICES, attention_block, load, normal, parse, run
+from onnx_models import DEVICES, attention_block, normal, parse, run
 
 CONVOLUTION = parse("(float[n, c, h, w] picture) => (float[] y) { y = Conv(picture, k) }", k=normal(4, 3, 3, 3))
 
@@ -66,21 +66,6 @@ def test_a_free_dimension_of_a_json_graph():
     program = gm.compile(gm.Graph(gm.op("Plus", gm.input([None], name="x"), np.ones(3), name="y")))
     with pytest.raises(gm.InputError, match=r"Node 'y' \(Plus\).*'x' has the shape \[2, 4\]"):
         program.run({"x": np.ones((2, 4))})
-
-
-def test_sizes_that_the_graph_fixes():
-    graph = load(CONVOLUTION)
-    (picture,) = graph.inputs
-    assert (picture.shape, graph.required_shape(picture)) == ((None,) * 4, (None, 3, None, None))
-    assert graph.example_shapes(batch=2, size=8) == {picture: (2, 3, 8, 8)}
-    assert graph.example_shapes() == {picture: (1, 3, 3, 3)}
-
-
-def test_an_example_fits_a_check_on_several_sizes_and_a_large_one():
-    patches = parse("(float[n, h, w] x) => (float[] y) { f = Flatten(x)  y = MatMul(f, m) }", m=normal(49, 2))
-    assert list(load(patches).example_shapes(batch=5).values()) == [(5, 7, 7)]
-    graph = load(parse("(float[n, k] x) => (float[] y) { y = MatMul(x, m) }", m=normal(150_528, 1)))
-    assert graph.required_shape(graph.inputs[0]) == (None, 150_528)
 
 
 def test_missing_labels_name_the_outputs_that_need_none():

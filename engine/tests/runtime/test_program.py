@@ -187,3 +187,9 @@ def test_a_gpu_array_is_refused_by_a_program_on_the_host(device):
     on_a_card = SimpleNamespace(__cuda_array_interface__={}, dtype=np.dtype(np.float32), shape=(1, 3))
     with pytest.raises(gm.InputError, match="is on a GPU"):
         doubled(3, device).run({"x": on_a_card})
+
+
+def test_a_reduction_takes_a_list_of_axes():
+    graph = gm.Graph(-gm.input(2, name="x"))
+    request = gm.Request({"x": [[1, 2], [3, 4]]}, [], reductions=[gm.Reduction("total", "x", "Sum", ["batch", 0])])
+    assert gm.compile(graph, device="numpy").evaluate(request).reductions["total"] == 10

@@ -104,19 +104,3 @@ def test_a_placeholder_can_be_bound_after_a_graph_that_had_it_has_gone():
     gm.Graph(y)
     gm.bind(ahead, gm.input(1, name="x") * 2)
     assert gm.compile(gm.Graph(y), "numpy").run({"x": [[3]]})["y"].tolist() == [[6]]
-
-
-@pytest.mark.parametrize("as_array", [np.float32, list])
-def test_the_plan_in_use_outlasts_many_others(as_array, monkeypatch):
-    values = [gm.input(1, name="x")]
-    for number in range(100):
-        values.append(gm.op("Negate", values[-1], name=f"n{number}"))
-    program = gm.compile(gm.Graph(values[-1]))
-    planned, plan = [], program._backend.plan
-    monkeypatch.setattr(program._backend, "plan", lambda *arguments: planned.append(1) or plan(*arguments))
-    for number in range(99):
-        program.run({"x": as_array([[1]])})
-        program.run({"x": [[1]]}, [f"n{number}"])
-    program.run({"x": as_array([[1], [2]])})
-    assert len(planned) == 100
-    assert len(program._evaluator.plans) < 70

@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -204,6 +205,23 @@ def test_large_integers_reach_an_integer_input_whole(evaluate):
     text = """<ir_version: 8, opset_import: ["": 17]> g (int32[n, 1] x) => (int32[n, 1] z) { z = Neg(x) }"""
     _, outputs = evaluate(onnx.parser.parse_model(text).SerializeToString(), "|x 16777217\n")
     assert steps(outputs) == [[-16777217]]
+
+
+WHOLE_NUMBERS = '<ir_version: 8, opset_import: ["": 17]> g (int64[n, 1] x) => (int64[n, 1] z) { z = Neg(x) }'
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_large_float_in_a_binary_file_is_an_exact_integer(evaluate, dtype):
+    np.save(file := io.BytesIO(), np.array([[2**60]], dtype))
+    _, outputs = evaluate(onnx.parser.parse_model(WHOLE_NUMBERS).SerializeToString(), file.getvalue())
+    assert steps(outputs) == [[-(2**60)]]
+
+
+@pytest.mark.parametrize("text", ["|x {}\n", "|x 0:{}\n", "x\n{}\n", "1:{}\n", "a [\n{} ]\n"])
+def test_a_large_number_in_text_that_is_read_as_a_narrow_float_is_refused(evaluate, text):
+    model = onnx.parser.parse_model(WHOLE_NUMBERS).SerializeToString()
+    with pytest.raises(gm.InputError, match="may have lost its last digits"):
+        evaluate(model, text.format(2**53 + 1), {"precision": "float"})
 
 
 def test_the_outputs_cannot_replace_the_data(evaluate, tmp_path):

@@ -1,0 +1,8 @@
+import pytest
+
+from core_helpers import Feeds
+
+
+@pytest.fixture
+def feeds():
+    return Feeds()

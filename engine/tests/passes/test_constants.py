@@ -1,0 +1,22 @@
+import numpy as np
+
+from core_helpers import compute
+from graphmill_engine.core.elementwise import tanh
+from graphmill_engine.core.movement import broadcast, swap_last_axes
+from graphmill_engine.core.node import constant
+from graphmill_engine.passes.constants import ConstantFolder
+from pass_helpers import rewritten
+
+
+def test_what_is_fixed_is_computed_once_for_every_plan(feeds):
+    x, weights, folder = feeds.uniform(2, 20), feeds.array(30, 20), ConstantFolder()
+    product = x @ tanh(swap_last_axes(constant(weights)))
+    after = rewritten(folder.fold, product, feeds)
+    assert after.inputs[1].is_constant and folder.memory == weights.nbytes
+    np.testing.assert_allclose(compute([after], feeds)[0], feeds[x] @ np.tanh(weights.T))
+    assert folder.fold([-product]) == [-after]
+
+
+def test_a_few_numbers_are_not_blown_up_into_many(feeds):
+    spread = broadcast(constant([1.0, 2.0]), (100_000, 2))
+    assert rewritten(ConstantFolder().fold, spread, feeds) is spread
