@@ -1,4 +1,7 @@
-"""From a graph of named nodes to the core graph. This is also how shapes and types are inferred."""
+"""From a graph of named nodes to the core graph. This is also how shapes and types are inferred.
+
+Functions and a `Mode` go in, and each variable comes out as a Tensor. What an op means is in its `Definition`.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""An error that travels in a future must not keep its request alive."""
+"""Errors as a future holds them: without the frames that would keep their request alive."""
 
 
 def without_frames(error: BaseException) -> BaseException:

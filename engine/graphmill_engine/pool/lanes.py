@@ -1,4 +1,7 @@
-"""One device's share of the pool: its queue, its resident models, and how it runs a batch."""
+"""One device's share of the pool: its queue, its resident models, and how it runs a batch.
+
+Jobs go in and their answers come out. A model is loaded on first use, and the least recently used make room for it.
+"""
 
 import gc
 import threading

@@ -1,4 +1,8 @@
-"""The pool's workers: they route requests to devices, batch what is queued, and survive a device's failure."""
+"""The pool's workers: they route requests to devices, batch what is queued, and survive a device's failure.
+
+A job goes into the queue of the best lane. A worker takes it together with those that can share its run, and settles
+their futures.
+"""
 
 import logging
 import threading

@@ -61,7 +61,7 @@ class Summary:
 
 
 class Evaluation:
-    """One pass over a data set. The caller runs `job` on each of `batches`, and gives the totals back to `add`."""
+    """One pass over a data set. The caller runs the recipe `job` on each of `batches`, and gives `add` the totals."""
 
     def __init__(self, graph: Graph, readers: Readers, task: Task, source: Source) -> None:
         roles = Roles(graph)

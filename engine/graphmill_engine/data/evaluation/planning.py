@@ -49,7 +49,7 @@ class Task:
 
 
 class Arrangement:
-    """A recipe, with how to read for it."""
+    """Checks a task against a model and its streams. It gives the `recipe`, and what to read for that."""
 
     def __init__(self, roles: Roles, binding: Binding, task: Task) -> None:
         self.roles, self.binding, self.task, self.graph = roles, binding, task, roles.graph

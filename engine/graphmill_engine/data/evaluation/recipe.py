@@ -78,6 +78,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Recipe:
+    """Makes requests of a block, and of their results the block to write and the totals."""
+
     feeds: list[Feed]
     outputs: dict[str, str]
     """The nodes to write, by the names to write them under."""

@@ -1,4 +1,4 @@
-"""Settling the names and dimensions of streams, where several formats do it alike."""
+"""The names and dimensions of streams, for the formats that find them in the same way."""
 
 import math
 from collections.abc import Iterator, Mapping

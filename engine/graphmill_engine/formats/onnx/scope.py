@@ -1,4 +1,7 @@
-"""Lowering nodes to the core: by a rule, or by expanding a function in place."""
+"""Lowering ONNX nodes to the core: by a rule, or by expanding the function that defines the op.
+
+A node names its inputs, so it is lowered in a `Scope`, which holds the values of its graph and of those around it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The means by which one stored node becomes one or more of CNTK's ops."""
+"""The builder with which a translation makes CNTK's ops for one stored node."""
 
 from collections.abc import Sequence
 from contextlib import suppress
