@@ -110,7 +110,8 @@ class Stream:
     def skip(self, count: int) -> None:
         """Use up outputs that have been peeked at."""
         self._words, self.offset = self._words[count:], self.offset + count
-        _recent.remember((self.seed, self.offset), self._words[:_SIZE].copy())
+        if _recent.get((self.seed, self.offset)) is None:
+            _recent.remember((self.seed, self.offset), self._words[:_SIZE].copy())
 
     def uniform(self, count: int) -> Floats:
         """In [0, 1)."""
