@@ -19,7 +19,7 @@ from graphmill.server import configure, listen
 from graphmill.settings import Settings
 from graphmill.web.app import create_app
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 COMMAND = [sys.executable, "-m", "graphmill"]
 # Making an SSL context takes longer than most tests do.
 _NO_TLS = httpx.create_ssl_context(verify=False)

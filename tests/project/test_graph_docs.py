@@ -13,7 +13,7 @@ from graphmill_engine.formats.cntk.v1.translations import TRANSLATIONS
 
 
 def page(name):
-    return (Path(__file__).parents[1] / "docs" / name).read_text(encoding="utf-8")
+    return (Path(__file__).parents[2] / "docs" / name).read_text(encoding="utf-8")
 
 
 def examples(name, language):
@@ -23,7 +23,7 @@ def examples(name, language):
 
 
 def test_the_op_reference_is_up_to_date():
-    script = Path(__file__).parents[1] / "scripts" / "write_op_reference.py"
+    script = Path(__file__).parents[2] / "scripts" / "write_op_reference.py"
     assert subprocess.run([sys.executable, script, "--check"]).returncode == 0, f"Run {script.name}."
 
 
