@@ -1,6 +1,5 @@
 """Storing models: versions, restarts, replicas, crashes and a full disk."""
 
-import errno
 import hashlib
 import itertools
 import json
@@ -12,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from graphmill.store import Store, StoreError, Upload
+from graphmill.errors import StoreFullError
+from graphmill.store import Store, Upload
 from graphs import AFFINE, evaluate, graph, node, problem, scaled, upload
 from servers import eventually, spawn_server, start_server
 
@@ -183,7 +183,7 @@ def test_a_write_error_and_a_kill_lose_nothing(tmp_path):
         assert os.listdir(server.store / "incoming") == []
 
 
-@pytest.mark.parametrize("failing_call", range(1, 5))
+@pytest.mark.parametrize("failing_call", range(1, 6))
 def test_a_full_disk_at_any_step_leaves_a_whole_store(tmp_path, monkeypatch, failing_call):
     store = Store(tmp_path)
     put(store, "m", b"old")
@@ -194,7 +194,7 @@ def test_a_full_disk_at_any_step_leaves_a_whole_store(tmp_path, monkeypatch, fai
             raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", fsync)
-    with pytest.raises(StoreError, match="No space"):
+    with pytest.raises(StoreFullError, match="No space"):
         put(store, "m", b"new")
     versions = Store(tmp_path).record("m").versions
     assert [store.content(version) for version in versions] in ([b"old"], [b"old", b"new"])
@@ -268,7 +268,7 @@ def fill_disk(monkeypatch, folder, frees):
 
     def limited(upload, data):
         if not frees or len(os.listdir(folder / "blobs")) >= blobs:
-            raise StoreError("Cannot write the model store: No space left on device.", errno.ENOSPC)
+            raise StoreFullError("Cannot write the model store: No space left on device.")
         write(upload, data)
 
     monkeypatch.setattr(Upload, "write", limited)

@@ -1,4 +1,4 @@
-"""The `graphmill` program."""
+"""The `graphmill` program: its commands, and how an error ends it."""
 
 import sys
 from importlib.metadata import version as installed_version
@@ -8,9 +8,7 @@ import typer
 
 import graphmill_engine as gm
 from graphmill.commands import bench, convert, evaluate, inspect, run, serve
-from graphmill.commands.arguments import printable
-from graphmill.problems import Refusal
-from graphmill.store import StoreError
+from graphmill.commands.shared import printable
 
 # Plain help, since the framed kind cuts long flags short.
 app = typer.Typer(
@@ -45,7 +43,7 @@ def main() -> None:
     """Bad input ends in one line on standard error, and exit status 1."""
     try:
         app(prog_name="graphmill")
-    except (gm.GraphmillError, Refusal, StoreError) as error:
+    except gm.GraphmillError as error:
         sys.exit(printable(f"graphmill: {error}"))
     except OSError as error:
         sys.exit(f"graphmill: {error.filename}: {error.strerror}." if error.filename else f"graphmill: {error}")

@@ -29,28 +29,13 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
 import graphmill_engine as gm
-from graphmill_engine.support.errors import listing, suggestion
+from graphmill.errors import StoreError, StoreFullError, UnknownModelError
+from graphmill_engine.hosting import listing, publish, suggestion, sync_folder
 
 _FORMAT, _FORMAT_VERSION = "graphmill-store", 1
 _FOLDERS = ("blobs", "models", "incoming")
 _MARK = re.compile(r"[0-9a-f]{64}\.[-0-9.]+\.removed")
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
-
-
-class StoreError(Exception):
-    """The store is damaged, full or out of reach."""
-
-    def __init__(self, message: str, errno: int | None = None) -> None:
-        super().__init__(message)
-        self.errno = errno
-
-    @property
-    def full(self) -> bool:
-        return self.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-class UnknownModelError(Exception):
-    """There is no such model or version."""
 
 
 class Version(BaseModel, frozen=True):
@@ -105,15 +90,14 @@ class Upload:
         self.size += len(data)
 
     def move(self, target: Path) -> None:
-        self.sync()
+        self._file.close()
         _stamp(self.path)
-        os.replace(self.path, target)
-        _sync_folder(target.parent)
+        publish(self.path, target)
 
     def sync(self) -> None:
-        if not self._file.closed:
+        """Do the slow part of `move` early, before the store is locked."""
+        with _explained("write"):
             os.fsync(self._file.fileno())
-            self._file.close()
 
 
 class Store:
@@ -121,7 +105,6 @@ class Store:
         self.folder = folder.absolute()
         self._models = str(self.folder / "models") + os.sep
         self._cache: dict[str, tuple[tuple[int, ...], Record | None]] = {}
-        self._ready = False
         with _explained("open"):
             self._check_format()
 
@@ -171,8 +154,7 @@ class Store:
     def add(self, name: str, upload: Upload, origin: Literal["upload", "file"] = "upload") -> Version:
         """Make the upload the model's next version. It is on disk when this returns."""
         check_name(name)
-        with _explained("write"):
-            upload.sync()
+        upload.sync()
         with self._changing():
             old = self.find(name)
             digest = upload.hash.hexdigest()
@@ -193,14 +175,14 @@ class Store:
 
     def remove(self, name: str, number: int | None = None) -> None:
         """Remove one version, or all. Neither needs free space, and removing all needs no readable record."""
-        path = Path(self._models + _record_file(name))
+        path = self._record_path(name)
         with _explained("write"):
             if not path.exists():
                 raise unknown_model(name, self.names_seen())
             with self._locked():
                 if number is None or not self._remove_one_of_several(self.record(name), number):
                     path.unlink(missing_ok=True)
-                    _sync_folder(path.parent)
+                    sync_folder(path.parent)
                 self._drop_unlisted_blobs()
                 self._apply_marks()
 
@@ -229,13 +211,11 @@ class Store:
             return False
         try:
             self._write(record.model_copy(update={"versions": kept}))
-        except StoreError as error:
-            if not error.full:
-                raise
+        except StoreFullError:
             # An empty file takes no space. Once it is on disk the version has gone, so its blob may make room.
             (self.folder / _mark(record, version)).touch()
-            _sync_folder(self.folder)
-            _stamp(Path(self._models + _record_file(record.name)))
+            sync_folder(self.folder)
+            _stamp(self._record_path(record.name))
         return True
 
     def _apply_marks(self) -> None:
@@ -265,7 +245,7 @@ class Store:
             self._cache.pop(file, None)
             return None
         except OSError as error:
-            raise StoreError(f"Cannot read the model store: {error.strerror}.", error.errno) from error
+            raise _store_error("read", error) from error
         except ValueError:
             raise StoreError(
                 f"The store's file models/{file} is damaged, so the model's versions are unknown. Restore the file, "
@@ -282,13 +262,16 @@ class Store:
         kept = tuple(version for version in record.versions if not marks or _mark(record, version) not in marks)
         return record.model_copy(update={"versions": kept}) if kept else None
 
+    def _record_path(self, name: str) -> Path:
+        return Path(self._models + _record_file(name))
+
     def _record_files(self) -> list[str]:
         with _explained("read"), suppress(FileNotFoundError):
             return [file for file in os.listdir(self._models) if file.endswith(".json")]
         return []
 
     def _write(self, record: Record) -> None:
-        self._put(Path(self._models + _record_file(record.name)), record.model_dump_json(indent=1).encode())
+        self._put(self._record_path(record.name), record.model_dump_json(indent=1).encode())
 
     def _put(self, target: Path, content: bytes) -> None:
         with self._incoming() as upload:
@@ -341,15 +324,14 @@ class Store:
 
     def _create(self) -> None:
         self._check_format()  # Before every change, since a later release may have taken over a shared store.
-        if self._ready and all((self.folder / part).is_dir() for part in _FOLDERS):
+        if all((self.folder / part).exists() for part in (*_FOLDERS, "format.json")):
             return
         for part in _FOLDERS:
             (self.folder / part).mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / "lock"):
             if not (self.folder / "format.json").exists():
                 self._put(self.folder / "format.json", orjson.dumps({"format": _FORMAT, "version": _FORMAT_VERSION}))
-                _sync_folder(self.folder.parent)
-        self._ready = True
+                sync_folder(self.folder.parent)
 
     def _check_format(self) -> None:
         try:
@@ -392,13 +374,9 @@ def _explained(verb: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StoreError(f"Cannot {verb} the model store: {error.strerror}.", error.errno) from error
+        raise _store_error(verb, error) from error
 
 
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _store_error(verb: str, error: OSError) -> StoreError:
+    kind = StoreFullError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else StoreError
+    return kind(f"Cannot {verb} the model store: {error.strerror}.")

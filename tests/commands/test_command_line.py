@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 import graphmill_engine as gm
-from graphmill import cli, server, service
+from graphmill import cli
+from graphmill.dataplane import plane
 from graphmill.settings import Settings
+from graphmill.web import server
 from graphmill_engine.targets.cuda import opening
 from graphs import SEQUENCE, WITH_DEFAULT, X, Z, embedding, graph, node, scaled, upload, values
 from onnx_models import normal, parse
@@ -182,8 +184,8 @@ def test_a_server_with_cupy_but_no_card_says_that_it_uses_the_cpu(tmp_path, monk
     monkeypatch.setattr(opening, "_survey", no_driver)
     for installed, device, warns in ((True, "auto", True), (True, "cpu", False), (False, "auto", False)):
         caplog.clear()
-        monkeypatch.setattr(service, "find_spec", {"cupy": installed}.get)
-        service.Service(Settings(device=device, store=tmp_path / "store"), tmp_path).pool.close()
+        monkeypatch.setattr(plane, "find_spec", {"cupy": installed}.get)
+        plane.DataPlane(Settings(device=device, store=tmp_path / "store"), tmp_path).pool.close()
         assert ("Serving from the CPU. Cannot use cuda:0. The driver is missing." in caplog.text) == warns
 
 

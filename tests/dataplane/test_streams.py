@@ -1,12 +1,15 @@
+"""The state that the server keeps between the chunks of a stream."""
+
 import asyncio
+from functools import partial
 
 import numpy as np
 import pytest
 
 import graphmill_engine as gm
-from graphmill import streams as streams_module
-from graphmill.problems import Refusal
-from graphmill.streams import Streams
+from graphmill.dataplane import streams as streams_module
+from graphmill.dataplane.streams import Chunk, Streams
+from graphmill.errors import OverloadedError
 from pool_helpers import load, random, recurrence, sequence
 
 STEPS = random(0, 6, 3)
@@ -19,8 +22,10 @@ def served():
 
 
 async def send(streams, served, identifier, steps, start=False, end=False):
-    request = gm.Request({"x": [steps]})
-    outcome = await streams.evaluate(*served, request, identifier, owner=id(served[1]), start=start, end=end)
+    (pool, model), request = served, gm.Request({"x": [steps]})
+    outcome = await streams.evaluate(
+        id(model), Chunk(identifier, start, end), request, partial(pool.evaluate_async, model)
+    )
     return outcome.result.outputs["h"][0]
 
 
@@ -37,7 +42,7 @@ def test_chunks_sent_at_once_run_in_order_and_streams_stay_apart(served):
         ]
         return await asyncio.gather(*chunks)
 
-    streams = Streams()
+    streams = Streams(idle_seconds=60, most=10)
     found = asyncio.run(main())
     np.testing.assert_allclose(np.concatenate(found[::2]), whole(served), atol=1e-6)
     np.testing.assert_allclose(np.concatenate(found[1::2]), whole(served, -STEPS), atol=1e-6)
@@ -55,14 +60,20 @@ def test_a_failed_chunk_changes_nothing_and_a_new_start_resets(served):
             await send(streams, served, 1, STEPS[:, :2], end=True)
         return await send(streams, served, 1, STEPS[2:])
 
-    streams = Streams()
+    streams = Streams(idle_seconds=60, most=10)
     np.testing.assert_allclose(asyncio.run(main()), whole(served)[2:], atol=1e-6)
 
 
-def test_a_chunk_runs_on_the_device_that_it_names(served):
-    chunk = Streams().evaluate(*served, gm.Request({"x": [STEPS]}), 1, owner=0, start=True, end=True, device="cuda:7")
-    with pytest.raises(gm.InputError, match="no device 'cuda:7'"):
-        asyncio.run(chunk)
+def test_a_stream_that_is_being_evaluated_does_not_expire_and_counts_towards_the_cap(served):
+    async def slowly(request):
+        await asyncio.sleep(0.05)
+        with pytest.raises(OverloadedError, match="--max-sequences"):
+            await send(streams, served, 2, STEPS, start=True)
+        return await served[0].evaluate_async(served[1], request)
+
+    streams = Streams(idle_seconds=0.001, most=1)
+    outcome = asyncio.run(streams.evaluate(0, Chunk(1, True, True), gm.Request({"x": [STEPS]}), slowly))
+    np.testing.assert_allclose(outcome.result.outputs["h"][0], whole(served), atol=1e-6)
 
 
 def test_the_cap_the_idle_timeout_and_a_new_version(served, monkeypatch):
@@ -76,7 +87,7 @@ def test_the_cap_the_idle_timeout_and_a_new_version(served, monkeypatch):
     async def main():
         for identifier in 1, 2:
             await send(streams, served, identifier, STEPS, start=True)
-        with pytest.raises(Refusal, match="--max-sequences"):
+        with pytest.raises(OverloadedError, match="--max-sequences"):
             await send(streams, served, 3, STEPS, start=True)
         Clock.now = 8
         await send(streams, served, 1, STEPS)

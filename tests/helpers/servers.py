@@ -14,10 +14,10 @@ from pathlib import Path
 import httpx
 import uvicorn
 
-from graphmill.catalog import Catalog
-from graphmill.server import configure, listen
+from graphmill.models.catalog import Catalog
 from graphmill.settings import Settings
 from graphmill.web.app import create_app
+from graphmill.web.server import configure, listen
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COMMAND = [sys.executable, "-m", "graphmill"]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import graphmill_engine as gm
-from graphmill.registry import Registry
+from graphmill.models.registry import Registry
 from graphmill.store import Store
 from graphs import RUNNING_SUM, evaluate, graph, node, npy, onnx_model, problem, slow, steps, upload
 from servers import eventually, start_server
@@ -62,7 +62,7 @@ def watched(monkeypatch):
 
     monkeypatch.setattr(gm.Pool, "add", watched_add)
     monkeypatch.setattr(gm.Pool, "evaluate_async", watched_evaluate)
-    monkeypatch.setattr("graphmill.allocator.release_memory", lambda: None)
+    monkeypatch.setattr("graphmill.dataplane.allocator.release_memory", lambda: None)
     gc.disable()
     yield found
     gc.enable()
@@ -200,7 +200,7 @@ def test_inline_graphs_keep_to_the_devices_budget(tmp_path, watched):
 
 
 def test_the_bound_on_inline_graphs_counts_their_programs(tmp_path, watched, monkeypatch):
-    monkeypatch.setattr("graphmill.inline_graphs._MOST_BYTES", TWO_MODELS)
+    monkeypatch.setattr("graphmill.models.inline_graphs._MOST_BYTES", TWO_MODELS)
     monkeypatch.setattr(gm.Program, "memory", WEIGHTS)
     with start_server(tmp_path, device=["numpy"]) as server:
         for value in range(4):

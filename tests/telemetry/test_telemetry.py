@@ -8,7 +8,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from graphmill.service import Service
+from graphmill.dataplane.plane import DataPlane
 from graphs import AFFINE, X, evaluate, problem, upload
 from servers import EXAMPLES, connect, eventually, spawn_server, start_server
 
@@ -75,7 +75,7 @@ def test_a_bug_is_logged_and_not_shown(client, monkeypatch, caplog):
     def fail(*_):
         raise KeyError("secret")
 
-    monkeypatch.setattr(Service, "cancellation", fail)
+    monkeypatch.setattr(DataPlane, "cancellation", fail)
     reply = client.post("/v1/models/affine/evaluate", json={})
     assert "secret" not in problem(reply, 500)
     (record,) = [record for record in caplog.records if record.exc_info]

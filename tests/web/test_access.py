@@ -7,6 +7,7 @@ import pytest
 import trustme
 from pydantic import ValidationError
 
+from graphmill.errors import ForbiddenError
 from graphmill.settings import Settings
 from graphmill.web.access import Access
 from graphs import AFFINE, X, evaluate, problem, upload
@@ -51,9 +52,9 @@ def test_beyond_loopback_needs_keys_or_a_flag(tmp_path):
         Settings(host="0.0.0.0")
     assert Settings(host="0.0.0.0", keys=tmp_path).keys
     # Other containers call it by a service's name, which a browser must not be able to do.
-    access = Access(Settings(host="0.0.0.0", allow_anonymous=True))
+    access = Access(Settings(host="0.0.0.0", allow_anonymous=True), None)
     access.check("POST", "/v1/evaluate", {b"host": b"graphmill:8000"})
-    with pytest.raises(Exception, match="--allowed-hosts"):
+    with pytest.raises(ForbiddenError, match="--allowed-hosts"):
         access.check("POST", "/v1/evaluate", {b"host": b"other.test", b"origin": b"http://other.test"})
 
 

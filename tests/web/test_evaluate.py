@@ -91,6 +91,8 @@ def test_sequences_of_one_length_and_empty_ones(client):
     assert (same["lengths"], same["data"]) == ([2, 2], [1, 1, 3, 3, 3, 3, 7, 7])
     empty = evaluate(client, "running_sum", inputs={"x": [[], [[1, 2]]]})["outputs"]["sum"]
     assert (empty["lengths"], empty["data"]) == ([0, 1], [1, 2])
+    only_empty = evaluate(client, "running_sum", inputs={"x": [[], []]})["outputs"]["sum"]
+    assert (only_empty["lengths"], only_empty["shape"]) == ([0, 0], [0, 2])
 
 
 def test_an_empty_list_is_an_empty_batch(client):

@@ -95,7 +95,7 @@ def test_through_the_python_client(server, dtype, rows):
 
 @pytest.mark.parametrize("x", [gm.Sequences([[BIG], [1.0]], [1, 1]), [np.array([[BIG]]), np.array([[1.0]])]])
 def test_the_client_joins_sequences_without_rounding(x):
-    call = calls.evaluate("m", None, {"x": x}, {})
+    call = calls.evaluate("m", {"x": x})
     assert np.load(io.BytesIO(call.parts["inputs/x"])).tolist() == [[BIG], [1]]
 
 

@@ -1,4 +1,7 @@
-"""Each call as data, with how to read its reply. Nothing here touches the network, so both clients share it."""
+"""Each method of the clients, as a function that describes the HTTP call and how to read its reply.
+
+Nothing here touches the network, so `sessions` makes both the blocking and the asyncio method from each function.
+"""
 
 import io
 import json
@@ -7,7 +10,7 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
 
 import httpx
@@ -17,8 +20,7 @@ from pydantic.alias_generators import to_camel
 import graphmill_engine as gm
 from graphmill.client.errors import ServiceError
 from graphmill.wire import tensors
-from graphmill_engine.core.sparse import as_sparse
-from graphmill_engine.core.values import concatenated
+from graphmill_engine.hosting import as_sparse, concatenated
 
 Value = TypeVar("Value")
 Document = dict[str, Any]
@@ -56,34 +58,45 @@ class Call(Generic[Value]):
             raise ServiceError(detail, status=reply.status_code) from error
 
 
+def upload(name: str, model: ModelFile) -> Call[Document]:
+    """Store a model as the next version, and describe it. `model` is a path, a file's content, or graph JSON."""
+    return Call("PUT", _path(name), httpx.Response.json, content=_content(model))
+
+
+def evaluate(
+    name: str, inputs: Mapping[str, Any] | None = None, *, version: int | None = None, **asking: Unpack[Asking]
+) -> Call[gm.Result]:
+    """Evaluate a stored model. A list of arrays is a batch of sequences, in and out."""
+    return Call("POST", f"{_path(name)}/evaluate", _result, {"version": version}, parts=_parts(inputs, asking))
+
+
+def evaluate_graph(
+    graph: ModelFile, inputs: Mapping[str, Any] | None = None, **asking: Unpack[Asking]
+) -> Call[gm.Result]:
+    """Evaluate a graph without storing it."""
+    content = _content(graph)
+    file = content.read_bytes() if isinstance(content, Path) else content
+    return Call("POST", "v1/evaluate", _result, parts={"graph": file, **_parts(inputs, asking)})
+
+
+def describe(name: str, *, version: int | None = None, nodes: bool = False) -> Call[Document]:
+    """A model's versions, inputs, outputs and parameters, and if asked every node."""
+    return Call("GET", _path(name), httpx.Response.json, {"version": version, "nodes": nodes})
+
+
+def delete(name: str, *, version: int | None = None) -> Call[None]:
+    """Remove one version, or by default all of them."""
+    return Call("DELETE", _path(name), lambda _: None, {"version": version})
+
+
 def models() -> Call[list[Document]]:
+    """Every stored model."""
     return Call("GET", "v1/models", lambda reply: reply.json()["models"])
 
 
 def devices() -> Call[list[Document]]:
+    """Each device's state, queue, memory and resident models."""
     return Call("GET", "v1/devices", lambda reply: reply.json()["devices"])
-
-
-def describe(name: str, version: int | None, nodes: bool) -> Call[Document]:
-    return Call("GET", _path(name), httpx.Response.json, {"version": version, "nodes": nodes})
-
-
-def upload(name: str, model: ModelFile) -> Call[Document]:
-    return Call("PUT", _path(name), httpx.Response.json, content=_content(model))
-
-
-def delete(name: str, version: int | None) -> Call[None]:
-    return Call("DELETE", _path(name), lambda _: None, {"version": version})
-
-
-def evaluate(name: str, version: int | None, inputs: Mapping[str, Any] | None, asking: Asking) -> Call[gm.Result]:
-    return Call("POST", f"{_path(name)}/evaluate", _result, {"version": version}, parts=_parts(inputs, asking))
-
-
-def evaluate_graph(graph: ModelFile, inputs: Mapping[str, Any] | None, asking: Asking) -> Call[gm.Result]:
-    content = _content(graph)
-    file = content.read_bytes() if isinstance(content, Path) else content
-    return Call("POST", "v1/evaluate", _result, parts={"graph": file, **_parts(inputs, asking)})
 
 
 def _path(name: str) -> str:

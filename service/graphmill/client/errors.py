@@ -1,14 +1,4 @@
-"""What a client raises.
-
-graphmill_engine.GraphmillError
-└── ServiceError            any failed call; itself, a fault of the server
-    ├── RequestError        the graph, an input or an option is wrong, or passes a limit
-    ├── NotFoundError       there is no such model or version
-    ├── AccessError         the key is missing, unknown or not allowed to do this
-    ├── DeadlineError       the deadline passed
-    ├── BusyError           the server was still busy or unavailable after the retries
-    └── UnreachableError    no reply came
-"""
+"""What a client raises: a `ServiceError` for a fault of the server, and one of its subclasses for any other cause."""
 
 import graphmill_engine as gm
 

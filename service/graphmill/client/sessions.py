@@ -1,79 +1,86 @@
-"""The two clients. They differ only in how they wait."""
+"""The two clients. Their methods are the functions of `calls`, and they differ only in how they wait for a reply."""
 
 import asyncio
+import functools
+import inspect
 import itertools
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, get_args
 
 import httpx
 
-import graphmill_engine as gm
 from graphmill.client import calls
-from graphmill.client.calls import Asking, Call, Document, ModelFile, Value
+from graphmill.client.calls import Call, Value
 from graphmill.client.retries import wait_or_raise
 
-_LOCAL = "http://127.0.0.1:8000"
-_CHUNK = 1 << 20
+Arguments = ParamSpec("Arguments")
+Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
 
 
-class Client:
-    """A connection to a graphmill server, safe to share between threads.
+def _blocking(call: Callable[Arguments, Call[Value]]) -> Callable[Concatenate["Client", Arguments], Value]:
+    def method(self: "Client", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Value:
+        return self._send(call(*arguments, **keywords))
 
-    `timeout` is the longest silence in seconds, by default a little over the server's own deadline. `retries` counts
-    the further attempts after overload or a lost connection. `tls` holds a private authority or a client certificate.
-    """
+    return _documented_like(call, method)
+
+
+def _awaited(
+    call: Callable[Arguments, Call[Value]],
+) -> Callable[Concatenate["AsyncClient", Arguments], Coroutine[Any, Any, Value]]:
+    async def method(self: "AsyncClient", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Value:
+        return await self._send(call(*arguments, **keywords))
+
+    return _documented_like(call, method)
+
+
+def _documented_like(call: Callable[..., Any], method: Value) -> Value:
+    """Give a method its call's name, docstring and parameters, for `help` and for editors."""
+    signature, self = inspect.signature(call), inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    wrapper: Any = functools.update_wrapper(method, call)  # type: ignore[arg-type]
+    (result,) = get_args(signature.return_annotation)
+    wrapper.__signature__ = inspect.Signature([self, *signature.parameters.values()], return_annotation=result)
+    return method
+
+
+class _Session(Generic[Http]):
+    _http_class: type[Http]
 
     def __init__(
         self,
-        url: str = _LOCAL,
+        url: str = "http://127.0.0.1:8000",
         *,
         key: str | None = None,
         timeout: float | None = 330,
         retries: int = 4,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        self._http = httpx.Client(**_connection(url, key, timeout, tls))
+        if not url.lower().startswith(("http://", "https://")):
+            raise ValueError(f"The URL should start with http:// or https://, but is {url!r}.")
+        headers = {"authorization": f"Bearer {key.strip()}"} if key else {}
+        # Many calls at once wait their turn for a connection, however long the queue.
+        timeouts = httpx.Timeout(timeout, connect=min(timeout or 10, 10), pool=None)
+        self._http: Http = self._http_class(base_url=url, headers=headers, timeout=timeouts, verify=tls or True)
         self._retries = retries
 
-    def upload(self, name: str, model: ModelFile) -> Document:
-        """Store a model as the next version, and describe it. `model` is a path, a file's content, or graph JSON."""
-        return self._send(calls.upload(name, model))
 
-    def evaluate(
-        self,
-        name: str,
-        inputs: Mapping[str, Any] | None = None,
-        *,
-        version: int | None = None,
-        **asking: Unpack[Asking],
-    ) -> gm.Result:
-        """Evaluate a stored model. A list of arrays is a batch of sequences, in and out."""
-        return self._send(calls.evaluate(name, version, inputs, asking))
+class Client(_Session[httpx.Client]):
+    """A connection to a graphmill server, safe to share between threads.
 
-    def evaluate_graph(
-        self, graph: ModelFile, inputs: Mapping[str, Any] | None = None, **asking: Unpack[Asking]
-    ) -> gm.Result:
-        """Evaluate a graph without storing it."""
-        return self._send(calls.evaluate_graph(graph, inputs, asking))
+    `timeout` is the longest silence in seconds, by default a little over the server's own deadline. `retries` counts
+    the further attempts after overload or a lost connection. `tls` holds a private authority or a client certificate.
+    """
 
-    def describe(self, name: str, *, version: int | None = None, nodes: bool = False) -> Document:
-        """A model's versions, inputs, outputs and parameters, and if asked every node."""
-        return self._send(calls.describe(name, version, nodes))
-
-    def delete(self, name: str, *, version: int | None = None) -> None:
-        """Remove one version, or by default all of them."""
-        self._send(calls.delete(name, version))
-
-    def models(self) -> list[Document]:
-        """Every stored model."""
-        return self._send(calls.models())
-
-    def devices(self) -> list[Document]:
-        """Each device's state, queue, memory and resident models."""
-        return self._send(calls.devices())
+    _http_class = httpx.Client
+    upload = _blocking(calls.upload)
+    evaluate = _blocking(calls.evaluate)
+    evaluate_graph = _blocking(calls.evaluate_graph)
+    describe = _blocking(calls.describe)
+    delete = _blocking(calls.delete)
+    models = _blocking(calls.models)
+    devices = _blocking(calls.devices)
 
     def close(self) -> None:
         self._http.close()
@@ -98,57 +105,17 @@ class Client:
             time.sleep(wait_or_raise(call.method, outcome, next(attempts), self._retries))
 
 
-class AsyncClient:
+class AsyncClient(_Session[httpx.AsyncClient]):
     """`Client` for asyncio."""
 
-    def __init__(
-        self,
-        url: str = _LOCAL,
-        *,
-        key: str | None = None,
-        timeout: float | None = 330,
-        retries: int = 4,
-        tls: ssl.SSLContext | None = None,
-    ) -> None:
-        self._http = httpx.AsyncClient(**_connection(url, key, timeout, tls))
-        self._retries = retries
-
-    async def upload(self, name: str, model: ModelFile) -> Document:
-        """Store a model as the next version, and describe it. `model` is a path, a file's content, or graph JSON."""
-        return await self._send(calls.upload(name, model))
-
-    async def evaluate(
-        self,
-        name: str,
-        inputs: Mapping[str, Any] | None = None,
-        *,
-        version: int | None = None,
-        **asking: Unpack[Asking],
-    ) -> gm.Result:
-        """Evaluate a stored model. A list of arrays is a batch of sequences, in and out."""
-        return await self._send(calls.evaluate(name, version, inputs, asking))
-
-    async def evaluate_graph(
-        self, graph: ModelFile, inputs: Mapping[str, Any] | None = None, **asking: Unpack[Asking]
-    ) -> gm.Result:
-        """Evaluate a graph without storing it."""
-        return await self._send(calls.evaluate_graph(graph, inputs, asking))
-
-    async def describe(self, name: str, *, version: int | None = None, nodes: bool = False) -> Document:
-        """A model's versions, inputs, outputs and parameters, and if asked every node."""
-        return await self._send(calls.describe(name, version, nodes))
-
-    async def delete(self, name: str, *, version: int | None = None) -> None:
-        """Remove one version, or by default all of them."""
-        await self._send(calls.delete(name, version))
-
-    async def models(self) -> list[Document]:
-        """Every stored model."""
-        return await self._send(calls.models())
-
-    async def devices(self) -> list[Document]:
-        """Each device's state, queue, memory and resident models."""
-        return await self._send(calls.devices())
+    _http_class = httpx.AsyncClient
+    upload = _awaited(calls.upload)
+    evaluate = _awaited(calls.evaluate)
+    evaluate_graph = _awaited(calls.evaluate_graph)
+    describe = _awaited(calls.describe)
+    delete = _awaited(calls.delete)
+    models = _awaited(calls.models)
+    devices = _awaited(calls.devices)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -173,18 +140,6 @@ class AsyncClient:
             await asyncio.sleep(wait_or_raise(call.method, outcome, next(attempts), self._retries))
 
 
-def _connection(url: str, key: str | None, timeout: float | None, tls: ssl.SSLContext | None) -> dict[str, Any]:
-    if not url.lower().startswith(("http://", "https://")):
-        raise ValueError(f"The URL should start with http:// or https://, but is {url!r}.")
-    return {
-        "base_url": url,
-        "headers": {"authorization": f"Bearer {key.strip()}"} if key else {},
-        # Many calls at once wait their turn for a connection, however long the queue.
-        "timeout": httpx.Timeout(timeout, connect=min(timeout or 10, 10), pool=None),
-        "verify": tls or True,
-    }
-
-
 def _request(call: Call[Any]) -> dict[str, Any]:
     headers = {"accept": "application/x-npz" if call.parts else "application/json"}
     if isinstance(call.content, Path):
@@ -201,7 +156,7 @@ def _request(call: Call[Any]) -> dict[str, Any]:
 
 def _chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
+        while chunk := file.read(1 << 20):
             yield chunk
 
 

@@ -14,36 +14,29 @@ from rich.text import Text
 from typer import Option
 
 import graphmill_engine as gm
-from graphmill.commands.arguments import (
-    DeviceOption,
-    ModelArgument,
-    OutputsOption,
-    ThreadsOption,
-    first_device,
-    load_model,
-    local_settings,
-    printable,
-)
-from graphmill.commands.inputs import InputsOption, LengthsOption, read_inputs
+from graphmill.commands import arguments
+from graphmill.commands.inputs import read_inputs
+from graphmill.commands.shared import first_device, load_model, local_settings, printable
+from graphmill.wire.tensors import is_optional, is_sequence
 
 _PROFILED_RUNS = 5
 
 
 def bench(
-    model: ModelArgument,
+    model: arguments.Model,
     batch_sizes: Annotated[
         list[int] | None, Option("--batch-size", "-b", metavar="N", min=1, help="Repeats. By default 1.")
     ] = None,
     steps: Annotated[
         int, Option(metavar="N", min=1, help="The length of a made-up sequence, and of any other free dimension.")
     ] = 32,
-    inputs: InputsOption = None,
-    lengths: LengthsOption = None,
-    outputs: OutputsOption = None,
+    inputs: arguments.Inputs = None,
+    lengths: arguments.Lengths = None,
+    outputs: arguments.Outputs = None,
     seconds: Annotated[float, Option("--seconds", metavar="SECONDS", min=0, help="For each batch size.")] = 2.0,
     top: Annotated[int, Option(metavar="N", min=0, help="How many of the slowest kernels to show.")] = 15,
-    device: DeviceOption = None,
-    threads: ThreadsOption = None,
+    device: arguments.Device = None,
+    threads: arguments.Threads = None,
 ) -> None:
     """Time a model, and show which nodes take the time.
 
@@ -62,7 +55,7 @@ def bench(
         values = {
             variable.uid: given[variable] if variable in given else _made_up(variable, program, size, steps)
             for variable in graph.inputs
-            if variable in given or variable.value is None
+            if variable in given or not is_optional(variable)
         }
         times = _time(partial(program.run, values, outputs), seconds)
         rate, samples = len(times) / sum(times), _batch_size(values, size)
@@ -87,7 +80,7 @@ def _made_up(variable: gm.Variable, program: gm.Program, batch: int, length: int
         data = np.ones(rows + sample, variable.dtype)
     else:
         data = random.standard_normal(rows + sample).astype(variable.dtype)
-    return gm.Sequences(data, [steps] * batch) if len(variable.dynamic_axes) > 1 else data
+    return gm.Sequences(data, [steps] * batch) if is_sequence(variable) else data
 
 
 def _batch_size(values: dict[str, Any], asked: int) -> int:
@@ -120,7 +113,6 @@ def _profile(runs: Sequence[Sequence[Any]], top: int) -> Table:
     table = Table("ms", "Share", "Op", "Back end", Column("Nodes", overflow="fold"), box=None)
     for (op, backend, nodes), seconds in sorted(medians.items(), key=lambda item: -item[1])[:top]:
         names = ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
-        table.add_row(
-            f"{1e3 * seconds:.3f}", f"{seconds / sum(medians.values()):.0%}", op, backend, Text(printable(names))
-        )
+        share = seconds / sum(medians.values())
+        table.add_row(f"{1e3 * seconds:.3f}", f"{share:.0%}", op, backend, Text(printable(names)))
     return table

@@ -3,37 +3,23 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import graphmill_engine as gm
-from graphmill.commands.arguments import (
-    DeviceOption,
-    ModelArgument,
-    OutputsOption,
-    Texts,
-    ThreadsOption,
-    check_destination,
-    first_device,
-    load_model,
-    local_settings,
-    printable,
-)
+from graphmill.commands import arguments
+from graphmill.commands.arguments import Texts
+from graphmill.commands.shared import check_destination, first_device, load_model, local_settings, printable
 from graphmill.wire import data_sets, json_text
-from graphmill_engine.support.errors import DataError, InputError
-
-if TYPE_CHECKING:
-    from graphmill_engine.data import Summary
 
 
 def evaluate(
-    model: ModelArgument,
+    model: arguments.Model,
     data: Annotated[
-        list[str],
-        Argument(metavar="DATA", help="A data file, several to join by key, or a .json list of readers."),
+        list[str], Argument(metavar="DATA", help="A data file, several to join by key, or a .json list of readers.")
     ],
-    outputs: OutputsOption = None,
+    outputs: arguments.Outputs = None,
     reductions: Annotated[Texts, Option("--reduce", metavar="REDUCTION", help=data_sets.REDUCTION_HELP)] = None,
     save: Annotated[
         str | None, Option(metavar="FILE", help="Write the outputs to a .ctf, .csv, .jsonl, .npz, .scp or .ark file.")
@@ -41,7 +27,7 @@ def evaluate(
     summary_only: Annotated[bool, Option("--summary", help="Print the summary, not the outputs.")] = False,
     bind: Annotated[Texts, Option(metavar="INPUT=STREAM", help=data_sets.BIND_HELP)] = None,
     labels: Annotated[str | None, Option(metavar="STREAM", help=data_sets.LABELS_HELP)] = None,
-    prediction: Annotated[str | None, Option(metavar="NAME", help="The node to compare with the labels.")] = None,
+    prediction: Annotated[str | None, Option(metavar="NAME", help=data_sets.PREDICTION_HELP)] = None,
     loss: Annotated[str | None, Option(metavar="NAME", help=data_sets.LOSS_HELP)] = None,
     reader: Annotated[
         Texts, Option(metavar="OPTION=VALUE", help="An option of the first file's reader, such as type=uci. Repeats.")
@@ -54,8 +40,8 @@ def evaluate(
     ] = None,
     max_errors: Annotated[int, Option(metavar="N", min=0, help="Damaged records to leave out before giving up.")] = 0,
     dask: Annotated[str | None, Option(metavar="ADDRESS", help="Evaluate on this Dask scheduler's workers.")] = None,
-    device: DeviceOption = None,
-    threads: ThreadsOption = None,
+    device: arguments.Device = None,
+    threads: arguments.Threads = None,
 ) -> None:
     """Evaluate a model on a data set.
 
@@ -119,15 +105,15 @@ def _readers(data: list[str], options: dict[str, Any]) -> tuple[list[Any], Path]
     if not data[0].lower().endswith(".json"):
         return [{"file": data[0], **options}, *data[1:]], Path()
     if options or data[1:]:
-        raise InputError(f"{data[0]} configures the readers, so it cannot go with --reader or with other files.")
+        raise gm.InputError(f"{data[0]} configures the readers, so it cannot go with --reader or with other files.")
     try:
         readers = json.loads(Path(data[0]).read_bytes())
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{data[0]}: expected a list of readers in JSON: {error}.") from None
+        raise gm.DataError(f"{data[0]}: expected a list of readers in JSON: {error}.") from None
     return readers if isinstance(readers, list) else [readers], Path(data[0]).parent
 
 
-def _report(summary: "Summary") -> list[str]:
+def _report(summary: "gm.data.Summary") -> list[str]:
     bindings = ", ".join(f"{stream!r} as {key!r}" for key, stream in summary.bindings.items())
     lines = [f"Evaluated {summary.sequences:,} sequences ({summary.samples:,} samples), with {bindings}."]
     if summary.loss is not None:

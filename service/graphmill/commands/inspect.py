@@ -15,11 +15,12 @@ from rich.table import Table
 from rich.text import Text
 
 import graphmill_engine as gm
-from graphmill.catalog import served_name
-from graphmill.commands.arguments import ModelArgument, load_model, local_settings, printable
+from graphmill.commands import arguments
+from graphmill.commands.shared import load_model, local_settings, printable
 from graphmill.console.drawing import Drawing
-from graphmill.description import count_parameters, describe_graph, describe_variable, node_outputs
+from graphmill.models.catalog import served_name
 from graphmill.wire import schemas
+from graphmill.wire.description import describe_graph, describe_variable, node_outputs
 from graphmill.wire.tensors import is_optional, is_sequence
 
 _MOST_NODES = 40
@@ -28,7 +29,7 @@ _MOST_NUMBERS_IN_JSON = 64
 
 
 def inspect(
-    model: ModelArgument,
+    model: arguments.Model,
     everything: Annotated[bool, typer.Option("--all", help="List every node, and the parameters.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the description as JSON.")] = False,
     as_svg: Annotated[bool, typer.Option("--svg", help="Print a drawing as SVG. --all unfolds its groups.")] = False,
@@ -46,7 +47,7 @@ def inspect(
         print(json.dumps(details, default=lambda variable: variable.model_dump(by_alias=True), indent=2))
         return
     console = Console(highlight=False, width=None if Console().is_terminal else 400)
-    counts = f"{len(graph.functions):,} nodes, {count_parameters(graph):,} parameters"
+    counts = f"{len(graph.functions):,} nodes, {details['parameter_count']:,} parameters"
     print(f"{printable(model.name)}: {graph.format}, {counts}")
     _print_table(console, "Inputs", details["inputs"])
     _print_table(console, "Outputs", details["outputs"])

@@ -1,6 +1,5 @@
 """`graphmill run`: one evaluation, without a server."""
 
-import dataclasses
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,55 +7,42 @@ from typing import Annotated
 from typer import Option
 
 import graphmill_engine as gm
-from graphmill.commands.arguments import (
-    DeviceOption,
-    ModelArgument,
-    OutputsOption,
-    ThreadsOption,
-    check_destination,
-    load_model,
-    local_settings,
-)
-from graphmill.commands.inputs import InputsOption, LengthsOption, named_values, read_content, read_inputs
-from graphmill.problems import Refusal
+from graphmill.commands import arguments
+from graphmill.commands.inputs import named_values, read_content, read_inputs
+from graphmill.commands.shared import check_destination, load_model, local_settings
+from graphmill.errors import MalformedError
 from graphmill.wire import evaluation
-from graphmill_engine.support.errors import InputError
+
+_REQUEST_HELP = "A request as for /v1, in a JSON file or as JSON itself: reductions, gradients, options."
 
 
 def run(
-    model: ModelArgument,
-    inputs: InputsOption = None,
-    lengths: LengthsOption = None,
-    outputs: OutputsOption = None,
+    model: arguments.Model,
+    inputs: arguments.Inputs = None,
+    lengths: arguments.Lengths = None,
+    outputs: arguments.Outputs = None,
     request: Annotated[
-        str,
-        Option(
-            "--request",
-            "-r",
-            metavar="REQUEST",
-            help="A request as for /v1, in a JSON file or as JSON itself: reductions, gradients, options.",
-            show_default=False,
-        ),
+        str, Option("--request", "-r", metavar="REQUEST", help=_REQUEST_HELP, show_default=False)
     ] = "{}",
     save: Annotated[Path | None, Option(metavar="FILE", help="Write the reply to a .json or .npz file.")] = None,
-    device: DeviceOption = None,
-    threads: ThreadsOption = None,
+    device: arguments.Device = None,
+    threads: arguments.Threads = None,
 ) -> None:
     """Evaluate a model once, and print the reply as JSON."""
     settings = local_settings(device=device, threads=threads)
     graph = load_model(model, settings)
     if save:
         if save.suffix.lower() not in (".json", ".npz"):
-            raise InputError(f"--save should name a .json or .npz file, but is {str(save)!r}.")
+            raise gm.InputError(f"--save should name a .json or .npz file, but is {str(save)!r}.")
         values_given = named_values([*(inputs or ()), *(lengths or ())], graph)
         check_destination(save, [model, request, *(text for _, text in values_given)])
     try:
         parsed = evaluation.parse(read_content(request, "--request"), b"", settings.limits, inline=False)
-    except Refusal as error:
-        raise InputError(f"--request: {error}") from None
+    except (MalformedError, gm.LimitError) as error:
+        raise gm.InputError(f"--request: {error}") from None
     asked = evaluation.decode(parsed, graph, settings.options)
-    values = read_inputs(graph, inputs, lengths, settings, asked.inputs)
-    asked = dataclasses.replace(asked, inputs=values, outputs=outputs or asked.outputs)
+    asked.inputs = read_inputs(graph, inputs, lengths, settings, asked.inputs)
+    asked.outputs = outputs or asked.outputs
     asked.cancellation = gm.Cancellation(parsed.document.timeout)
 
     with gm.Pool(settings.device, threads=settings.threads, limits=settings.limits) as pool:

@@ -9,27 +9,17 @@ import typer
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from graphmill.commands.arguments import read_settings
+from graphmill.commands.shared import read_settings
 from graphmill.settings import Settings
 
 # What --help calls a flag's value: by the flag's name, or else by the first of these types that its field has.
-_PLACEHOLDERS = {
-    "host": "ADDRESS",
-    "store": "DIR",
-    "device": "DEVICE",
-    "log_level": "LEVEL",
-    "allowed_origins": "ORIGIN",
-    "drain_seconds": "SECONDS",
-    "ByteSize": "SIZE",
-    "Path": "FILE",
-    "float": "SECONDS",
-    "int": "N",
-}
+_BY_NAME = {"host": "ADDRESS", "store": "DIR", "device": "DEVICE", "log_level": "LEVEL", "allowed_origins": "ORIGIN"}
+_BY_TYPE = {"ByteSize": "SIZE", "Path": "FILE", "float": "SECONDS", "int": "N"}
 
 
 def serve(**flags: Any) -> None:
     """Serve models over HTTP. Each flag is also a variable: --max-nodes is GRAPHMILL_MAX_NODES."""
-    from graphmill import server
+    from graphmill.web import server  # FastAPI is slow to import, and the other commands do without it.
 
     server.serve(read_settings(flags))
 
@@ -46,8 +36,9 @@ def shown_default(field: FieldInfo) -> str:
 
 
 def _placeholder(name: str, field: FieldInfo) -> str:
-    words = [name, *re.findall(r"\w+", str(field.annotation))]
-    return next((placeholder for word, placeholder in _PLACEHOLDERS.items() if word in words), "NAME")
+    types = re.findall(r"\w+", str(field.annotation))
+    by_type = next((placeholder for kind, placeholder in _BY_TYPE.items() if kind in types), "NAME")
+    return "SECONDS" if name.endswith("_seconds") else _BY_NAME.get(name, by_type)
 
 
 def _parameters() -> list[inspect.Parameter]:

@@ -2,7 +2,6 @@
 
 # ruff: noqa: RUF001, RUF002  (the multiplication sign is meant)
 
-import math
 import re
 from collections import Counter
 from collections.abc import Container, Iterable
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import graphmill_engine as gm
 from graphmill.console.outline import Group, first_opened, outline
+from graphmill.wire.tensors import count_numbers
 
 _MOST_BOXES = 2000
 _LONGEST_LINE = 34
@@ -109,7 +109,7 @@ class Drawing:
         results = group.block.outputs[:] if group.block else []
         box = Box(f"group{group.number}", group.title, group.name, None, group, operands, results)
         self._source.update({variable: box for function in inside for variable in function.outputs})
-        size, numbers = group.size(), sum(_count(each) for each in operands if each.kind == "parameter")
+        size, numbers = group.size(), sum(count_numbers(each) for each in operands if each.kind == "parameter")
         summary = f"{size:,} node{'s' * (size != 1)}" + f" · {_rounded(numbers)} parameters" * (numbers > 1)
         common = Counter(function.op for function in inside if function.op != "Block").most_common(3)
         ops = "" if group.block else ", ".join(op for op, _ in common)
@@ -160,17 +160,13 @@ def shape_text(variable: gm.Variable) -> str:
 
 
 def _weights(operands: list[gm.Variable]) -> list[str]:
-    held = [each for each in operands if each.kind == "parameter" or (each.kind == "constant" and _count(each) > 8)]
+    held = [x for x in operands if x.kind == "parameter" or (x.kind == "constant" and count_numbers(x) > 8)]
     lines = [f"{re.split('[./]', each.name)[-1][:16]} {shape_text(each)}".strip() for each in held]
     return lines[:_MOST_WEIGHT_LINES]
 
 
 def _colours(op: str) -> str:
     return next(f'fillcolor="{fill}" color="{border}"' for words, fill, border in _COLOURS if re.search(words, op))
-
-
-def _count(variable: gm.Variable) -> int:
-    return math.prod(size or 0 for size in variable.shape or ())
 
 
 def _rounded(number: int) -> str:

@@ -1,1 +1,1 @@
-"""Metrics, logs and traces."""
+"""What a server tells its operator: metrics, and the log."""

@@ -14,17 +14,15 @@ from typing import Any
 
 import orjson
 
+from graphmill.errors import valid_unicode
+
 _lines: deque[dict[str, Any]] = deque(maxlen=50_000)
 _writing = threading.Lock()
-_writer: threading.Thread | None = None
 
 
 def start(level: str) -> None:
-    """Send this process's logging, uvicorn's included, to the log."""
-    global _writer
-    if _writer is None:
-        _writer = threading.Thread(target=_write_for_ever, name="graphmill-log", daemon=True)
-        _writer.start()
+    """Send this process's logging, uvicorn's included, to the log. Each process calls this once."""
+    threading.Thread(target=_write_for_ever, name="graphmill-log", daemon=True).start()
     logging.basicConfig(handlers=[_Handler()], level=logging.WARNING, force=True)
     logging.getLogger("graphmill").setLevel(level.upper())
     logging.captureWarnings(True)
@@ -44,16 +42,13 @@ def finish() -> None:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        line = {"time": record.created, "level": record.levelname.lower(), "message": _valid(record.getMessage())}
+        message = valid_unicode(record.getMessage())
+        line = {"time": record.created, "level": record.levelname.lower(), "message": message}
         if request := getattr(record, "request_id", None):
             line["requestId"] = request
         if record.exc_info:
-            line["exception"] = _valid(logging.Formatter().formatException(record.exc_info))
+            line["exception"] = valid_unicode(logging.Formatter().formatException(record.exc_info))
         write(line)
-
-
-def _valid(text: str) -> str:
-    return text.encode(errors="replace").decode()
 
 
 def _write_for_ever() -> None:

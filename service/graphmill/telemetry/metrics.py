@@ -2,60 +2,56 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary, generate_latest, multiprocess
-from prometheus_client.samples import Sample
 
 import graphmill_engine as gm
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _MODEL = ("model", "version")
+
+Metric = TypeVar("Metric", Counter, Gauge, Histogram, Summary)
+Values = dict[tuple[str, str], float]
+"""One version's series, by their name and their label "size", which most lack."""
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        self._registry = CollectorRegistry()
+
+        def metric(kind: type[Metric], name: str, text: str, labels: Iterable[str] = _MODEL, **options: Any) -> Metric:
+            return kind(f"graphmill_{name}", text, labels, registry=self._registry, **options)
 
         def seconds(name: str, text: str) -> Histogram:
-            return Histogram(f"graphmill_{name}_seconds", text, _MODEL, buckets=_SECONDS, registry=registry)
+            return metric(Histogram, f"{name}_seconds", text, buckets=_SECONDS)
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(f"graphmill_{name}", text, labels, registry=registry, multiprocess_mode="livesum")
+            return metric(Gauge, name, text, labels, multiprocess_mode="livesum")
 
-        self._requests = Counter("graphmill_requests", "Requests answered.", ("route", "status"), registry=registry)
+        self.requests = cache(metric(Counter, "requests", "Requests answered.", ("route", "status")).labels)
         self.total = seconds("request", "Time from the arrival of a successful evaluation to its reply.")
         self.queue = seconds("queue", "Time that an evaluation waited for a device.")
         self.compute = seconds("compute", "Time of the run that an evaluation was part of.")
-        self.failed = Summary("graphmill_failed_seconds", "Time of failed evaluations.", _MODEL, registry=registry)
-        self.samples = Counter("graphmill_samples", "Samples or sequences evaluated.", _MODEL, registry=registry)
-        self.last = Gauge(
-            "graphmill_last_evaluation_timestamp_seconds",
-            "When a model was last evaluated.",
-            _MODEL,
-            registry=registry,
-            multiprocess_mode="max",
+        self.failed = metric(Summary, "failed_seconds", "Time of failed evaluations.")
+        self.samples = metric(Counter, "samples", "Samples or sequences evaluated.")
+        self.last = metric(
+            Gauge, "last_evaluation_timestamp_seconds", "When a model was last evaluated.", multiprocess_mode="max"
         )
-        self.batch_size = Histogram(
-            "graphmill_batch_size",
-            "Requests merged into one run.",
-            _MODEL,
-            buckets=(1, 2, 4, 8, 16, 32, 64, 128, 256),
-            registry=registry,
-        )
-        self.runs = Summary(
-            "graphmill_run_seconds", "Time of runs, by the requests in them.", (*_MODEL, "size"), registry=registry
-        )
+        self.batch_size = metric(Histogram, "batch_size", "Requests merged into one run.", buckets=_BATCH_SIZES)
+        self.runs = metric(Summary, "run_seconds", "Time of runs, by the requests in them.", (*_MODEL, "size"))
         self._memory = gauge("device_memory_bytes", "Memory of the resident models.", "device")
         self._budget = gauge("device_memory_budget_bytes", "Memory that resident models may take.", "device")
         self._queued = gauge("device_queued_requests", "Requests waiting.", "device")
         self._running = gauge("device_running_requests", "Requests running.", "device")
         self._up = gauge("device_up", "Workers for which the device can take work.", "device")
         self._streams = gauge("open_sequences", "Streams whose state the server holds.")
-        self._counters: dict[tuple[str, int], Counter] = {}
         self.inline = ModelMetrics(self, "", "")
         self._models = {"": self.inline}
 
@@ -71,12 +67,6 @@ class Metrics:
                 metric.remove(*model.labels)
             for size in list(model.runs):
                 self.runs.remove(*model.labels, size)
-
-    def request(self, route: str, status: int) -> None:
-        counter = self._counters.get((route, status))
-        if counter is None:
-            counter = self._counters[route, status] = self._requests.labels(route, status)
-        counter.inc()
 
     def batch(self, label: str, device: str, requests: int, seconds: float) -> None:
         if model := self._models.get(label):
@@ -94,8 +84,13 @@ class Metrics:
     def text(self) -> bytes:
         return generate_latest(self._all_workers())
 
-    def collect(self) -> Iterator[Sample]:
-        return (sample for metric in self._all_workers().collect() for sample in metric.samples)
+    def values(self) -> dict[tuple[str, ...], Values]:
+        """By the labels "model" and "version"."""
+        found: dict[tuple[str, ...], Values] = {}
+        for sample in (sample for metric in self._all_workers().collect() for sample in metric.samples):
+            of_version = found.setdefault(tuple(sample.labels.get(label, "") for label in _MODEL), {})
+            of_version[sample.name.removeprefix("graphmill_"), sample.labels.get("size", "")] = sample.value
+        return found
 
     def _all_workers(self) -> CollectorRegistry:
         if SHARED_FOLDER_VARIABLE not in os.environ:
@@ -116,7 +111,7 @@ class ModelMetrics:
         self._total = metrics.total.labels(*labels)
         self._queue = metrics.queue.labels(*labels)
         self._compute = metrics.compute.labels(*labels)
-        self._failed = metrics.failed.labels(*labels)
+        self.failed = metrics.failed.labels(*labels)
         self._samples = metrics.samples.labels(*labels)
         self._last = metrics.last.labels(*labels)
         self._batch_size = metrics.batch_size.labels(*labels)
@@ -126,9 +121,6 @@ class ModelMetrics:
         self._queue.observe(outcome.queue_seconds)
         self._compute.observe(outcome.compute_seconds)
         self._samples.inc(samples)
-
-    def failed(self, seconds: float) -> None:
-        self._failed.observe(seconds)
 
     def ran(self, requests: int, seconds: float) -> None:
         self._batch_size.observe(requests)

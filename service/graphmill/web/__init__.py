@@ -1,1 +1,1 @@
-"""The ASGI application: guards, routes and the OpenAPI document."""
+"""HTTP. `server` listens, `gateway` takes each request, and a route decodes it, calls the data plane and encodes."""

@@ -1,10 +1,9 @@
-"""Putting the application together."""
+"""Putting one worker's ASGI application together: the gateway in front, and FastAPI's routes behind it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -13,52 +12,47 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 import graphmill_engine as gm
-from graphmill.problems import Refusal
-from graphmill.service import Service
+from graphmill.dataplane.plane import DataPlane
 from graphmill.settings import Settings
-from graphmill.store import StoreError, UnknownModelError
 from graphmill.telemetry import logs
 from graphmill.web import openapi, queries, routes_console, routes_data, routes_v1, routes_v2
-from graphmill.web.access import Access
 from graphmill.web.exchange import Exchange
 from graphmill.web.gateway import Gateway, failure
+from graphmill.web.problems import Refusal
 from graphmill.wire import schemas
-
-if TYPE_CHECKING:
-    from graphmill.telemetry.traces import Traces
 
 ROUTERS = [routes_v1.router, routes_data.router, routes_v2.router, routes_console.router]
 
 
 def create_app(settings: Settings, scratch: Path) -> ASGIApp:
     """One worker's application, with the settings' files compiled. `Catalog.open` must have run on `scratch`."""
-    access = Access(settings)
-    traces = _start_traces() if settings.traces else None
-    service = Service(settings, scratch)
+    traces = None
+    if settings.traces:
+        try:
+            from graphmill.web.traces import Traces
+        except ImportError:
+            raise gm.InputError("Traces need OpenTelemetry: pip install 'graphmill[otel]'.") from None
+        traces = Traces()
+    plane = DataPlane(settings, scratch)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with service.running():
+        async with plane.running():
             yield
         if traces:
             await asyncio.to_thread(traces.close)
         logs.finish()
 
-    app: ASGIApp = Gateway(service, access, create_api(lifespan), traces)
+    app: ASGIApp = Gateway(plane, create_api(lifespan), traces)
     if settings.allowed_origins:
-        app = CORSMiddleware(
-            app,
-            allow_origins=[origin.lower().rstrip("/") for origin in settings.allowed_origins],
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=["*"],
-        )
+        origins = [origin.lower().rstrip("/") for origin in settings.allowed_origins]
+        app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
     return app
 
 
 def create_api(lifespan: Callable[[FastAPI], AbstractAsyncContextManager[None]] | None = None) -> FastAPI:
     """The routes that go through FastAPI, and the OpenAPI document of all the routes."""
-    api = FastAPI(
+    api = openapi.DocumentedApi(
         lifespan=lifespan,
         dependencies=[Depends(queries.check_query)],
         docs_url=None,
@@ -68,10 +62,8 @@ def create_api(lifespan: Callable[[FastAPI], AbstractAsyncContextManager[None]] 
     )
     for router in ROUTERS:
         api.include_router(router)
-    kinds = (Refusal, gm.GraphmillError, StoreError, UnknownModelError, HTTPException, RequestValidationError)
-    for kind in (*kinds, MemoryError, Exception):
+    for kind in (Refusal, gm.GraphmillError, HTTPException, RequestValidationError, MemoryError, Exception):
         api.add_exception_handler(kind, _answer_error)
-    openapi.install(api)
     return api
 
 
@@ -94,11 +86,3 @@ def _routing_refusal(request: Request, error: HTTPException) -> Refusal:
         allowed = ", ".join(documented).upper() or (error.headers or {}).get("Allow", "GET")
         return Refusal(405, f"{path!r} takes {allowed}, not {request.method}.", headers={"allow": allowed})
     return Refusal(error.status_code, error.detail, headers=error.headers)
-
-
-def _start_traces() -> "Traces":
-    try:
-        from graphmill.telemetry.traces import Traces
-    except ImportError:
-        raise gm.InputError("Traces need OpenTelemetry: pip install 'graphmill[otel]'.") from None
-    return Traces()

@@ -1,22 +1,17 @@
 """The routes that evaluate. They are plain functions that the gateway calls ahead of FastAPI, for speed.
 
-Each takes the exchange, then the parameters in its path, and as keywords those in its query.
+Each takes the exchange, then the parameters in its path, and as keywords with defaults those in its query.
 """
 
 import re
-import time
 from collections.abc import Awaitable, Callable
 
 import graphmill_engine as gm
-from graphmill.problems import Refusal, past_limit
-from graphmill.registry import ServedModel
-from graphmill.settings import spelled
-from graphmill.store import UnknownModelError
+from graphmill.errors import past_limit
 from graphmill.web.exchange import Exchange, Reply, compute
 from graphmill.wire import evaluation, inference
-from graphmill.wire.tensors import count_samples
 
-_JSON = (b"content-type", b"application/json")
+JSON = (b"content-type", b"application/json")
 _JSON_LENGTH = b"inference-header-content-length"
 # Past these sizes, decoding and encoding take milliseconds.
 _LARGE_TEXT = 1 << 18
@@ -26,19 +21,16 @@ _TEXT_BYTES = 12
 
 
 async def evaluate_graph(exchange: Exchange) -> Reply:
-    service = exchange.service
-    if not service.settings.inline_graphs:
-        raise Refusal(403, f"This server evaluates stored models only. Its setting is {spelled('inline_graphs')}.")
-    exchange.metrics = service.metrics.inline
+    exchange.plane.admit_inline(exchange.ticket)
     parsed, large = await _parse(exchange, inline=True)
-    async with service.inline.use(parsed.graph or b"") as model:
+    async with exchange.plane.inline_graphs.use(parsed.graph, large) as model:
         return await _evaluate(exchange, model, parsed, large)
 
 
 async def evaluate_model(exchange: Exchange, name: str, *, version: str | None = None) -> Reply:
     if version is not None and not (version.isascii() and version.isdigit()):
         raise gm.InputError(f"The version should be a number from 1 up, but is {version[:40]!r}.")
-    model = await _find(exchange, name, version)
+    model = await exchange.plane.find(exchange.ticket, name, inference.version_number(name, version))
     parsed, large = await _parse(exchange, inline=False)
     reply = await _evaluate(exchange, model.pooled, parsed, large)
     reply.headers.append((b"graphmill-model-version", b"%d" % model.version.number))
@@ -46,36 +38,21 @@ async def evaluate_model(exchange: Exchange, name: str, *, version: str | None =
 
 
 async def infer(exchange: Exchange, name: str, version: str | None = None) -> Reply:
-    service, settings = exchange.service, exchange.service.settings
-    model = await _find(exchange, name, version)
+    plane, ticket, settings = exchange.plane, exchange.ticket, exchange.plane.settings
+    model = await plane.find(ticket, name, inference.version_number(name, version))
     json_length = inference.json_length(exchange.headers.get(_JSON_LENGTH))
     # Shifted so that the first binary tensor is aligned, which saves copying it.
     shift = -json_length % 16 if json_length else 0
     body = memoryview(await exchange.body(bytes(shift)))[shift:]
     large = len(body) > _LARGE_BINARY or (len(body) if json_length is None else json_length) > _LARGE_TEXT
     asked = await compute(large, inference.decode, body, json_length, model.graph, settings.options, settings.limits)
-    request = asked.request
-    request.cancellation = service.cancellation(exchange.started, asked.timeout)
-    if asked.sequence_id is None:
-        outcome = await service.pool.evaluate_async(model.pooled, request, device=asked.device)
-    else:
-        outcome = await service.streams.evaluate(
-            service.pool,
-            model.pooled,
-            request,
-            asked.sequence_id,
-            owner=model.identity,
-            start=asked.sequence_start,
-            end=asked.sequence_end,
-            device=asked.device,
-        )
-    _note(exchange, request, outcome)
+    outcome = await plane.evaluate(ticket, model.pooled, asked.request, asked.device, asked.timeout, asked.chunk)
     all_binary = all(item.binary and not item.classes for item in asked.wanted) if asked.wanted else asked.binary
     size = 0 if all_binary else evaluation.size(outcome.result)
     _check_text_size(exchange, size)
     pieces = await compute(size > _LARGE_RESULT, inference.encode, asked, outcome.result, model)
     binary = [(b"content-type", b"application/octet-stream"), (_JSON_LENGTH, b"%d" % len(pieces[0]))]
-    return await exchange.compressed(Reply(pieces, binary if len(pieces) > 1 else [_JSON]))
+    return await exchange.compressed(Reply(pieces, binary if len(pieces) > 1 else [JSON]))
 
 
 Handler = Callable[..., Awaitable[Reply]]
@@ -96,54 +73,31 @@ def match(path: str) -> tuple[str, Handler, tuple[str, ...]] | None:
     return None
 
 
-def version_number(name: str, version: str | None) -> int | None:
-    """The protocol's versions are strings, so one that is not a number is simply not there."""
-    if version is None:
-        return None
-    if not (version.isascii() and version.isdigit() and len(version) < 19):
-        raise UnknownModelError(f"The model {name[:200]!r} has no version {version[:40]!r}.")
-    return int(version)
-
-
-async def _find(exchange: Exchange, name: str, version: str | None) -> ServedModel:
-    model = exchange.model = await exchange.service.registry.get(name, version_number(name, version))
-    exchange.metrics = model.metrics
-    return model
-
-
 async def _parse(exchange: Exchange, inline: bool) -> tuple[evaluation.Parsed, bool]:
     body = await exchange.body()
     content_type = exchange.headers.get(b"content-type", b"")
     large = len(body) > _LARGE_TEXT
-    return await compute(large, evaluation.parse, body, content_type, exchange.service.settings.limits, inline), large
+    return await compute(large, evaluation.parse, body, content_type, exchange.plane.settings.limits, inline), large
 
 
 async def _evaluate(exchange: Exchange, model: gm.PooledModel, parsed: evaluation.Parsed, large: bool) -> Reply:
-    service, document = exchange.service, parsed.document
+    plane, document = exchange.plane, parsed.document
     large = large and bool(document.inputs)
-    request = await compute(large, evaluation.decode, parsed, model.graph, service.settings.options)
-    request.cancellation = service.cancellation(exchange.started, document.timeout)
-    outcome = await service.pool.evaluate_async(model, request, device=document.device)
-    _note(exchange, request, outcome)
+    request = await compute(large, evaluation.decode, parsed, model.graph, plane.settings.options)
+    outcome = await plane.evaluate(exchange.ticket, model, request, document.device, document.timeout)
     size = evaluation.size(outcome.result)
     if _prefers_npz(exchange.headers.get(b"accept", b"")):
         archive = await compute(size > 8 * _LARGE_RESULT, evaluation.encode_npz, outcome.result)
         reply = Reply([archive], [(b"content-type", b"application/x-npz")])
     else:
         _check_text_size(exchange, size)
-        reply = Reply([await compute(size > _LARGE_RESULT, evaluation.encode_json, outcome.result)], [_JSON])
+        reply = Reply([await compute(size > _LARGE_RESULT, evaluation.encode_json, outcome.result)], [JSON])
     reply.headers.append((b"graphmill-device", outcome.device.encode()))
     return await exchange.compressed(reply)
 
 
-def _note(exchange: Exchange, request: gm.Request, outcome: gm.Outcome) -> None:
-    exchange.outcome = outcome
-    exchange.samples = count_samples(request.inputs)
-    exchange.evaluated = time.monotonic()
-
-
 def _check_text_size(exchange: Exchange, numbers: int) -> None:
-    if numbers * _TEXT_BYTES > (most := exchange.service.settings.max_request_memory):
+    if numbers * _TEXT_BYTES > (most := exchange.plane.settings.max_request_memory):
         detail = f"{numbers:,} numbers as JSON would take more than the limit of {most:,} bytes. Ask for binary."
         raise past_limit("max_request_memory", detail)
 

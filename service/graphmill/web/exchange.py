@@ -1,4 +1,7 @@
-"""One request in progress: its body within limits, its deadline and its client's presence, and its reply."""
+"""One HTTP request in progress: its body within limits, its deadline and its client's presence, and its reply.
+
+The gateway makes an `Exchange` for each request. Its `ticket` is the part that the data plane sees.
+"""
 
 import asyncio
 import random
@@ -13,23 +16,18 @@ from fastapi import Depends, Request
 from starlette.types import Receive, Scope
 
 import graphmill_engine as gm
-from graphmill.problems import Refusal, overloaded, past_limit
-from graphmill.registry import ServedModel
-from graphmill.service import Service
+from graphmill.dataplane.plane import DataPlane, Ticket
+from graphmill.errors import MalformedError, past_limit
 from graphmill.settings import spelled
-from graphmill.telemetry.metrics import ModelMetrics
+from graphmill.web.problems import Refusal
 
 Value = TypeVar("Value")
 
 _REQUEST_ID = re.compile(rb"[\w.:+/=-]{1,128}")
 _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
-_CHUNK = 1 << 20
+_PIECE_BYTES = 1 << 20
 _WATCH_AFTER_SECONDS = 0.05
-
-
-class Disconnected(Refusal):
-    def __init__(self) -> None:
-        super().__init__(499, "The client went away.", "disconnected")
+_DISCONNECTED = (499, "The client went away.", "disconnected")
 
 
 @dataclass(slots=True)
@@ -44,22 +42,16 @@ class Exchange:
     route = ""
     status = 0
     detail = ""
-    model: ServedModel | None = None
-    metrics: ModelMetrics | None = None
-    outcome: gm.Outcome | None = None
-    samples = 0
-    evaluated = 0.0
 
-    interruption: Refusal | None = None
+    interruption: Exception | None = None
     """Why the request's task was cancelled, if `supervise` did that."""
     _timer: asyncio.TimerHandle | None = None
     _listener: "asyncio.Task[None] | None" = None
     _body_read = False
-    _buffered = 0
 
-    def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
-        self.started = time.monotonic()
-        self.service = service
+    def __init__(self, plane: DataPlane, scope: Scope, receive: Receive) -> None:
+        self.ticket = Ticket()
+        self.plane = plane
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self._receive = receive
@@ -74,18 +66,14 @@ class Exchange:
     async def body(self, prefix: bytes = b"") -> bytes:
         """The whole body, inflated, after `prefix`."""
         pieces = [prefix] if prefix else []
-        async for chunk in self.chunks("max_body_size"):
-            self._buffered += len(chunk)
-            self.service.buffered += len(chunk)
-            # A request that is alone is never refused here, since trying again could not help it.
-            if self.service.buffered > max(self.service.settings.max_buffered_size, self._buffered):
-                raise overloaded("max_buffered_size", "The requests in progress fill the server's buffers.")
-            pieces.append(chunk)
+        async for piece in self.body_pieces("max_body_size"):
+            self.plane.reserve(self.ticket, len(piece))
+            pieces.append(piece)
         return b"".join(pieces)
 
-    async def chunks(self, setting: str) -> AsyncIterator[bytes]:
+    async def body_pieces(self, setting: str) -> AsyncIterator[bytes]:
         """The body as it arrives, inflated. Neither form may be larger than the setting of this name."""
-        most: int = getattr(self.service.settings, setting)
+        most: int = getattr(self.plane.settings, setting)
         if (declared := int(self.headers.get(b"content-length", 0))) > most:
             raise past_limit(setting, f"The body has {declared:,} bytes, but the limit is {most:,}.")
         coding = self.headers.get(b"content-encoding")
@@ -94,21 +82,26 @@ class Exchange:
         while not self._body_read:
             message = await (self._receive() if self._timer else self._receive_in_time())
             if message["type"] != "http.request":
-                raise Disconnected
+                raise Refusal(*_DISCONNECTED)
             self._body_read = not message.get("more_body")
             data = message.get("body", b"")
             received += len(data)
-            for chunk in inflater.inflate(data) if inflater else (data,):
-                delivered += len(chunk)
+            for piece in inflater.inflate(data) if inflater else (data,):
+                delivered += len(piece)
                 if delivered > most:
                     raise past_limit(setting, f"The body{', inflated,' * bool(inflater)} is over {most:,} bytes.")
-                yield chunk
+                yield piece
                 if inflater:
                     await asyncio.sleep(0)
             if received > most:
                 raise past_limit(setting, f"The body is over {most:,} bytes.")
         if inflater and received:
             inflater.finish()
+
+    def refuse_form(self, kind: str, curl_flag: str) -> None:
+        """For a route whose body is one file, which people often send as a form."""
+        if self.headers.get(b"content-type", b"").lower().startswith(b"multipart/"):
+            raise Refusal(415, f"The body should be the {kind} file itself, not a form. With curl, use {curl_flag}.")
 
     async def compressed(self, reply: Reply) -> Reply:
         """Compress for a client that asks for one coding by name.
@@ -132,8 +125,7 @@ class Exchange:
         self._timer = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._look, task)
 
     def close(self) -> None:
-        self.service.buffered -= self._buffered
-        self._buffered = 0
+        self.plane.release(self.ticket)
         if self._timer:
             self._timer.cancel()
         if self._listener:
@@ -141,7 +133,7 @@ class Exchange:
         self._timer = self._listener = None  # They refer to this exchange, which holds the model and the results.
 
     def _look(self, task: "asyncio.Task[Any]") -> None:
-        left = self.started + self.service.settings.timeout - time.monotonic()
+        left = self.ticket.started + self.plane.settings.timeout - time.monotonic()
         if left <= 0:
             self._interrupt(task, self._timed_out())
             return
@@ -153,23 +145,23 @@ class Exchange:
     async def _listen(self, task: "asyncio.Task[Any]") -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self._interrupt(task, Disconnected())
+        self._interrupt(task, Refusal(*_DISCONNECTED))
 
-    def _interrupt(self, task: "asyncio.Task[Any]", reason: Refusal) -> None:
+    def _interrupt(self, task: "asyncio.Task[Any]", reason: Exception) -> None:
         if not self.interruption:
             self.interruption = reason
             task.cancel()
 
     async def _receive_in_time(self) -> Any:
         try:
-            async with asyncio.timeout(self.service.settings.timeout):
+            async with asyncio.timeout(self.plane.settings.timeout):
                 return await self._receive()
         except TimeoutError:
             raise self._timed_out() from None
 
-    def _timed_out(self) -> Refusal:
-        detail = f"The deadline of {self.service.settings.timeout:g} seconds passed."
-        return Refusal(408, f"{detail} The server's setting is {spelled('timeout')}.", "timeout")
+    def _timed_out(self) -> gm.CancelledError:
+        detail = f"The deadline of {self.plane.settings.timeout:g} seconds passed."
+        return gm.CancelledError(f"{detail} The server's setting is {spelled('timeout')}.")
 
 
 class _Inflater:
@@ -187,16 +179,16 @@ class _Inflater:
             if self._stream.eof:  # A gzip file may have several members.
                 self._stream = zlib.decompressobj(self._bits)
             try:
-                chunk = self._stream.decompress(data, _CHUNK)
+                piece = self._stream.decompress(data, _PIECE_BYTES)
             except zlib.error as error:
-                raise Refusal(400, f"The body is not valid {self._name}: {error}.", "malformed") from None
+                raise MalformedError(f"The body is not valid {self._name}: {error}.") from None
             data = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
-            full = len(chunk) == _CHUNK and not self._stream.eof
-            yield chunk
+            full = len(piece) == _PIECE_BYTES and not self._stream.eof
+            yield piece
 
     def finish(self) -> None:
         if not self._stream.eof:
-            raise Refusal(400, f"The {self._name} body is cut short.", "malformed")
+            raise MalformedError(f"The {self._name} body is cut short.")
 
 
 async def compute(large: bool, function: Callable[..., Value], *arguments: Any) -> Value:
@@ -204,8 +196,8 @@ async def compute(large: bool, function: Callable[..., Value], *arguments: Any) 
     return await asyncio.to_thread(function, *arguments) if large else function(*arguments)
 
 
-async def _service(request: Request) -> Service:
-    return Exchange.of(request).service
+async def _plane(request: Request) -> DataPlane:
+    return Exchange.of(request).plane
 
 
-ServiceDependency = Annotated[Service, Depends(_service)]
+Plane = Annotated[DataPlane, Depends(_plane)]

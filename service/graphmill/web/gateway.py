@@ -1,24 +1,27 @@
-"""The outermost ASGI application, which every request passes: access, errors, the log and the metrics."""
+"""The outermost ASGI application, which every request passes.
+
+It checks access, calls a route of `evaluating` itself or else FastAPI, turns an error into a reply, and at last writes
+the metrics and the log.
+"""
 
 import asyncio
 import logging
 import time
-from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from graphmill.problems import Refusal, refusal_for
-from graphmill.service import Service
+from graphmill.dataplane.plane import DataPlane
 from graphmill.telemetry import logs
 from graphmill.web import evaluating, queries
 from graphmill.web.access import PROBES, Access
 from graphmill.web.exchange import Exchange, Reply
+from graphmill.web.problems import Refusal, refusal_for
 from graphmill.wire import json_text
-from graphmill_engine.pool.failures import without_frames
+from graphmill_engine.hosting import without_frames
 
 if TYPE_CHECKING:
-    from graphmill.telemetry.traces import Traces
+    from graphmill.web.traces import Traces
 
 logger = logging.getLogger("graphmill")
 
@@ -26,18 +29,18 @@ _JOIN_BELOW = 1 << 16
 
 
 class Gateway:
-    def __init__(self, service: Service, access: Access, api: ASGIApp, traces: "Traces | None") -> None:
-        self._service = service
-        self._access = access
+    def __init__(self, plane: DataPlane, api: ASGIApp, traces: "Traces | None") -> None:
+        self._plane = plane
+        self._access = Access(plane.settings, plane.keys)
         self._api = api
         self._traces = traces
-        self._log_requests = service.settings.log_level in ("debug", "info")
+        self._log_requests = plane.settings.log_level in ("debug", "info")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._api(scope, receive, send)
             return
-        exchange = Exchange(self._service, scope, receive)
+        exchange = Exchange(self._plane, scope, receive)
         try:
             reply = await self._answer(exchange, receive, send)
         except asyncio.CancelledError:
@@ -65,7 +68,7 @@ class Gateway:
                 raise Refusal(405, f"This route takes POST, not {scope['method']}.", headers={"allow": "POST"})
             route, handler, arguments = found
             query = scope["query_string"]
-            keywords = queries.keywords_for(handler, query) if query and route.startswith("/v1") else {}
+            keywords = queries.checked(query, handler.__kwdefaults__ or ()) if query and route.startswith("/v1") else {}
             exchange.supervise()
             return await handler(exchange, *arguments, **keywords)
 
@@ -85,14 +88,8 @@ class Gateway:
         return None
 
     def _account(self, exchange: Exchange) -> None:
-        seconds = time.monotonic() - exchange.started
-        route, outcome = exchange.route or "other", exchange.outcome
-        self._service.metrics.request(route, exchange.status)
-        if exchange.metrics:
-            if outcome and exchange.status == 200:
-                exchange.metrics.succeeded(seconds, outcome, exchange.samples)
-            else:
-                exchange.metrics.failed(seconds)
+        route, ticket = exchange.route or "other", exchange.ticket
+        seconds = self._plane.account(ticket, route, exchange.status, exchange.status == 200)
         quiet = route in PROBES or route == "/metrics"
         if (quiet and not logger.isEnabledFor(logging.DEBUG)) or not (self._log_requests or self._traces):
             return
@@ -107,14 +104,14 @@ class Gateway:
             "status": exchange.status,
             "seconds": int(seconds * 1e6) / 1e6,
         }
-        if exchange.model:
-            line["model"], line["version"] = exchange.model.name, exchange.model.version.number
-        if outcome:
+        if ticket.model:
+            line["model"], line["version"] = ticket.model.name, ticket.model.version.number
+        if outcome := ticket.outcome:
             line["device"], line["batchSize"] = outcome.device, outcome.batch_size
         if exchange.detail:
             line["detail"] = exchange.detail[:500]
         if self._traces:
-            line["traceId"] = self._traces.record(line, exchange.headers, outcome, exchange.evaluated)
+            line["traceId"] = self._traces.record(line, exchange.headers, outcome, ticket.evaluated)
         if self._log_requests:
             logs.write(line)
 
@@ -130,18 +127,10 @@ def failure(exchange: Exchange, error: BaseException) -> Reply:
     headers = [(name.lower().encode(), value.encode()) for name, value in refusal.headers.items()]
     if exchange.scope["path"].startswith("/v2"):
         # Triton answers 400 to whatever is wrong with a request's content, and its clients expect that.
-        body = json_text.dumps({"error": refusal.detail})
-        return Reply(
-            [body], [(b"content-type", b"application/json"), *headers], 400 if status in (409, 422) else status
-        )
-    problem = {
-        "type": "about:blank",
-        "title": HTTPStatus(status).phrase if status != 499 else "Client Closed Request",
-        "status": status,
-        "detail": refusal.detail,
-        "code": refusal.code,
-        "requestId": request_id,
-    }
+        status = 400 if status in (409, 422) else status
+        return Reply([json_text.dumps({"error": refusal.detail})], [evaluating.JSON, *headers], status)
+    problem = {"type": "about:blank", "title": refusal.title, "status": status, "detail": refusal.detail}
+    problem |= {"code": refusal.code, "requestId": request_id}  # Our own, beside those of RFC 9457.
     return Reply([json_text.dumps(problem)], [(b"content-type", b"application/problem+json"), *headers], status)
 
 

@@ -8,14 +8,16 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
-from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 import graphmill_engine as gm
 from graphmill.store import NAME_PATTERN
 from graphmill.web.access import required_scope
-from graphmill.wire import inference_schemas, schemas
+from graphmill.wire import inference_schemas as v2
+from graphmill.wire import schemas
 
+_FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+FILE_BODY = {"requestBody": {"required": True, "content": _FILE}}
 _GRAPH_EXAMPLE = {
     "version": 1,
     "inputs": [{"name": "x", "shape": [3]}],
@@ -28,7 +30,11 @@ _REQUEST_EXAMPLE = {
     "outputs": ["z"],
     "reductions": [{"name": "best", "of": "z", "op": "Argmax", "axis": -1}],
 }
-_INFERENCE_EXAMPLE = {"inputs": [{"name": "x", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, 3]}]}
+_EXAMPLES = {
+    "EvaluationRequest": _REQUEST_EXAMPLE,
+    "GraphEvaluationRequest": {"graph": _GRAPH_EXAMPLE, **_REQUEST_EXAMPLE},
+    "InferenceRequest": {"inputs": [{"name": "x", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, 3]}]},
+}
 _BINARY = """
 
 The same request may be `multipart/form-data`, every part optional: `request` (this JSON), {graph}and `.npy` files \
@@ -52,28 +58,24 @@ _ERRORS = {
     503: "A device or the store is unavailable. Try again after Retry-After seconds.",
     507: "The store is full.",
 }
-_SCHEMAS_IN_USE: tuple[type[BaseModel], ...] = (
-    schemas.GraphEvaluationRequest,
-    schemas.EvaluationRequest,
-    schemas.Evaluation,
-    schemas.Problem,
-    inference_schemas.InferenceRequest,
-    inference_schemas.InferenceResponse,
-    inference_schemas.InferenceError,
-    inference_schemas.IndexRequest,
-    inference_schemas.LoadRequest,
-)
+# The schemas of the bodies that FastAPI does not see.
+_V1_BODIES = (schemas.GraphEvaluationRequest, schemas.EvaluationRequest, schemas.Evaluation, schemas.Problem)
+_V2_BODIES = (v2.InferenceRequest, v2.InferenceResponse, v2.InferenceError, v2.IndexRequest, v2.LoadRequest)
 
 
-def install(api: FastAPI) -> None:
-    def cached() -> dict[str, Any]:
-        api.openapi_schema = api.openapi_schema or document(api)
-        return api.openapi_schema
-
-    api.openapi = cached  # type: ignore[method-assign]
+class DocumentedApi(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        self.openapi_schema = self.openapi_schema or _document(self)
+        return self.openapi_schema
 
 
-def document(api: FastAPI) -> dict[str, Any]:
+def optional_body(schema: type) -> dict[str, Any]:
+    """For a route that reads its body by hand, since clients send it empty, or without a Content-Type."""
+    content = {"application/json": {"schema": _reference(schema.__name__)}}
+    return {"requestBody": {"required": False, "content": content}}
+
+
+def _document(api: FastAPI) -> dict[str, Any]:
     result = get_openapi(
         title="graphmill",
         version=installed_version("graphmill"),
@@ -93,19 +95,16 @@ def document(api: FastAPI) -> dict[str, Any]:
             _complete(operation, method.upper(), path)
 
     components = result["components"]["schemas"]
-    models = [(schema, "validation") for schema in _SCHEMAS_IN_USE]
+    models = [(schema, "validation") for schema in (*_V1_BODIES, *_V2_BODIES)]
     components |= models_json_schema(models, ref_template="#/components/schemas/{model}")[1]["$defs"]  # type: ignore[arg-type]
     components["Graph"] = _graph_schema()
     components["GraphEvaluationRequest"]["properties"]["graph"] = _reference("Graph")
     components["GraphEvaluationRequest"]["required"] = ["graph"]
     for unused in ("HTTPValidationError", "ValidationError"):
         components.pop(unused, None)
-    result["components"] = {
-        "schemas": {name: _tidied(components[name]) for name in sorted(components)},
-        "securitySchemes": {
-            "apiKey": {"type": "http", "scheme": "bearer", "description": "Needed if the server was given --keys."}
-        },
-    }
+    key = {"type": "http", "scheme": "bearer", "description": "Needed if the server was given --keys."}
+    tidied = {name: _tidied(components[name]) for name in sorted(components)}
+    result["components"] = {"schemas": tidied, "securitySchemes": {"apiKey": key}}
     return result
 
 
@@ -123,49 +122,29 @@ def _evaluating() -> dict[str, dict[str, Any]]:
     in_query = {"name": "version", "in": "query", "required": False, "schema": {"type": "integer", "minimum": 1}}
     in_path = {"name": "version", "in": "path", "required": True, "schema": {"type": "string"}}
 
-    def operation(id: str, text: str, parameters: list[Any], request: str, example: Any) -> dict[str, Any]:
+    def operation(id: str, text: str, parameters: list[Any], request: str = "InferenceRequest") -> dict[str, Any]:
         protocol = request == "InferenceRequest"
+        body = {"application/json": {"schema": _reference(request), "example": _EXAMPLES[request]}}
         reply = {"application/json": {"schema": _reference("InferenceResponse" if protocol else "Evaluation")}}
-        binary = "application/octet-stream" if protocol else "application/x-npz"
+        if protocol:
+            reply["application/octet-stream"] = {}
         return {
             "tags": ["inference" if protocol else "evaluation"],
             "description": text,
             "operationId": id,
             "parameters": parameters,
-            "requestBody": {
-                "required": True,
-                "content": {"application/json": {"schema": _reference(request), "example": example}},
-            },
-            "responses": {
-                "200": {"description": "The results.", "content": reply | {binary: {}} if protocol else reply}
-            },
+            "requestBody": {"required": True, "content": body},
+            "responses": {"200": {"description": "The results.", "content": reply}},
         }
 
+    inline = "Evaluate the graph that is in the request." + _BINARY.format(graph="`graph` (any model file), ")
+    stored = "Evaluate a stored model, by default its newest version." + _BINARY.format(graph="")
+    newest, one = "Evaluate the newest version." + _INFERENCE_BINARY, "Evaluate one version." + _INFERENCE_BINARY
     return {
-        "/v1/evaluate": operation(
-            "evaluate_graph",
-            "Evaluate the graph that is in the request." + _BINARY.format(graph="`graph` (any model file), "),
-            [],
-            "GraphEvaluationRequest",
-            {"graph": _GRAPH_EXAMPLE, **_REQUEST_EXAMPLE},
-        ),
-        "/v1/models/{name}/evaluate": operation(
-            "evaluate_model",
-            "Evaluate a stored model, by default its newest version." + _BINARY.format(graph=""),
-            [name, in_query],
-            "EvaluationRequest",
-            _REQUEST_EXAMPLE,
-        ),
-        "/v2/models/{name}/infer": operation(
-            "infer", "Evaluate the newest version." + _INFERENCE_BINARY, [name], "InferenceRequest", _INFERENCE_EXAMPLE
-        ),
-        "/v2/models/{name}/versions/{version}/infer": operation(
-            "infer_version",
-            "Evaluate one version." + _INFERENCE_BINARY,
-            [name, in_path],
-            "InferenceRequest",
-            _INFERENCE_EXAMPLE,
-        ),
+        "/v1/evaluate": operation("evaluate_graph", inline, [], "GraphEvaluationRequest"),
+        "/v1/models/{name}/evaluate": operation("evaluate_model", stored, [name, in_query], "EvaluationRequest"),
+        "/v2/models/{name}/infer": operation("infer", newest, [name]),
+        "/v2/models/{name}/versions/{version}/infer": operation("infer_version", one, [name, in_path]),
     }
 
 
@@ -206,11 +185,8 @@ def _tidied(schema: Any) -> Any:
         return [_tidied(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    return {
-        key: _tidied(value)
-        for key, value in schema.items()
-        if not (key == "title" and isinstance(value, str)) and not (key == "default" and value is None)
-    }
+    kept = {key: value for key, value in schema.items() if key != "title" or not isinstance(value, str)}
+    return {key: _tidied(value) for key, value in kept.items() if key != "default" or value is not None}
 
 
 def _reference(name: str) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """uvicorn's HTTP/1.1, sending a reply's head and body in one packet.
 
 uvicorn writes them one by one. For a small model the second system call, and waking the client twice, take a tenth of
-the server's time.
+the server's time. This leans on uvicorn's internals, so pyproject.toml bounds its version.
 """
 
 import asyncio

@@ -3,9 +3,7 @@
 The names come from the routes' own functions, so a new route or parameter needs nothing here.
 """
 
-import inspect
-from collections.abc import Callable, Collection
-from functools import cache
+from collections.abc import Collection
 from typing import Any, get_args, get_origin
 from urllib.parse import parse_qsl
 
@@ -13,12 +11,7 @@ from fastapi import Request, params
 from fastapi.dependencies.utils import get_flat_params
 
 import graphmill_engine as gm
-from graphmill_engine.support.errors import listing, suggestion
-
-
-def keywords_for(handler: Callable[..., Any], query: bytes) -> dict[str, str]:
-    """For a route that bypasses FastAPI, whose query parameters are its keyword-only arguments."""
-    return _checked(query, _keyword_names(handler))
+from graphmill_engine.hosting import listing, suggestion
 
 
 async def check_query(request: Request) -> None:
@@ -27,7 +20,7 @@ async def check_query(request: Request) -> None:
     if query and route.path.startswith("/v1"):
         fields = [field for field in get_flat_params(route.dependant) if isinstance(field.field_info, params.Query)]
         lists = [field.alias for field in fields if _is_list(field.field_info.annotation)]
-        _checked(query, [field.alias for field in fields], repeating=lists)
+        checked(query, [field.alias for field in fields], repeating=lists)
 
 
 def _is_list(annotation: Any) -> bool:
@@ -35,20 +28,13 @@ def _is_list(annotation: Any) -> bool:
     return any(get_origin(choice) is list for choice in (annotation, *get_args(annotation)))
 
 
-@cache
-def _keyword_names(handler: Callable[..., Any]) -> list[str]:
-    return inspect.getfullargspec(handler).kwonlyargs
-
-
-def _checked(query: bytes, known: Collection[str], repeating: Collection[str] = ()) -> dict[str, str]:
+def checked(query: bytes, known: Collection[str], repeating: Collection[str] = ()) -> dict[str, str]:
     """The first value of each parameter."""
     values: dict[str, str] = {}
     for name, value in parse_qsl(query.decode("latin-1"), keep_blank_values=True):
         if name not in known:
-            hint = suggestion(name, known)
-            raise gm.InputError(
-                f"There is no query parameter {name[:80]!r}.{hint} This route takes {listing(known, 20)}."
-            )
+            hint = f"{suggestion(name, known)} This route takes {listing(known, 20)}."
+            raise gm.InputError(f"There is no query parameter {name[:80]!r}.{hint}")
         if values.setdefault(name, value) != value and name not in repeating:
             given = listing([values[name], value])
             raise gm.InputError(f"The query parameter {name!r} takes one value, but has several: {given}.")

@@ -12,11 +12,11 @@ from fastapi.responses import FileResponse
 
 import graphmill_engine as gm
 from graphmill.console.drawing import Drawing, shape_text
-from graphmill.description import describe_variable
-from graphmill.problems import Refusal
-from graphmill.web.exchange import ServiceDependency
+from graphmill.web.exchange import Plane
+from graphmill.web.problems import Refusal
 from graphmill.web.routes_v1 import Name, VersionQuery
 from graphmill.wire import json_text
+from graphmill.wire.description import describe_variable
 
 router = APIRouter(include_in_schema=False)
 
@@ -42,6 +42,7 @@ _HEADERS = {
     "cache-control": "no-cache",
 }
 _MOST_VALUES_LISTED = 40
+Opened = Annotated[str | None, Query(pattern="^[0-9,]*$")]
 
 
 @router.get("/")
@@ -62,14 +63,9 @@ def console_file(file: str) -> Response:
 
 
 @router.get("/v1/console/{name}")
-async def draw_model(
-    name: Name,
-    service: ServiceDependency,
-    version: VersionQuery = None,
-    opened: Annotated[str | None, Query(pattern="^[0-9,]*$")] = None,
-) -> Response:
+async def draw_model(name: Name, plane: Plane, version: VersionQuery = None, opened: Opened = None) -> Response:
     """`opened` lists the groups to unfold, with commas. Under /v1, this needs a key as a description does."""
-    model = await service.registry.get(name, version, even_unloaded=True)
+    model = await plane.models.get(name, version, even_unloaded=True)
     numbers = None if opened is None else {int(number[:9]) for number in opened.split(",") if number}
     return Response(await asyncio.to_thread(_drawn, model.graph, numbers), media_type="application/json")
 
@@ -90,20 +86,19 @@ def _drawn(graph: gm.Graph, opened: set[int] | None) -> bytes:
             for each in variables[:_MOST_VALUES_LISTED]
         ]
 
+    def brief(value: Any) -> str:
+        return reprlib.repr(list(value) if isinstance(value, tuple) else value)
+
     drawing = Drawing(graph, opened)
     boxes = {
         box.id: {
             "title": box.title,
             "name": box.name,
             "group": box.group.number if box.group else None,
-            "attributes": {key: _brief(each) for key, each in box.function.attributes.items()} if box.function else {},
+            "attributes": {key: brief(each) for key, each in box.function.attributes.items()} if box.function else {},
             "operands": described(box.operands),
             "results": described(box.results),
         }
         for box in drawing.boxes
     }
     return json_text.dumps({"dot": drawing.dot, "opened": sorted(drawing.opened), "boxes": boxes})
-
-
-def _brief(value: Any) -> str:
-    return reprlib.repr(list(value) if isinstance(value, tuple) else value)

@@ -1,1 +1,1 @@
-"""What travels in requests and replies: JSON, .npy and .npz, and the Open Inference Protocol."""
+"""What travels in requests and replies, decoded to the engine's types and encoded from them. It knows no transport."""

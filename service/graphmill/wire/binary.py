@@ -13,7 +13,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 import graphmill_engine as gm
-from graphmill.problems import Refusal
+from graphmill.errors import MalformedError
 from graphmill.wire.tensors import Array, checked_shape, widened
 
 _MOST_PARTS = 10_000
@@ -24,7 +24,7 @@ def read_parts(body: bytes, content_type: bytes) -> dict[str, memoryview]:
     """The parts of a multipart/form-data body by name, uncopied."""
     boundary = parse_options_header(content_type)[1].get(b"boundary")
     if not boundary:
-        raise Refusal(400, "The multipart Content-Type has no boundary. Let the HTTP client set it.", "malformed")
+        raise MalformedError("The multipart Content-Type has no boundary. Let the HTTP client set it.")
     reader = _PartReader()
     try:
         parser = MultipartParser(
@@ -40,9 +40,9 @@ def read_parts(body: bytes, content_type: bytes) -> dict[str, memoryview]:
         )
         parser.write(body)
     except FormParserError as error:
-        raise Refusal(400, f"The multipart body is malformed: {error}.", "malformed") from None
+        raise MalformedError(f"The multipart body is malformed: {error}.") from None
     if body and not reader.complete:
-        raise Refusal(400, "The multipart body stops before its closing boundary.", "malformed")
+        raise MalformedError("The multipart body stops before its closing boundary.")
     return reader.parts
 
 
@@ -63,9 +63,9 @@ class _PartReader:
 
     def end_part(self) -> None:
         if self._name in self.parts:
-            raise Refusal(400, f"The multipart body has two parts called {self._name[:80]!r}.", "malformed")
+            raise MalformedError(f"The multipart body has two parts called {self._name[:80]!r}.")
         if len(self.parts) == _MOST_PARTS:
-            raise Refusal(413, f"The multipart body has more than {_MOST_PARTS:,} parts.", "limit")
+            raise gm.LimitError(f"The multipart body has more than {_MOST_PARTS:,} parts.")
         self.parts[self._name] = self.pieces[0] if len(self.pieces) == 1 else memoryview(b"".join(self.pieces))
         self._name, self.pieces = "", []
 
@@ -89,8 +89,7 @@ def read_npy(content: bytes | memoryview, what: str) -> Array:
     needed, found = math.prod(shape) * dtype.itemsize, len(content) - end
     if needed != found:
         raise gm.InputError(f"{what} is {dtype.name} {list(shape)}, which needs {needed:,} bytes, but has {found:,}.")
-    array = np.frombuffer(content[end:], dtype).reshape(shape, order="F" if fortran else "C")
-    return usable(array)
+    return usable(np.frombuffer(content[end:], dtype).reshape(shape, order="F" if fortran else "C"))
 
 
 def usable(array: Array) -> Array:

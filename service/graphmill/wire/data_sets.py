@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 from pydantic import Field
 
 import graphmill_engine as gm
+from graphmill.errors import valid_unicode
 from graphmill.wire import schemas, tensors
-
-if TYPE_CHECKING:
-    from graphmill_engine.data import Summary
+from graphmill_engine.hosting import REDUCTIONS
 
 REDUCTION_HELP = (
     "A reduction, as [NAME=]OP[:NODE][@AXIS,...]: Mean, Max:z@batch, Argmax@-1. Repeats. "
@@ -18,6 +18,7 @@ REDUCTION_HELP = (
 )
 BIND_HELP = "INPUT=STREAM, where neither a name nor a dimension settles it. Repeats."
 LABELS_HELP = "The stream of labels, or 'none'. By default one is found by its name or its shape."
+PREDICTION_HELP = "The node to compare with the labels."
 LOSS_HELP = "CrossEntropyWithSoftmax, CrossEntropy, Logistic or SquaredError. By default the model suggests one."
 
 
@@ -42,7 +43,7 @@ def decode_reduction(text: str) -> gm.Reduction:
     name, op, node, axes = found.groups()
     words = [axis.strip() for axis in (axes or "all").split(",")]
     axis = tuple(int(word) if re.fullmatch(r"-?\d{1,9}", word) else word for word in words)
-    known = {reduction.lower(): reduction for reduction in schemas.REDUCTIONS}
+    known = {reduction.lower(): reduction for reduction in REDUCTIONS}
     return gm.Reduction(name or text, node or "", known.get(op.lower(), op), axis)
 
 
@@ -57,28 +58,22 @@ def decode_pairs(texts: Iterable[str] | None, form: str) -> dict[str, str]:
 
 
 def decode_labels(text: str | None) -> str | bool:
-    return True if text is None else text != "none" and text
+    """A stream's name, or else whether to look for one."""
+    return True if text is None else False if text == "none" else text
 
 
-def printable(text: str) -> str:
-    """Text from a file need not be valid Unicode."""
-    return text.encode(errors="replace").decode()
-
-
-def encode_summary(summary: "Summary") -> dict[str, Any]:
+def encode_summary(summary: "gm.data.Summary") -> dict[str, Any]:
     """A DataSummary, ready for `json_text.dumps`."""
-    from graphmill_engine.data.writers.text import plain
-
     document = {
         "sequences": summary.sequences,
         "samples": summary.samples,
-        "bindings": {key: printable(stream) for key, stream in summary.bindings.items()},
+        "bindings": {key: valid_unicode(stream) for key, stream in summary.bindings.items()},
         "reductions": {name: tensors.encode_value(value) for name, value in summary.reductions.items()},
-        "labels": summary.labels and printable(summary.labels),
+        "labels": summary.labels and valid_unicode(summary.labels),
         "lossName": summary.loss_name,
-        "loss": None if summary.loss is None else plain(summary.loss),
+        "loss": None if summary.loss is None else tensors.json_data(np.array(summary.loss))[0],
         "errorRate": summary.error_rate,
-        "skipped": {printable(cause): count for cause, count in summary.skipped.items()},
-        "warnings": list(map(printable, summary.warnings)),
+        "skipped": {valid_unicode(cause): count for cause, count in summary.skipped.items()},
+        "warnings": list(map(valid_unicode, summary.warnings)),
     }
     return {key: value for key, value in document.items() if value is not None}

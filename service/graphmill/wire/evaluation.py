@@ -1,15 +1,16 @@
-"""Evaluations under /v1: from a JSON or multipart body to the engine's request, and from its result to a reply."""
+"""Evaluations under /v1: from a JSON or multipart body to the engine's request, and from its result to a reply.
+
+`parse` needs no graph, since the body may bring one. `decode` then fits the values to the graph's variables.
+"""
 
 import dataclasses
-import json
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import graphmill_engine as gm
 from graphmill.wire import binary, json_text, schemas, tensors
-from graphmill_engine.support.errors import suggestion
+from graphmill_engine.hosting import suggestion
 
 _PARTS = "request, graph, weights, state/KIND/NODE, and inputs/, lengths/, indices/, values/ or starts/ with a name"
 _STATE_PARTS = ("state/rngOffset/", "state/recurrent/", "state/assigned/")
@@ -21,7 +22,8 @@ class Parsed:
     """A request that is well formed, but has not yet been fitted to a graph."""
 
     document: schemas.EvaluationRequest
-    graph: bytes | None
+    graph: bytes | dict[str, Any]
+    """A model file, or parsed graph JSON. Empty for a stored model."""
     arrays: dict[str, tensors.Array]
 
 
@@ -40,8 +42,8 @@ def parse(body: bytes, content_type: bytes, limits: gm.Limits, inline: bool) -> 
     value = json_text.loads(body, limits.nesting, limits.memory) if body else {}
     if not inline:
         if graph is not None:
-            raise gm.InputError("A stored model takes no 'graph'. Send a graph to /v1/evaluate.")
-        return Parsed(schemas.checked(schemas.EvaluationRequest, value), None, arrays)
+            raise gm.InputError(schemas.NO_GRAPH_HERE)
+        return Parsed(schemas.checked(schemas.EvaluationRequest, value), b"", arrays)
     if isinstance(value, dict) and "nodes" in value and "graph" not in value:
         raise gm.InputError('The body is a graph. Send it inside a request: {"graph": {...}, "inputs": {...}}.')
     document = schemas.checked(schemas.GraphEvaluationRequest, value)
@@ -49,13 +51,11 @@ def parse(body: bytes, content_type: bytes, limits: gm.Limits, inline: bool) -> 
         raise gm.InputError(
             "The request needs one graph: graph JSON under the key 'graph', or a file in the part 'graph'."
         )
-    if graph is None:
-        if not isinstance(document.graph, dict):
-            raise gm.InputError(
-                "The request's graph should be an object in graph JSON. Nothing is fetched by name or URL."
-            )
-        graph = json.dumps(document.graph).encode()
-    return Parsed(document, graph, arrays)
+    if graph is not None:
+        return Parsed(document, graph, arrays)
+    if not isinstance(document.graph, dict):
+        raise gm.InputError("The request's graph should be an object in graph JSON. Nothing is fetched by name or URL.")
+    return Parsed(document, document.graph, arrays)
 
 
 def decode(parsed: Parsed, graph: gm.Graph, defaults: gm.Options) -> gm.Request:
@@ -99,34 +99,28 @@ def size(result: gm.Result) -> int:
 
 
 def encode_json(result: gm.Result) -> bytes:
-    reply: dict[str, Any] = {
-        kind: {name: tensors.encode_value(value) for name, value in values.items()} for kind, values in _kinds(result)
-    }
-    if result.state:
-        reply["state"] = {
-            kind: {
-                node: int(value) if kind == "rngOffset" else tensors.encode_value(value)
-                for node, value in nodes.items()
-            }
-            for kind, nodes in result.state.items()
-        }
+    reply: dict[str, Any] = {}
+    for section, values in _sections(result).items():
+        reply[section] = {name: tensors.encode_value(value) for name, value in values.items()}
+    for kind, nodes in result.state.items():
+        encode = int if kind == "rngOffset" else tensors.encode_value
+        reply.setdefault("state", {})[kind] = {node: encode(value) for node, value in nodes.items()}
     return json_text.dumps(reply)
 
 
 def encode_npz(result: gm.Result) -> memoryview:
     arrays = {}
-    for kind, values in (*_kinds(result), *((f"state/{kind}", nodes) for kind, nodes in result.state.items())):
+    sections = _sections(result) | {f"state/{kind}": nodes for kind, nodes in result.state.items()}
+    for section, values in sections.items():
         for name, value in values.items():
-            arrays[f"{kind}/{name}"], lengths = tensors.packed(value)
+            arrays[f"{section}/{name}"], lengths = tensors.packed(value)
             if lengths is not None:
-                arrays[f"lengths/{kind}/{name}"] = np.array(lengths, np.int64)
+                arrays[f"lengths/{section}/{name}"] = np.array(lengths, np.int64)
     return binary.write_npz(arrays)
 
 
-def _kinds(result: gm.Result) -> Iterator[tuple[str, dict[str, Any]]]:
-    return zip(
-        ("outputs", "reductions", "gradients"), (result.outputs, result.reductions, result.gradients), strict=True
-    )
+def _sections(result: gm.Result) -> dict[str, dict[str, Any]]:
+    return {"outputs": result.outputs, "reductions": result.reductions, "gradients": result.gradients}
 
 
 def _reduction(reduction: schemas.Reduction) -> gm.Reduction:
@@ -145,17 +139,15 @@ def _add_binary_inputs(inputs: dict[str, Any], arrays: dict[str, tensors.Array],
         if (name in inputs) + ("inputs" in parts) + ("indices" in parts) > 1:
             raise gm.InputError(f"{what} is given twice.")
         if "indices" in parts:
-            inputs[name] = tensors.sparse_rows(
-                parts["indices"], parts.get("values"), parts.get("starts"), graph.find(name), what
-            )
+            values, starts = parts.get("values"), parts.get("starts")
+            inputs[name] = tensors.sparse_rows(parts["indices"], values, starts, graph.find(name), what)
         elif "values" in parts or "starts" in parts:
             raise gm.InputError(f"{what} has sparse values or row starts, but no part {f'indices/{name[:80]}'!r}.")
         elif "inputs" in parts:
             inputs[name] = parts["inputs"]
         elif name not in inputs:
-            raise gm.InputError(
-                f"{what} has lengths, but no value.{suggestion(name, [*inputs, *by_input.keys() - {name}])}"
-            )
+            hint = suggestion(name, [*inputs, *by_input.keys() - {name}])
+            raise gm.InputError(f"{what} has lengths, but no value.{hint}")
         if "lengths" in parts:
             inputs[name] = tensors.with_lengths(inputs[name], parts["lengths"], what)
 

@@ -1,4 +1,7 @@
-"""Inference in the Open Inference Protocol: JSON, which the bytes of binary tensors may follow."""
+"""Inference in the Open Inference Protocol: JSON, which the bytes of binary tensors may follow.
+
+`decode` gives an `Inference`: the engine's request, and how the reply is wanted. `encode` needs it and the result.
+"""
 
 import dataclasses
 import math
@@ -7,12 +10,14 @@ from typing import Any
 import numpy as np
 
 import graphmill_engine as gm
-from graphmill.registry import ServedModel
+from graphmill.dataplane.streams import Chunk
+from graphmill.errors import UnknownModelError
+from graphmill.models.registry import ServedModel
 from graphmill.wire import binary, json_text, schemas, tensors
 from graphmill.wire.evaluation import with_options
 from graphmill.wire.inference_schemas import InferenceInput, InferenceRequest
 from graphmill.wire.tensors import Array
-from graphmill_engine.support.errors import listing
+from graphmill_engine.hosting import listing
 
 _SPECIAL = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 DTYPES = {_SPECIAL.get(name, name.upper()): dtype for name, dtype in tensors.DTYPES.items()}
@@ -42,9 +47,7 @@ class Inference:
     wanted: list[Wanted] | None = None
     device: str | None = None
     timeout: float | None = None
-    sequence_id: int | str | None = None
-    sequence_start: bool = False
-    sequence_end: bool = False
+    chunk: Chunk | None = None
 
 
 def datatype_of(dtype: Any) -> str:
@@ -61,6 +64,13 @@ def full_shape(graph: gm.Graph, variable: gm.Variable) -> list[int]:
     if (shape := graph.required_shape(variable)) is None:
         return [-1]
     return [-1] * bool(variable.dynamic_axes) + [-1 if size is None else size for size in shape]
+
+
+def version_number(name: str, version: str | None) -> int | None:
+    """The protocol's versions are strings, so one that is not a number is simply not there."""
+    if version is not None and not (version.isascii() and version.isdigit() and len(version) < 19):
+        raise UnknownModelError(f"The model {name[:200]!r} has no version {version[:40]!r}.")
+    return None if version is None else int(version)
 
 
 def json_length(header: bytes | None) -> int | None:
@@ -85,9 +95,8 @@ def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Op
             raise gm.InputError(f"Input {item.name[:80]!r} is given twice.")
         inputs[item.name], rest = _input(item, rest)
     if rest:
-        raise gm.InputError(
-            f"The body has {len(rest):,} bytes more than the inputs' binary_data_size values add up to."
-        )
+        surplus = f"{len(rest):,} bytes more"
+        raise gm.InputError(f"The body has {surplus} than the inputs' binary_data_size values add up to.")
     if any(name.endswith((LENGTHS, _INDICES)) for name in inputs):
         _join_companions(inputs, graph)
 
@@ -100,9 +109,8 @@ def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Op
             parameters = output.parameters or {}
             source = output.name.removesuffix(LENGTHS) if _is_companion(output.name, LENGTHS, graph) else output.name
             as_binary = _parameter(parameters, "binary_data", bool, inference.binary)
-            inference.wanted.append(
-                Wanted(output.name, source, as_binary, _parameter(parameters, "classification", int, 0))
-            )
+            classes = _parameter(parameters, "classification", int, 0)
+            inference.wanted.append(Wanted(output.name, source, as_binary, classes))
         inference.request.outputs = list(dict.fromkeys([wanted.source for wanted in inference.wanted]))
     return inference
 
@@ -176,10 +184,8 @@ def _raw_input(body: memoryview, graph: gm.Graph) -> dict[str, Array]:
     try:
         return {name: binary.usable(np.frombuffer(body, variable.dtype).reshape(shape))}
     except ValueError:
-        expected = f"{datatype_of(variable.dtype)} {shape}"
-        raise gm.InputError(
-            f"Input {name!r} is {expected}, which a raw body of {len(body):,} bytes does not fit."
-        ) from None
+        expected = f"Input {name!r} is {datatype_of(variable.dtype)} {shape}"
+        raise gm.InputError(f"{expected}, which a raw body of {len(body):,} bytes does not fit.") from None
 
 
 def _is_companion(name: str, suffix: str, graph: gm.Graph) -> bool:
@@ -227,24 +233,22 @@ def _apply_parameters(inference: Inference, parameters: dict[str, Any], graph: g
     if options := {name: _parameter(parameters, name, bool, None) for name in parameters if name in _OPTIONS}:
         request.options = with_options(defaults, schemas.Options.model_validate(options))
     if nodes := [name for name in parameters if name.startswith(_RNG_OFFSET)]:
-        request.state = {
-            "rngOffset": {name[len(_RNG_OFFSET) :]: _parameter(parameters, name, int, 0) for name in nodes}
-        }
+        offsets = {name.removeprefix(_RNG_OFFSET): _parameter(parameters, name, int, 0) for name in nodes}
+        request.state = {"rngOffset": offsets}
 
     id_kind = str if isinstance(parameters.get("sequence_id"), str) else int
-    inference.sequence_id = _parameter(parameters, "sequence_id", id_kind, None) or None
-    inference.sequence_start = _parameter(parameters, "sequence_start", bool, False)
-    inference.sequence_end = _parameter(parameters, "sequence_end", bool, False)
-    if inference.sequence_id is None:
-        if inference.sequence_start or inference.sequence_end:
-            raise gm.InputError("sequence_start and sequence_end need a sequence_id.")
-    elif len(str(inference.sequence_id)) > 256:
+    sequence_id = _parameter(parameters, "sequence_id", id_kind, None)
+    start, end = (_parameter(parameters, name, bool, False) for name in ("sequence_start", "sequence_end"))
+    if not sequence_id and (start or end):
+        raise gm.InputError("sequence_start and sequence_end need a sequence_id.")
+    if len(str(sequence_id)) > 256:
         raise gm.InputError("A sequence_id has at most 256 characters.")
-    else:
-        request.inputs = {name: _as_chunk(value, graph.find(name)) for name, value in request.inputs.items()}
+    if sequence_id:
+        inference.chunk = Chunk(sequence_id, start, end)
+        request.inputs = {name: _as_steps(value, graph.find(name)) for name, value in request.inputs.items()}
 
 
-def _as_chunk(value: Any, variable: gm.Variable) -> Any:
+def _as_steps(value: Any, variable: gm.Variable) -> Any:
     """In a stream, rows without lengths are the next steps of one sequence."""
     if isinstance(value, gm.Sequences) or not tensors.is_sequence(variable) or variable.shape is None:
         return value

@@ -9,10 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidati
 from pydantic.alias_generators import to_camel
 
 import graphmill_engine as gm
-from graphmill_engine.core.values import EXACT_BELOW, shown
-from graphmill_engine.support.errors import listing, suggestion
-
-REDUCTIONS = ["Sum", "LogSum", "Mean", "Max", "Min", "Prod", "All", "Any", "Argmax", "Argmin"]
+from graphmill_engine.hosting import EXACT_BELOW, REDUCTIONS, listing, shown, suggestion
 
 
 def whole(value: Any) -> Any:
@@ -21,10 +18,7 @@ def whole(value: Any) -> Any:
 
 
 # Tensors are checked by `wire.tensors`, far faster than item by item, so here they are only described.
-Element = Annotated[
-    Any,
-    WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "string"}, {"type": "boolean"}]}),
-]
+Element = Annotated[Any, WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "string"}, {"type": "boolean"}]})]
 Size = Annotated[int, Field(ge=0, json_schema_extra={"format": "int64"})]
 Offset = Annotated[int, Field(ge=0, lt=1 << 63, json_schema_extra={"format": "int64"}), BeforeValidator(whole)]
 Axis = Annotated[int | str, BeforeValidator(whole)]
@@ -251,13 +245,9 @@ class Problem(Told):
     request_id: str
 
 
+NO_GRAPH_HERE = "A stored model takes no 'graph'. Send a graph to /v1/evaluate."
 Document = TypeVar("Document", bound=BaseModel)
-_PARTS: dict[object, type[BaseModel]] = {
-    "reductions": Reduction,
-    "gradients": Gradients,
-    "options": Options,
-    "state": InitialState,
-}
+_PARTS = {"reductions": Reduction, "gradients": Gradients, "options": Options, "state": InitialState}
 
 
 def checked(schema: type[Document], value: Any) -> Document:
@@ -274,11 +264,10 @@ def explained(errors: Iterable[Mapping[str, Any]], schema: type[BaseModel] | Non
     steps = [step for step in error["loc"] if step not in ("int", "str") and not str(step).endswith("]")]
     if error["type"] == "extra_forbidden" and schema:
         *parents, key = error["loc"]
-        known = [
-            field.alias or name for name, field in _PARTS.get(next(iter(parents), ""), schema).model_fields.items()
-        ]
+        owner: Any = _PARTS.get(parents[0], schema) if parents else schema
+        known = [field.alias or name for name, field in owner.model_fields.items()]
         if key == "graph":
-            return "A stored model takes no 'graph'. Send a graph to /v1/evaluate."
+            return NO_GRAPH_HERE
         hint = suggestion(key, known)
         return f"{_place(parents)} has the unknown key {key[:80]!r}. Its keys are {listing(known)}.{hint}"
     if error["type"] == "missing":

@@ -4,7 +4,6 @@ Each decoding function takes `what`, such as "Input 'x'", to begin its error mes
 """
 
 import math
-from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -14,8 +13,8 @@ from numpy.typing import NDArray
 
 import graphmill_engine as gm
 from graphmill.wire.schemas import whole
-from graphmill_engine.core.values import NoSequences, RaggedError, as_array, shown, with_names_for_non_finite
-from graphmill_engine.support.errors import listing, suggestion
+from graphmill_engine import hosting
+from graphmill_engine.hosting import listing, shown, suggestion
 
 Array = NDArray[Any]
 
@@ -40,6 +39,11 @@ def is_optional(variable: gm.Variable) -> bool:
     return variable.kind == "input" and variable.value is not None
 
 
+def count_numbers(variable: gm.Variable) -> int:
+    """In one sample; 0 if a size is free."""
+    return math.prod(size or 0 for size in variable.shape or ())
+
+
 def main_inputs(graph: gm.Graph) -> list[gm.Variable]:
     """Those that a value with no name could be meant for: the required ones, or if there are none, the optional."""
     return [variable for variable in graph.inputs if not is_optional(variable)] or list(graph.inputs)
@@ -52,27 +56,25 @@ def decode_value(value: Any, variable: gm.Variable | None, what: str) -> Any:
         return _decode_object(value, variable, dtype, what)
     if variable and type(value) is list and not value:
         return value  # An empty batch, whose shape the engine knows.
-    if not (variable and is_sequence(variable)):
+    if not (variable and is_sequence(variable) and variable.shape is not None):
         return typed_array(value, dtype, what)
     try:
         array = typed_array(value, dtype, what)
-        if variable.shape is not None and array.ndim == len(variable.shape) + 2:
-            # Packed, so that sequences that happen to be of one length can share a run with others.
-            batch, steps, *sample = array.shape
-            return gm.Sequences(array.reshape(batch * steps, *sample), np.full(batch, steps))
-        if array.size or array.ndim != 2:
-            return array
-    except RaggedError:
-        pass
-    empty = np.zeros((0, *(size or 0 for size in variable.shape or ())), dtype)
-    sequences = [typed_array(item, dtype, f"{what}, sequence {index}") for index, item in enumerate(value)]
-    return [empty if sequence.shape == (0,) else sequence for sequence in sequences]
+    except hosting.RaggedError:
+        return [typed_array(item, dtype, f"{what}, sequence {index}") for index, item in enumerate(value)]
+    if array.shape[1:] == (0,):  # Sequences without steps cannot show a sample's shape.
+        array = array.reshape(*array.shape, *(size or 0 for size in variable.shape))
+    if array.ndim != len(variable.shape) + 2:
+        return array
+    # The engine would take the array as it is, but only packed can it share a run with sequences of other lengths.
+    batch, steps, *sample = array.shape
+    return gm.Sequences(array.reshape(batch * steps, *sample), np.full(batch, steps))
 
 
 def typed_array(data: Any, dtype: np.dtype[Any], what: str) -> Array:
     """Nested lists or an array as `dtype`. Nothing changes on the way, except that floats are rounded."""
     try:
-        array: Array = as_array(data, dtype, from_json=True)
+        array: Array = hosting.as_array(data, dtype, from_json=True)
     except gm.InputError as error:
         raise type(error)(f"{what}: {error}") from None
     return array
@@ -81,10 +83,8 @@ def typed_array(data: Any, dtype: np.dtype[Any], what: str) -> Array:
 def shaped(array: Array, shape: Any, what: str) -> Array:
     """Give flat data its declared shape. Nested data must have that shape already."""
     shape = checked_shape(shape, what)
-    if array.size != math.prod(shape):
-        raise gm.InputError(
-            f"{what} has the shape {shape}, which needs {math.prod(shape)} values, but has {array.size}."
-        )
+    if array.size != (needed := math.prod(shape)):
+        raise gm.InputError(f"{what} has the shape {shape}, which needs {needed} values, but has {array.size}.")
     if array.ndim > 1 and array.size and list(array.shape) != shape:
         raise gm.InputError(f"{what} has the shape {shape}, but its data is nested as {list(array.shape)}.")
     return array.reshape(shape)
@@ -93,9 +93,8 @@ def shaped(array: Array, shape: Any, what: str) -> Array:
 def checked_shape(shape: Any, what: str) -> list[int]:
     sizes: list[Any] = [whole(size) for size in shape] if type(shape) is list else [None]
     if not all(type(size) is int and size >= 0 for size in sizes):
-        raise gm.InputError(
-            f"{what} needs a list of sizes, none negative, as its shape, but has {shown(shape, from_json=True)}."
-        )
+        found = shown(shape, from_json=True)
+        raise gm.InputError(f"{what} needs a list of sizes, none negative, as its shape, but has {found}.")
     # A zero would hide the other sizes from a comparison with the data.
     if len(sizes) > 64 or (0 in sizes and math.prod(size or 1 for size in sizes) >= 1 << 56):
         raise gm.InputError(f"{what} has the shape {shown(shape, from_json=True)}, which is too large for any array.")
@@ -121,12 +120,9 @@ def sparse_rows(indices: Any, values: Any, starts: Any, variable: gm.Variable | 
         raise gm.InputError(f"{what} has no fixed size, so it cannot be given in sparse form.")
     dtype = np.dtype(variable.dtype)
     indices = _integers(indices, f"{what}, in its indices")
-    sparse = gm.Sparse(
-        indices,
-        np.ones(indices.size, dtype) if values is None else typed_array(values, dtype, f"{what}, in its values"),
-        np.arange(indices.size + 1) if starts is None else _integers(starts, f"{what}, in its row starts"),
-        math.prod(size or 0 for size in variable.shape),
-    )
+    values = np.ones(indices.size, dtype) if values is None else typed_array(values, dtype, f"{what}, in its values")
+    starts = np.arange(indices.size + 1) if starts is None else _integers(starts, f"{what}, in its row starts")
+    sparse = gm.Sparse(indices, values, starts, count_numbers(variable))
     try:
         sparse.rows()
     except gm.InputError as error:
@@ -134,22 +130,11 @@ def sparse_rows(indices: Any, values: Any, starts: Any, variable: gm.Variable | 
     return sparse
 
 
-def count_samples(inputs: Mapping[str, Any]) -> int:
-    """The size of a request's batch, going by its first input."""
-    for value in inputs.values():
-        if isinstance(value, gm.Sequences):
-            return int(np.size(value.lengths))
-        return len(value) if isinstance(value, list) or value.shape else 1
-    return 1
-
-
 def packed(value: Any) -> tuple[Array, list[int] | None]:
     """One of the engine's results as a single array, with the lengths if it is a batch of sequences."""
-    if isinstance(value, np.ndarray):
-        return value, None
     if not isinstance(value, list):
         return np.asarray(value), None
-    if isinstance(value, NoSequences):
+    if isinstance(value, hosting.NoSequences):
         return value.rows, []
     return np.concatenate(value) if len(value) > 1 else np.asarray(value[0]), [len(item) for item in value]
 
@@ -173,7 +158,7 @@ def json_data(array: Array) -> Any:
         flat = flat.astype(np.float32) if flat.dtype == np.float16 else flat
     if flat.dtype.kind != "f" or np.count_nonzero(np.isfinite(flat)) == flat.size:
         return flat
-    return with_names_for_non_finite(flat)
+    return hosting.with_names_for_non_finite(flat)
 
 
 def widened(array: Array) -> Array:

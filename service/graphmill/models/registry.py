@@ -8,17 +8,18 @@ import asyncio
 import logging
 import time
 import weakref
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import graphmill_engine as gm
-from graphmill.catalog import Catalog
-from graphmill.problems import Refusal, overloaded, refusal_for
+from graphmill.errors import StoreError, UnloadedError, overloaded, past_limit
+from graphmill.models.catalog import Catalog
 from graphmill.settings import Settings
-from graphmill.store import Record, StoreError, Upload, Version, check_name
+from graphmill.store import Record, Upload, Version, check_name
 from graphmill.telemetry.metrics import Metrics, ModelMetrics
-from graphmill_engine.pool.failures import without_frames
+from graphmill_engine.hosting import without_frames
 
 logger = logging.getLogger("graphmill")
 
@@ -41,6 +42,14 @@ class ServedModel:
     @property
     def graph(self) -> gm.Graph:
         return self.pooled.graph
+
+
+class VersionStatus(NamedTuple):
+    record: Record
+    version: Version
+    state: Literal["ready", "loading", "unloaded", "failed"]
+    reason: str = ""
+    """Why it cannot be evaluated."""
 
 
 @dataclass(eq=False)
@@ -70,12 +79,12 @@ class Registry:
     """
 
     def __init__(self, settings: Settings, catalog: Catalog, pool: gm.Pool, metrics: Metrics) -> None:
-        self.catalog = catalog
         self.warm = False
         """Whether the models that were there at the start have been loaded, as far as they fit."""
         self.released = False
         """Set when a model has gone, for whoever gives its memory back."""
         self._settings = settings
+        self._catalog = catalog
         self._pool = pool
         self._metrics = metrics
         self._entries: dict[tuple[str, int, str], _Entry] = {}
@@ -84,11 +93,13 @@ class Registry:
 
     def load_files(self) -> None:
         """Load the files that the server was started with, and raise the error of one that is bad."""
-        for name, path in self.catalog.files.items():
-            if (record := self.catalog.find(name)) and not record.unloaded:
+        for name, path in self._catalog.files.items():
+            if (record := self._catalog.find(name)) and not record.unloaded:
                 entry = self._entry(name, record.version(None))
                 try:
                     self._keep(entry, *self._read_and_compile(entry))
+                except StoreError:
+                    raise  # The file is not at fault.
                 except gm.GraphmillError as error:
                     raise gm.GraphmillError(f"{path}: {error}") from error
 
@@ -102,9 +113,9 @@ class Registry:
             return loaded
         if self._find(name, number, even_unloaded) is not entry:
             return await self.get(name, number, even_unloaded=even_unloaded)  # It was replaced meanwhile.
-        if isinstance(loaded, gm.GraphmillError | StoreError):
-            raise Refusal(503, f"The stored model {name!r} cannot be loaded. {loaded}", "store")
-        raise refusal_for(loaded)
+        if isinstance(loaded, gm.GraphmillError):
+            raise StoreError(f"The stored model {name!r} cannot be loaded. {loaded}")
+        raise loaded
 
     async def check_ready(self, name: str, number: int | None = None) -> None:
         """Raise what a request for this version would. Probes come often, so an evicted one is not brought back."""
@@ -112,28 +123,32 @@ class Registry:
         if entry.error or not entry.pooled:
             await self.get(name, number)
 
-    def state(self, record: Record, version: Version) -> tuple[str, str]:
-        """One of "ready", "loading", "unloaded" and "failed", with the reason for the last."""
-        entry = self._entries.get((record.name, version.number, version.sha256))
-        if record.unloaded:
-            return "unloaded", ""
-        if entry and entry.error:
-            return "failed", str(entry.error)
-        # A version that is not in memory is loaded by its next request.
-        return "loading" if entry and entry.loading and not entry.pooled else "ready", ""
+    async def statuses(self, name: str | None = None, number: int | None = None) -> list[VersionStatus]:
+        """Of every version of every model, or of the model and the version that are named. Nothing is loaded."""
+        records = await asyncio.to_thread(self._catalog.records) if name is None else [self._catalog.record(name)]
+        return [
+            self._status(record, version)
+            for record in records
+            for version in (record.versions if number is None else [record.version(number)])
+        ]
 
-    async def add(self, name: str, chunks: AsyncIterable[bytes]) -> ServedModel:
+    def status_of(self, model: ServedModel) -> VersionStatus:
+        # Another request may have removed the model by now.
+        record = self._catalog.find(model.name) or Record(name=model.name, versions=(model.version,), last=0)
+        return self._status(record, model.version)
+
+    async def add(self, name: str, pieces: AsyncIterable[bytes]) -> ServedModel:
         """Store a file as the model's next version, but only once it has compiled."""
         check_name(name)
-        self.catalog.find(name)  # A damaged record refuses the upload, which should not be sent and compiled first.
+        self._catalog.find(name)  # A damaged record refuses the upload, which should not be sent and compiled first.
         if self._uploads >= self._settings.max_queue:
             raise overloaded("max_queue", "Too many uploads are in progress.")
         self._uploads += 1
         try:
-            with self.catalog.store.upload() as upload:
+            with self._catalog.store.upload() as upload:
                 pending = bytearray()
-                async for chunk in chunks:
-                    pending += chunk
+                async for piece in pieces:
+                    pending += piece
                     if len(pending) >= 1 << 20:
                         await asyncio.to_thread(upload.write, pending)
                         pending = bytearray()
@@ -144,31 +159,37 @@ class Registry:
             raise
         finally:
             self._uploads -= 1
-        if (key := (name, version.number, version.sha256)) in self._entries:
+        if (key := _key(name, version)) in self._entries:
             self._drop(key, keep_metrics=True)
         return self._keep(self._entry(name, version), pooled, warnings)
 
     async def remove(self, name: str, number: int | None = None) -> None:
-        await asyncio.to_thread(self.catalog.remove, name, number)
+        await asyncio.to_thread(self._catalog.remove, name, number)
         self._drop_unwanted()
 
     async def unload(self, name: str) -> None:
-        await asyncio.to_thread(self.catalog.set_unloaded, name, True)
+        await asyncio.to_thread(self._catalog.set_unloaded, name, True)
         self._drop_unwanted()
 
-    async def load(self, name: str) -> None:
+    async def load(self, name: str, file: bytes | None = None) -> None:
+        """Serve a model that was unloaded or has failed again, or else store a file as its next version."""
+        if file is not None:
+            if len(file) > (most := self._settings.max_upload_size):
+                raise past_limit("max_upload_size", f"The file has {len(file):,} bytes, but the limit is {most:,}.")
+            await self.add(name, _in_one_piece(file))
+            return
         for entry in self._entries.values():
             if entry.name == name:
                 entry.retry_at = 0.0
-        await asyncio.to_thread(self.catalog.set_unloaded, name, False)
+        await asyncio.to_thread(self._catalog.set_unloaded, name, False)
         await self.get(name)
 
     async def refresh(self) -> None:
         """Follow other processes' changes: free what they removed, and compile what they added."""
-        records = await asyncio.to_thread(self.catalog.records)
+        records = await asyncio.to_thread(self._catalog.records)
         self._drop_unwanted()
         for record in records:
-            if not record.unloaded and self._is_due(record) and self.catalog.find(record.name) == record:
+            if not record.unloaded and self._is_due(record) and self._catalog.find(record.name) == record:
                 # Once the devices are full, each further model of the start would only evict an earlier one.
                 full = not self.warm and any(entry.evicted for entry in self._entries.values())
                 entry = self._entry(record.name, record.version(None))
@@ -180,24 +201,32 @@ class Registry:
     def close(self) -> None:
         self._loader.shutdown(wait=False, cancel_futures=True)
 
+    def _status(self, record: Record, version: Version) -> VersionStatus:
+        entry = self._entries.get(_key(record.name, version))
+        if record.unloaded:
+            return VersionStatus(record, version, "unloaded", "unloaded")
+        if entry and entry.error:
+            return VersionStatus(record, version, "failed", str(entry.error))
+        # A version that is not in memory is loaded by its next request.
+        return VersionStatus(record, version, "loading" if entry and entry.loading and not entry.pooled else "ready")
+
     def _is_due(self, record: Record) -> bool:
         """Whether its newest version is new here, or failed because of the store, which may have been mended since."""
-        version = record.version(None)
-        entry = self._entries.get((record.name, version.number, version.sha256))
+        entry = self._entries.get(_key(record.name, record.version(None)))
         return entry is None or (isinstance(entry.error, StoreError) and time.monotonic() >= entry.retry_at)
 
     def _find(self, name: str, number: int | None, even_unloaded: bool) -> _Entry:
-        record = self.catalog.record(name)
+        record = self._catalog.record(name)
         version = record.version(number)
         if record.unloaded and not even_unloaded:
-            detail = f"The model {name!r} is unloaded. POST /v2/repository/models/{name}/load brings it back."
-            raise Refusal(409, detail, "unloaded")
+            remedy = f"POST /v2/repository/models/{name}/load brings it back."
+            raise UnloadedError(f"The model {name!r} is unloaded. {remedy}")
         entry = self._entry(name, version)
         entry.used = time.monotonic()
         return entry
 
     def _entry(self, name: str, version: Version) -> _Entry:
-        key = name, version.number, version.sha256
+        key = _key(name, version)
         return self._entries.get(key) or self._entries.setdefault(key, _Entry(name, version))
 
     def _served(self, entry: _Entry, pooled: gm.PooledModel) -> ServedModel:
@@ -218,7 +247,7 @@ class Registry:
         try:
             pooled, warnings = await asyncio.wrap_future(self._loader.submit(self._read_and_compile, entry))
         except Exception as error:
-            expected = isinstance(error, gm.GraphmillError | StoreError)
+            expected = isinstance(error, gm.GraphmillError)
             number = entry.version.number
             logger.error("Cannot load version %d of %r: %s", number, entry.name, error, exc_info=not expected)
             without_frames(error)
@@ -231,12 +260,12 @@ class Registry:
         return self._keep(entry, pooled, warnings)
 
     def _read_and_compile(self, entry: _Entry) -> tuple[gm.PooledModel, list[str]]:
-        return self._compile(self.catalog.graph(entry.name, entry.version), f"{entry.name}/{entry.version.number}")
+        return self._compile(self._catalog.graph(entry.name, entry.version), f"{entry.name}/{entry.version.number}")
 
     def _admit(self, name: str, upload: Upload) -> tuple[Version, gm.PooledModel, list[str]]:
         pooled, warnings = self._compile(gm.load(upload.path.read_bytes(), limits=self._settings.limits), name)
         try:
-            version = self.catalog.add(name, upload)
+            version = self._catalog.add(name, upload)
         except BaseException:
             self._pool.remove(pooled)
             raise
@@ -260,19 +289,30 @@ class Registry:
         # Dropping a version ends its streams, which may rest for longer.
         old_version_seconds = max(_OLD_VERSION_SECONDS, self._settings.sequence_idle_seconds)
         for key, entry in list(self._entries.items()):
-            name, number, digest = key
             try:
-                record = self.catalog.find(name)
+                record = self._catalog.find(entry.name)
             except StoreError:
                 continue
-            if not record or not any(v.number == number and v.sha256 == digest for v in record.versions):
+            if not record or all(_key(entry.name, version) != key for version in record.versions):
                 self._drop(key)
-            elif record.unloaded or (number != record.version(None).number and now - entry.used > old_version_seconds):
+                continue
+            superseded = entry.version.number != record.version(None).number
+            if record.unloaded or (superseded and now - entry.used > old_version_seconds):
                 self._drop(key, keep_metrics=True)
 
     def _drop(self, key: tuple[str, int, str], keep_metrics: bool = False) -> None:
         entry = self._entries.pop(key)
         if entry.pooled and (pooled := entry.pooled()):
             self._pool.remove(pooled)
-        if not keep_metrics and not any(other[:2] == key[:2] for other in self._entries):
-            self._metrics.forget(*key[:2])
+        labels = entry.name, entry.version.number
+        if not keep_metrics and labels not in {(name, number) for name, number, _ in self._entries}:
+            self._metrics.forget(*labels)
+
+
+def _key(name: str, version: Version) -> tuple[str, int, str]:
+    """It has the digest too, since a model that is removed and uploaded again uses the same numbers."""
+    return name, version.number, version.sha256
+
+
+async def _in_one_piece(file: bytes) -> AsyncIterator[bytes]:
+    yield file

@@ -1,4 +1,4 @@
-"""OpenTelemetry traces, which need the `otel` extra. This module is imported only when they are turned on."""
+"""OpenTelemetry spans for HTTP requests. They need the `otel` extra, so this is imported only if they are on."""
 
 import os
 import time

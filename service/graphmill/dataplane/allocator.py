@@ -1,4 +1,4 @@
-"""Advice to glibc's allocator. Elsewhere these functions do nothing."""
+"""Advice to glibc's allocator on which freed memory to keep and which to return. Elsewhere it does nothing."""
 
 import ctypes
 import platform

@@ -1,11 +1,27 @@
-"""What a graph looks like from outside, for GET /v1/models/{name} and `graphmill inspect`."""
+"""What a graph and a stored model look like from outside, for /v1/models, the console and `graphmill inspect`."""
 
-import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import graphmill_engine as gm
 from graphmill.wire import schemas
-from graphmill.wire.tensors import dtype_name, is_optional
+from graphmill.wire.tensors import count_numbers, dtype_name, is_optional
+
+if TYPE_CHECKING:  # The command line starts without the registry and its metrics.
+    from graphmill.models.registry import ServedModel, VersionStatus
+    from graphmill.store import Version
+
+
+def summarise(status: "VersionStatus") -> schemas.ModelSummary:
+    def fields(version: "Version") -> dict[str, Any]:
+        return {"version": version.number, "sha256": version.sha256, "size": version.size, "created": version.created}
+
+    record, versions = status.record, [schemas.ModelVersion(**fields(each)) for each in status.record.versions]
+    return schemas.ModelSummary(name=record.name, state=status.state, versions=versions, **fields(status.version))
+
+
+def describe_model(model: "ServedModel", status: "VersionStatus", nodes: bool) -> schemas.ModelDescription:
+    details = describe_graph(model.graph, nodes)
+    return schemas.ModelDescription(**dict(summarise(status)), **details, warnings=model.warnings)
 
 
 def describe_variable(graph: gm.Graph, variable: gm.Variable, key: str | None = None) -> schemas.Variable:
@@ -30,14 +46,10 @@ def describe_graph(graph: gm.Graph, nodes: bool) -> dict[str, Any]:
         "inputs": [describe_variable(graph, variable) for variable in graph.inputs],
         "outputs": [describe_variable(graph, variable, key) for variable, key in outputs],
         "parameters": [describe_variable(graph, variable) for variable in graph.parameters],
-        "parameter_count": count_parameters(graph),
+        "parameter_count": sum(map(count_numbers, graph.parameters)),
         "nodes": [describe_variable(graph, variable) for variable in node_outputs(graph)] if nodes else None,
     }
 
 
 def node_outputs(graph: gm.Graph) -> list[gm.Variable]:
     return [variable for function in graph.functions for variable in function.outputs]
-
-
-def count_parameters(graph: gm.Graph) -> int:
-    return sum(math.prod(size or 0 for size in parameter.shape or ()) for parameter in graph.parameters)

@@ -6,6 +6,7 @@ all the workers see when it is unloaded or removed. Once its name gets an upload
 
 import hashlib
 import re
+import shutil
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,8 +14,9 @@ from pathlib import Path
 from filelock import FileLock
 
 import graphmill_engine as gm
+from graphmill.errors import StoreError
 from graphmill.settings import Settings
-from graphmill.store import Record, Store, StoreError, Upload, Version, check_name, unknown_model
+from graphmill.store import Record, Store, Upload, Version, check_name, unknown_model
 
 
 class Catalog:
@@ -63,9 +65,8 @@ class Catalog:
         if path and version.origin == "file" and path.exists() and _digest(path) == version.sha256:
             return gm.load(path, limits=self._limits)
         if self._holder(name) is self._scratch:
-            raise gm.InputError(
-                f"The file of {name!r} has changed or gone since the server started. Restart the server."
-            )
+            detail = f"The file of {name!r} has changed or gone since the server started."
+            raise gm.InputError(f"{detail} Restart the server.")
         return gm.load(self.store.content(version), limits=self._limits)
 
     def add(self, name: str, upload: Upload) -> Version:
@@ -93,8 +94,7 @@ class Catalog:
 
     def _import(self, name: str) -> None:
         with self.files[name].open("rb") as file, self.store.upload() as upload:
-            while chunk := file.read(1 << 20):
-                upload.write(chunk)
+            shutil.copyfileobj(file, upload, 1 << 20)
             self.store.add(name, upload, "file")
 
 

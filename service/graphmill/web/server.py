@@ -1,4 +1,7 @@
-"""Running the application under uvicorn, in one process or several."""
+"""Running the application under uvicorn, in one process or several.
+
+The first process opens the socket and the catalog. Each worker then builds its own application, with its own devices.
+"""
 
 import errno
 import gc
@@ -22,10 +25,9 @@ from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
 import graphmill_engine as gm
-from graphmill import allocator
-from graphmill.catalog import Catalog
+from graphmill.dataplane import allocator
+from graphmill.models.catalog import Catalog
 from graphmill.settings import Settings, spelled
-from graphmill.store import StoreError
 from graphmill.telemetry import logs
 from graphmill.telemetry.metrics import SHARED_FOLDER_VARIABLE
 from graphmill.web.app import create_app
@@ -46,8 +48,7 @@ def serve(settings: Settings) -> None:
         scratch = stack.enter_context(_scratch_folder())
         Catalog(settings, scratch).open()
         if settings.workers == 1:
-            app = _start(settings, scratch)
-            config = configure(settings, app)
+            config = configure(settings, _start(settings, scratch))
             _announce(settings, listener)
             uvicorn.Server(config).run([listener])
             return
@@ -139,7 +140,7 @@ def _start_worker(settings: Settings, scratch: Path) -> ASGIApp:
     threading.Thread(target=_leave_with_parent, args=(os.getppid(),), daemon=True).start()
     try:
         return _start(settings, scratch)
-    except (gm.GraphmillError, StoreError, OSError) as error:
+    except (gm.GraphmillError, OSError) as error:
         logger.error("%s", error)
         logs.finish()
         sys.exit(STARTUP_FAILURE)

@@ -1,0 +1,42 @@
+"""What a program that hosts the engine, such as graphmill's own service, needs beyond the released names.
+
+This module only re-exports, so that the rest of the engine can move without its host knowing. It is outside the
+compatibility promise: a name may change or go in any release. The names for data sets are in `data.hosting`, since
+that package is slow to import.
+"""
+
+from graphmill_engine.core.sparse import as_sparse
+from graphmill_engine.core.values import (
+    EXACT_BELOW,
+    NoSequences,
+    RaggedError,
+    as_array,
+    concatenated,
+    may_hold_rounded_integers,
+    shown,
+    with_names_for_non_finite,
+)
+from graphmill_engine.graph.reductions import REDUCTIONS
+from graphmill_engine.pool.failures import without_frames
+from graphmill_engine.support.errors import listing, suggestion
+from graphmill_engine.support.files import publish, sync_folder
+from graphmill_engine.support.machine import host_cores
+
+__all__ = [
+    "EXACT_BELOW",
+    "REDUCTIONS",
+    "NoSequences",
+    "RaggedError",
+    "as_array",
+    "as_sparse",
+    "concatenated",
+    "host_cores",
+    "listing",
+    "may_hold_rounded_integers",
+    "publish",
+    "shown",
+    "suggestion",
+    "sync_folder",
+    "with_names_for_non_finite",
+    "without_frames",
+]

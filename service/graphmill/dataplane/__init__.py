@@ -1,0 +1,1 @@
+"""Evaluating and managing models, whatever carries the requests. Routes call `plane.DataPlane`, and get its errors."""

@@ -1,0 +1,93 @@
+"""The fast path of `json_text`: simdjson reads the numbers under "inputs" straight into arrays.
+
+A Python object for each number would make a request two to four times slower to decode, even with orjson.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphmill_engine.hosting import may_hold_rounded_integers
+
+try:
+    import simdjson
+except ImportError:  # It has no wheels for Python 3.14, and graphmill must install without a compiler.
+    simdjson = None  # type: ignore[assignment]
+
+
+def parse(text: bytes) -> Any:
+    """simdjson's document, of which nothing is a Python object yet. None if it cannot read this text."""
+    try:
+        return simdjson and simdjson.Parser().parse(text)
+    except (ValueError, RuntimeError):
+        return None
+
+
+def plain(node: Any) -> Any:
+    """A document, or a part of one, as lists and dicts."""
+    return node.as_list() if type(node) is simdjson.Array else node.as_dict() if type(node) is simdjson.Object else node
+
+
+def with_arrays(document: Any) -> Any:
+    return _object(document, _inputs, only="inputs")
+
+
+def _object(node: Any, read: Callable[[Any], Any], only: str | None = None) -> Any:
+    """An object whose members are read by `read`: all of them, or `only` one. The rest is plain."""
+    # simdjson looks a key up by searching one by one. It stops at a NUL, and of two equal keys it takes the first.
+    keys = list(node) if type(node) is simdjson.Object and len(node) <= 256 else []
+    if not keys or "\0" in "".join(keys) or len(set(keys)) < len(keys):
+        return plain(node)
+    return {key: read(node[key]) if only in (None, key) else plain(node[key]) for key in keys}
+
+
+def _inputs(node: Any) -> Any:
+    """A list of tensor objects under /v2, and under /v1 an object of values by name."""
+    if type(node) is simdjson.Array:
+        return [_object(item, _numbers, only="data") for item in node]
+    return _object(node, _value)
+
+
+def _value(node: Any) -> Any:
+    return _numbers(node) if type(node) is simdjson.Array else _object(node, _numbers, only="data")
+
+
+def _numbers(node: Any) -> Any:
+    """One array, or else one for each sequence, if they differ in length."""
+    if (array := _array(node)) is not None:
+        return array
+    if type(node) is simdjson.Array and len(node) and type(node[0]) is simdjson.Array:
+        return [plain(item) if (array := _array(item)) is None else array for item in node]
+    return plain(node)
+
+
+def _array(node: Any) -> NDArray[Any] | None:
+    """None unless the lists are rectangular, and one dtype holds all their numbers exactly."""
+    shape: list[int] = []
+    level, first = [node], node
+    while type(first) is simdjson.Array:
+        if shape:
+            level = [item for row in level for item in row]
+        shape.append(size := len(first))
+        if not size or len(shape) > 32 or any(type(row) is not simdjson.Array or len(row) != size for row in level):
+            return None
+        first = first[0]
+    if not shape or (flat := _flattened(node, type(first) is int)) is None:
+        return None
+    # The length that simdjson reports stops at 2**24 - 1.
+    return flat if len(shape) == 1 else flat.reshape(shape) if flat.size == math.prod(shape) else None
+
+
+def _flattened(node: Any, may_be_integers: bool) -> NDArray[Any] | None:
+    with suppress(TypeError, ValueError):
+        if may_be_integers:
+            return np.frombuffer(node.as_buffer(of_type="i"), np.int64)
+    with suppress(TypeError, ValueError):
+        floats = np.frombuffer(node.as_buffer(of_type="d"), np.float64)
+        # One float among integers has made floats of them all. As Python's own numbers they keep every digit.
+        return None if may_hold_rounded_integers(floats) else floats
+    return None
