@@ -6,7 +6,7 @@ A stream's chunks are evaluated one at a time, in the order in which they came, 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cachetools import TTLCache
@@ -60,9 +60,10 @@ class Streams:
         try:
             await _wait_for(stream.turn, request)
             try:
-                if (state := {"recurrent": {}} if chunk.start else stream.state) is None:
+                request.state = {"recurrent": {}} if chunk.start else stream.state
+                if request.state is None:
                     raise self._not_open(chunk)
-                outcome = await run(replace(request, state=state))
+                outcome = await run(request)
                 stream.state = None if chunk.end else {"recurrent": {}, **outcome.result.state}
                 return outcome
             finally:

@@ -5,7 +5,6 @@ A Python object for each number would make a request two to four times slower to
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,8 @@ try:
     import simdjson
 except ImportError:  # It has no wheels for Python 3.14, and graphmill must install without a compiler.
     simdjson = None  # type: ignore[assignment]
+
+_INTEGERS, _FLOATS = ("i", np.int64), ("d", np.float64)
 
 
 def parse(text: bytes) -> Any:
@@ -67,27 +68,25 @@ def _numbers(node: Any) -> Any:
 
 def _array(node: Any) -> NDArray[Any] | None:
     """None unless the lists are rectangular, and one dtype holds all their numbers exactly."""
-    shape: list[int] = []
-    level, first = [node], node
-    while type(first) is simdjson.Array:
-        if shape:
-            level = [item for row in level for item in row]
-        shape.append(size := len(first))
-        if not size or len(shape) > 32 or any(type(row) is not simdjson.Array or len(row) != size for row in level):
-            return None
-        first = first[0]
-    if not shape or (flat := _flattened(node, type(first) is int)) is None:
+    if type(node) is not simdjson.Array:
         return None
-    # The length that simdjson reports stops at 2**24 - 1.
-    return flat if len(shape) == 1 else flat.reshape(shape) if flat.size == math.prod(shape) else None
-
-
-def _flattened(node: Any, may_be_integers: bool) -> NDArray[Any] | None:
-    with suppress(TypeError, ValueError):
-        if may_be_integers:
-            return np.frombuffer(node.as_buffer(of_type="i"), np.int64)
-    with suppress(TypeError, ValueError):
-        floats = np.frombuffer(node.as_buffer(of_type="d"), np.float64)
+    shape, rows = [size := len(node)], [node]
+    while size and type(first := rows[0][0]) is simdjson.Array:
+        rows = [item for row in rows for item in row]
+        shape.append(size := len(first))
+        for row in rows:
+            if type(row) is not simdjson.Array or len(row) != size:
+                return None
+    if not size or len(shape) > 32:
+        return None
+    for code, dtype in (_INTEGERS, _FLOATS) if type(first) is int else (_FLOATS,):
+        try:
+            flat = np.frombuffer(node.as_buffer(of_type=code), dtype)
+        except (TypeError, ValueError):
+            continue
         # One float among integers has made floats of them all. As Python's own numbers they keep every digit.
-        return None if may_hold_rounded_integers(floats) else floats
+        if dtype is np.float64 and may_hold_rounded_integers(flat):
+            return None
+        # The length that simdjson reports stops at 2**24 - 1.
+        return flat if len(shape) == 1 else flat.reshape(shape) if flat.size == math.prod(shape) else None
     return None

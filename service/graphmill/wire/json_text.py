@@ -6,8 +6,6 @@ it, for plain UTF-8. orjson only writes.
 
 import json
 import math
-from itertools import accumulate
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -40,7 +38,7 @@ def loads(text: bytes, nesting: int, memory: int | None = None, what: str = "The
     else:
         value = json_arrays.with_arrays(document)
         # An array hides whatever was nested in its rows, as in [1, [2]]. If every "[" is accounted for, nothing was.
-        if _count_lists(value, nesting) == np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")):
+        if b"[" not in text.replace(b"[", b"", _count_lists(value, nesting)):  # Quicker than `count`.
             return value
         value = json_arrays.plain(document)
     _count_lists(value, nesting)
@@ -75,7 +73,7 @@ def _count_lists(value: Any, nesting: int) -> int:
     """The lists in a value, with those that its arrays stand for. Refuses a value that goes too deep."""
     level, depth, lists = [value], 0, 0
     while level:
-        below = []
+        depth, below = depth + 1, []
         for item in level:
             if (kind := type(item)) is dict:
                 below += item.values()
@@ -83,12 +81,14 @@ def _count_lists(value: Any, nesting: int) -> int:
                 below += item
                 lists += 1
             elif kind is np.ndarray:
-                lists += sum(accumulate(item.shape[:-1], mul, initial=1))
+                rows = 1
+                for size in item.shape:
+                    lists, rows = lists + rows, rows * size
             else:
                 continue
-            if depth + (item.ndim if kind is np.ndarray else 1) > nesting:
+            if depth + (item.ndim - 1 if kind is np.ndarray else 0) > nesting:
                 raise _too_deep(nesting)
-        level, depth = below, depth + 1
+        level = below
     return lists
 
 
