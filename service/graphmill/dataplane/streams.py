@@ -58,7 +58,7 @@ class Streams:
             raise OverloadedError(detail)
         stream.chunks += 1
         try:
-            await _wait_for(stream.turn, request)
+            await (_wait_for(stream.turn, request) if stream.chunks > 1 else stream.turn.acquire())
             try:
                 request.state = {"recurrent": {}} if chunk.start else stream.state
                 if request.state is None:

@@ -17,7 +17,8 @@ try:
 except ImportError:  # It has no wheels for Python 3.14, and graphmill must install without a compiler.
     simdjson = None  # type: ignore[assignment]
 
-_INTEGERS, _FLOATS = ("i", np.int64), ("d", np.float64)
+_INTEGERS: Any = ("i", np.int64)
+_FLOATS: Any = ("d", np.float64)
 
 
 def parse(text: bytes) -> Any:
@@ -70,7 +71,8 @@ def _array(node: Any) -> NDArray[Any] | None:
     """None unless the lists are rectangular, and one dtype holds all their numbers exactly."""
     if type(node) is not simdjson.Array:
         return None
-    shape, rows = [size := len(node)], [node]
+    rows: list[Any] = [node]
+    shape = [size := len(node)]
     while size and type(first := rows[0][0]) is simdjson.Array:
         rows = [item for row in rows for item in row]
         shape.append(size := len(first))
@@ -79,7 +81,7 @@ def _array(node: Any) -> NDArray[Any] | None:
                 return None
     if not size or len(shape) > 32:
         return None
-    for code, dtype in (_INTEGERS, _FLOATS) if type(first) is int else (_FLOATS,):
+    for code, dtype in (_INTEGERS, _FLOATS) if type(rows[0][0]) is int else (_FLOATS,):
         try:
             flat = np.frombuffer(node.as_buffer(of_type=code), dtype)
         except (TypeError, ValueError):
