@@ -15,7 +15,7 @@ from graphmill_engine.graph.variables import Function, Kind, Variable
 from graphmill_engine.ops.catalogue import make_named_function
 from graphmill_engine.support.errors import ModelError
 from graphmill_engine.support.limits import Limits
-from graphmill_engine.targets.opening import open_backend
+from graphmill_engine.targets.opening import open_target
 
 Operand = Variable | Function | ArrayLike
 
@@ -47,7 +47,7 @@ def parameter(
     program puts them on its own.
     """
     if device is not None:
-        open_backend(str(device), threads=1)
+        open_target(str(device), threads=1)
     return _leaf("parameter", name, dtype, value=value, shape=shape, init=init)
 
 

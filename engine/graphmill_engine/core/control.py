@@ -1,6 +1,6 @@
 """Conditionals and general loops. Only the chosen branch runs, and a loop can be cancelled between iterations.
 
-A back end hands each kernel its bodies as compiled functions, which check for cancellation.
+A target hands each kernel its bodies as compiled functions, which check for cancellation.
 """
 
 from collections.abc import Callable, Sequence

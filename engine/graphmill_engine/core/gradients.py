@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation. A gradient is more core graph, so it gets the same passes and back ends."""
+"""Reverse-mode differentiation. A gradient is more core graph, so it gets the same passes and targets."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field

@@ -299,7 +299,7 @@ windows = Op(
 )
 """Sliding windows along `axes`: those axes count the windows, and one new last axis for each runs inside them.
 
-Pooling is a reduction of this; back ends read it in place.
+Pooling is a reduction of this; targets read it in place.
 """
 
 

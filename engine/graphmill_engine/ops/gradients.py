@@ -19,7 +19,7 @@ _SURROGATE = Op(
     lambda xp, value, *operands, rule: value,
     lambda node, cotangent: [None, *node["rule"](cotangent, *node.inputs[1:])],
 )
-"""It is only ever differentiated, so no back end sees it."""
+"""It is only ever differentiated, so no target sees it."""
 
 
 def with_rule(call: Call, value: Node, operands: Sequence[Node], rule: Callable[..., Sequence[Node | None]]) -> Node:

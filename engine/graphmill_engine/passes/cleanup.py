@@ -1,4 +1,4 @@
-"""What every back end wants done first: drop gradient marks and ops that do nothing."""
+"""What every target wants done first: drop gradient marks and ops that do nothing."""
 
 from collections.abc import Callable, Sequence
 

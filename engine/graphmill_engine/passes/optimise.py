@@ -1,4 +1,4 @@
-"""The portable optimiser: what every compiled back end runs before its own passes, and how any pass is run."""
+"""The portable optimiser: what every compiled target runs before its own passes, and how any pass is run."""
 
 from collections.abc import Callable, Iterable, Sequence
 

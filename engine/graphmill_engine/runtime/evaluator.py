@@ -41,8 +41,8 @@ class Prepared:
 class Evaluator:
     """All that has been compiled for one program."""
 
-    def __init__(self, graph: Graph, backend: Target) -> None:
-        self.graph, self._backend, self.shortcuts = graph, backend, Shortcuts()
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self._target, self.shortcuts = graph, target, Shortcuts()
         self.plans: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
         """Those that the questions and shortcuts own, so that two which need the same plan share it."""
         self._prepared: Recent[Question, Prepared] = Recent(_MOST_QUESTIONS)
@@ -89,7 +89,7 @@ class Evaluator:
         computation, plan = self.planned(prepared, forms, run)
         arguments = [bound[node] for node in computation.parameters]
         try:
-            results = self._backend.execute(plan, arguments, run)
+            results = self._target.execute(plan, arguments, run)
         except SizeError as error:
             self._verify_guesses(query, forms, bound, run)
             exact = query.question._replace(shapes=exact_shapes(query, bound))
@@ -109,12 +109,12 @@ class Evaluator:
             computation = Computation(guessed, forms)
             plan = self._plan(query, computation, run)
             with suppress(SizeError):
-                self._backend.execute(plan, [bound[node] for node in computation.parameters], run)
+                self._target.execute(plan, [bound[node] for node in computation.parameters], run)
 
     def _plan(self, query: Query, computation: Computation, run: Run) -> Plan:
         key = (tuple(computation.outputs), query.question.options)
         with self._compiling:
             if (plan := self.plans.get(key)) is None:
                 compilation = Compilation(query.question.options, run.limits, run.cancellation)
-                plan = self.plans[key] = self._backend.plan(computation.parameters, computation.outputs, compilation)
+                plan = self.plans[key] = self._target.plan(computation.parameters, computation.outputs, compilation)
         return plan

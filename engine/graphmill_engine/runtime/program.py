@@ -16,7 +16,7 @@ from graphmill_engine.runtime.state import KeptState
 from graphmill_engine.support.errors import RankError
 from graphmill_engine.support.limits import Limits
 from graphmill_engine.support.options import Options
-from graphmill_engine.targets.opening import open_backend
+from graphmill_engine.targets.opening import open_target
 
 
 class Program:
@@ -27,8 +27,8 @@ class Program:
 
     def __init__(self, graph: Graph, device: str, threads: int | None, options: Options, limits: Limits) -> None:
         self.graph, self.device, self.options, self.limits = graph, device, options, limits
-        self._backend = open_backend(device, threads)
-        self._evaluator = Evaluator(graph, self._backend)
+        self._target = open_target(device, threads)
+        self._evaluator = Evaluator(graph, self._target)
         self._shortcuts = self._evaluator.shortcuts
         self._uninterrupted = Run(limits)
         self._weight_bytes = weight_bytes(graph)
@@ -92,7 +92,7 @@ class Program:
     def memory(self) -> int:
         """The bytes that it holds between runs: weights, their prepared forms, and buffers."""
         plans = [plan for reference in self._evaluator.plans.valuerefs() if (plan := reference())]
-        return self._weight_bytes + self._backend.memory + sum(plan.held_bytes for plan in plans)
+        return self._weight_bytes + self._target.memory + sum(plan.held_bytes for plan in plans)
 
     def _usual_plan(self, outputs: Sequence[str] | None) -> Plan:
         prepared = self._evaluator.prepare(Question(self.options, outputs=as_strings(outputs)))

@@ -10,7 +10,7 @@ from graphmill_engine.core.elementwise import absolute, define, select, sigmoid
 from graphmill_engine.core.node import OPS, constant
 from graphmill_engine.core.products import convolution
 from graphmill_engine.support.limits import Limits
-from graphmill_engine.targets.opening import open_backend
+from graphmill_engine.targets.opening import open_target
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def expected(x, gate):
 
 
 def run(output, feeds, device):
-    target = open_backend(device, 1)
+    target = open_target(device, 1)
     plan = target.plan(list(feeds), [output], Compilation())
     return target.execute(plan, list(feeds.values()), Run(Limits()))[0], plan.explain()
 

@@ -20,7 +20,7 @@ def whole(dtype, *shape, seed=0):
 def products_seen(model, feeds, device):
     """What the target is asked to multiply, and the model's outputs."""
     program = gm.compile(load(model), device)
-    with mock.patch.object(program._backend, "multiplication", wraps=program._backend.multiplication) as asked:
+    with mock.patch.object(program._target, "multiplication", wraps=program._target.multiplication) as asked:
         outputs = list(program.run(feeds).values())
     assert all(step.backend != "numpy" for step in program.explain())
     return [call.args[0] for call in asked.call_args_list], outputs
@@ -48,7 +48,7 @@ def test_float16_weights_stay_float16(device):
     )
     program = gm.compile(load(model), device)
     program.prepare()
-    assert program._backend.constants.memory < 1.1 * 512 * 512 * F16.itemsize
+    assert program._target.constants.memory < 1.1 * 512 * 512 * F16.itemsize
 
 
 @pytest.mark.parametrize("left", [U8, I8])

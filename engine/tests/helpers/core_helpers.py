@@ -1,4 +1,4 @@
-"""Running core graphs directly, for the tests of the core, the passes and the back ends."""
+"""Running core graphs directly, for the tests of the core, the passes and the targets."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.node import INT64, Node, placeholder
 from graphmill_engine.core.sequences import Packing
 from graphmill_engine.support.limits import Limits
-from graphmill_engine.targets.opening import open_backend
+from graphmill_engine.targets.opening import open_target
 
 
 class Feeds(dict):
@@ -41,7 +41,7 @@ class Feeds(dict):
 
 
 def make_plan(outputs, feeds, device="numpy", threads=None, **compilation):
-    return open_backend(device, threads).plan(list(feeds), outputs, Compilation(**compilation))
+    return open_target(device, threads).plan(list(feeds), outputs, Compilation(**compilation))
 
 
 def run_plan(plan, feeds, **run):

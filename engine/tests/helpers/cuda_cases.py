@@ -28,7 +28,7 @@ from graphmill_engine.core.products import convolution
 from graphmill_engine.core.reductions import argreduce, argsort, cumulative_sum, flip, reduce
 from graphmill_engine.core.sequences import Recurrence, shift, state
 from graphmill_engine.support.limits import Limits
-from graphmill_engine.targets.opening import open_backend
+from graphmill_engine.targets.opening import open_target
 
 _ANY = "negate absolute sign add subtract multiply floor_divide remainder power maximum minimum equal less less_equal"
 _FLOAT = "floor ceil rint sqrt exp expm1 log log1p sigmoid tanh erf sin cos tan arcsin arccos arctan sinh cosh"
@@ -227,7 +227,7 @@ def execute(backend, outputs, feeds, **compilation):
 
 
 def assert_matches_numpy(found, outputs, feeds):
-    for node, value, wanted in zip(outputs, found, execute(open_backend("numpy", None), outputs, feeds), strict=True):
+    for node, value, wanted in zip(outputs, found, execute(open_target("numpy", None), outputs, feeds), strict=True):
         assert type(value) is np.ndarray
         if node.dtype.kind == "f":
             tolerance = {2: 2e-3, 4: 2e-5, 8: 1e-12}[node.dtype.itemsize]

@@ -352,7 +352,7 @@ class Function:
 
 
 class Cublas:
-    """Column-major, as documented, with the arguments checked against the signatures that the back end declares."""
+    """Column-major, as documented, with the arguments checked against the signatures that the target declares."""
 
     def __init__(self):
         self.streams = {}

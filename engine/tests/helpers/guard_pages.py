@@ -23,7 +23,7 @@ def guarded(shape, dtype, at_end):
     return np.ndarray(shape, dtype, memory, mmap.PAGESIZE + (inner - size if at_end else 0))
 
 
-def guarded_backend(at_end, threads=1, processor=None):
+def guarded_target(at_end, threads=1, processor=None):
     class Guarded(Allocator):
         def scratch(self, counts):
             self.blocks = [guarded([count], np.uint8, at_end) for count in counts]

@@ -12,8 +12,8 @@ def test_the_plan_in_use_outlasts_many_others(as_array, monkeypatch):
     for number in range(100):
         values.append(gm.op("Negate", values[-1], name=f"n{number}"))
     program = gm.compile(gm.Graph(values[-1]))
-    planned, plan = [], program._backend.plan
-    monkeypatch.setattr(program._backend, "plan", lambda *arguments: planned.append(1) or plan(*arguments))
+    planned, plan = [], program._target.plan
+    monkeypatch.setattr(program._target, "plan", lambda *arguments: planned.append(1) or plan(*arguments))
     for number in range(99):
         program.run({"x": as_array([[1]])})
         program.run({"x": [[1]]}, [f"n{number}"])
@@ -25,7 +25,7 @@ def test_the_plan_in_use_outlasts_many_others(as_array, monkeypatch):
 def test_requests_that_spell_one_question_differently_share_the_prepared_plan(monkeypatch):
     program = gm.compile(gm.Graph(gm.op("Negate", gm.input(1, name="x"), name="y")), "numpy")
     program.prepare()
-    monkeypatch.setattr(program._backend, "plan", None)
+    monkeypatch.setattr(program._target, "plan", None)
     for outputs in None, ["y"]:
         assert program.run({"x": [[2]]}, outputs)["y"].tolist() == [[-2]]
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import graphmill_engine as gm
 from graphmill.dataplane.plane import DataPlane, Ticket
 from graphmill.errors import past_limit
-from graphmill_engine.data.hosting import Evaluation, Source, Task, json_lines, receive
+from graphmill_engine.hosting.data import Evaluation, Source, Task, json_lines, receive
 
 Value = TypeVar("Value")
 
@@ -45,10 +45,10 @@ class DataSetRun:
                 raise past_limit("max_body_size", str(error)) from None
             del content
             evaluation = await self._in_thread(Evaluation, self.model.graph, readers, task, source)
-            job = evaluation.job
+            recipe = evaluation.recipe
             while (block := await self._in_thread(next, evaluation.batches, None)) is not None:
-                results = [await self._evaluate(request) for request in job.requests(block, self.cancellation)]
-                outputs, progress = await self._in_thread(job.collect, block, results)
+                results = [await self._evaluate(request) for request in recipe.requests(block, self.cancellation)]
+                outputs, progress = await self._in_thread(recipe.collect, block, results)
                 await self._in_thread(evaluation.add, progress)
                 if task.writes and outputs.columns:
                     yield await self._in_thread(json_lines, outputs)

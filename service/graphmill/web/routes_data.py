@@ -48,7 +48,7 @@ async def evaluate_data(
     """
     # The engine's readers are slow to import.
     from graphmill.dataplane.data_sets import DataSetRun
-    from graphmill_engine.data.hosting import Task
+    from graphmill_engine.hosting.data import Task
 
     exchange = Exchange.of(request)
     plane, ticket, settings = exchange.plane, exchange.ticket, exchange.plane.settings

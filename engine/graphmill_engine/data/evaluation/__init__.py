@@ -81,7 +81,7 @@ class Evaluation:
         self._arrangement = Arrangement(roles, Binding(roles, Block.join(start), probe), task)
         self.source = dataclasses.replace(source, hints=dataclasses.replace(hints, dims=self._arrangement.dims))
         self.main_files = probe.main_files
-        self.job, self.progress = self._arrangement.recipe, Progress()
+        self.recipe, self.progress = self._arrangement.recipe, Progress()
         self.batches = batches(map(self._screen, read_blocks(readers, self.source)), self._arrangement.batch_size)
 
     def _screen(self, block: Block) -> Block:
@@ -92,13 +92,13 @@ class Evaluation:
         for name, column in columns.items():
             for at in np.flatnonzero(column.lengths == 0).tolist():
                 faults.setdefault(at, f"it has no sample of the stream {name!r}")
-        for feed in self.job.feeds:
+        for feed in self.recipe.feeds:
             if feed.whole:
                 self.source.reserve(8 * math.prod(columns[feed.stream].rows.shape), f"The stream {feed.stream!r}")
                 continue
             lengths = columns[feed.stream].lengths
             other = first_on_axis.setdefault(feed.axis, feed.stream)
-            expected = columns[other].lengths if feed.axis or self.job.frames else np.ones_like(lengths)
+            expected = columns[other].lengths if feed.axis or self.recipe.frames else np.ones_like(lengths)
             for at in np.flatnonzero(lengths != expected).tolist():
                 faults.setdefault(at, f"expected {expected[at]} samples of {feed.stream!r}, but got {lengths[at]}")
         for name, count in self._arrangement.classes.items():
@@ -119,7 +119,7 @@ class Evaluation:
         return Summary(
             sequences=self.progress.sequences,
             samples=self.progress.samples,
-            bindings={feed.key: feed.stream for feed in self.job.feeds},
+            bindings={feed.key: feed.stream for feed in self.recipe.feeds},
             reductions={subtotal.total.name: subtotal.value() for subtotal in subtotals[: arrangement.reduction_count]},
             labels=arrangement.labels,
             loss_name=arrangement.loss,
@@ -191,7 +191,7 @@ def evaluate(
         outputs, reductions, bind or {}, labels, prediction, loss, batch_size, options or Options(), write is not None
     )
     evaluation = Evaluation(graph, readers, task, Source(Path(root), False, max_errors, limits, cancellation))
-    recipe, summaries = evaluation.job, []
+    recipe, summaries = evaluation.recipe, []
 
     def results() -> Iterable[tuple[Block, Progress]]:
         if dask and not isinstance(model, Graph | Mapping):

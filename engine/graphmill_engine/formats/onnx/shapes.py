@@ -47,6 +47,7 @@ from graphmill_engine.core.node import (
     INT32,
     INT64,
     OPS,
+    SEVERAL,
     SMALL,
     Node,
     Shape,
@@ -119,7 +120,7 @@ def known(node: Node) -> NDArray[Any] | None:
     if not node.fixed or len(steps := in_order([node], lambda _: next(entered) <= _MOST_TRACED)) == _MOST_TRACED:
         return None
     light = all((count := known_count(step.shape)) is not None and count <= _MOST_EVALUATED for step in steps)
-    return evaluate(node) if light and not any(step.dtype.hasobject for step in steps) else None
+    return evaluate(node) if light and not any(step.dtype == SEVERAL for step in steps) else None
 
 
 def _is_small(node: Node) -> bool:

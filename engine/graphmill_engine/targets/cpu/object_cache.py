@@ -7,7 +7,6 @@ a digest of its name and content; one that does not match is compiled again. Any
 import hashlib
 import os
 import stat
-import tempfile
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -50,9 +49,7 @@ def read(name: str) -> bytes | None:
 def write(name: str, content: bytes) -> None:
     with suppress(OSError):
         if folder := _folder():
-            with tempfile.NamedTemporaryFile(dir=folder, suffix=".kernel", delete=False) as file:
-                file.write(_digest(name, content) + content)
-            os.replace(file.name, folder / f"{name}.kernel")
+            (folder / f"{name}.kernel").write_bytes(_digest(name, content) + content)  # A torn one fails its digest.
             if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
                 trim(folder)
 

@@ -21,6 +21,7 @@ from graphmill_engine.core.node import Array, DType, Node, Shape, Type, nodes_in
 from graphmill_engine.support import watcher
 from graphmill_engine.support.caching import Recent
 from graphmill_engine.support.errors import LimitError
+from graphmill_engine.support.limits import flag_address
 from graphmill_engine.targets.cpu import jit
 from graphmill_engine.targets.cpu.frame import HEADER_WORDS, Argument, Header
 from graphmill_engine.targets.cpu.ir import WORD_BYTES
@@ -217,7 +218,7 @@ class Segment(Step):
                 return self._run_timed(workspace, run.timings)
             if cancellation is None:
                 return self._runner.run(workspace.address)
-            frame[_CANCELLED] = ctypes.addressof(cancellation._flag)
+            frame[_CANCELLED] = flag_address(cancellation)
             timed = cancellation.deadline is not None and points >= _POINTS_WITH_DEADLINE
             with watcher.enforcing(cancellation) if timed else nullcontext():
                 return self._runner.run(workspace.address)

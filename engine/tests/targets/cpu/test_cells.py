@@ -14,7 +14,7 @@ from graphmill_engine.core.node import INT64, constant
 from graphmill_engine.core.reductions import flip
 from graphmill_engine.core.sequences import Recurrence, state
 from graphmill_engine.support.errors import InputError
-from guard_pages import guarded_backend
+from guard_pages import guarded_target
 from onnx_models import load, normal, parse
 
 LENGTHS = [4, 0, 9, 1, 9, 3, 3, 8, 2]
@@ -39,7 +39,7 @@ def kernels_in_a_step(plan):
 
 
 def assert_right(outputs, feeds, at_end=True):
-    plan = guarded_backend(at_end, 2).plan(list(feeds), outputs, Compilation())
+    plan = guarded_target(at_end, 2).plan(list(feeds), outputs, Compilation())
     for found, expected in zip(run_plan(plan, feeds), compute(outputs, feeds), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, strict=True)
     return plan

@@ -20,7 +20,7 @@ from graphmill_engine.targets.cpu import jit
 from graphmill_engine.targets.cpu.processor import Processor
 from graphmill_engine.targets.cpu.runner import write_helper, write_leader
 from graphmill_engine.targets.cpu.target import CpuTarget
-from guard_pages import guarded_backend
+from guard_pages import guarded_target
 
 
 def weights(feeds, *shape):
@@ -87,7 +87,7 @@ def test_a_residual_network_stays_channels_last(feeds):
 @pytest.mark.parametrize(("height", "width", "fixed"), [(5, 4, True), (7, 9, True), (14, 12, True), (1, 3, False)])
 def test_winograd_tiles_that_overhang(feeds, height, width, fixed, at_end):
     output = residual_network(feeds, *(size if fixed else feeds.size(size) for size in (height, width)))
-    (found,) = run_plan(guarded_backend(at_end, 2).plan(list(feeds), [output], Compilation()), feeds)
+    (found,) = run_plan(guarded_target(at_end, 2).plan(list(feeds), [output], Compilation()), feeds)
     np.testing.assert_allclose(found, compute([output], feeds)[0], rtol=1e-5, atol=1e-5)
 
 
@@ -132,7 +132,7 @@ def test_large_images_go_through_the_first_layers_one_at_a_time(feeds, batch):
     early = relu(normalised_convolution(feeds, images, 3, 32))
     across_batch = early - reduce(early, "sum", [0])
     outputs = [normalised_convolution(feeds, early, 3, 4), normalised_convolution(feeds, across_batch, 1, 2, 0)]
-    plan = guarded_backend(True, 2).plan(list(feeds), outputs, Compilation())
+    plan = guarded_target(True, 2).plan(list(feeds), outputs, Compilation())
     (segment,) = (step for step in plan.steps if step.fresh)
     assert any(row.jump for row in segment._rows)
     for found, expected in zip(run_plan(plan, feeds), compute(outputs, feeds), strict=True):
@@ -163,7 +163,7 @@ def test_a_weights_gradient_is_one_product(feeds, batch, transposed):
     x, matrix = feeds.uniform(feeds.size(batch), 131), feeds.uniform(*((150, 131) if transposed else (131, 150)))
     y = x @ (transpose(matrix, (1, 0)) if transposed else matrix)
     outputs = gradients(y, feeds.uniform(*y.shape), [matrix])
-    plan = guarded_backend(True, 2).plan(list(feeds), outputs, Compilation())
+    plan = guarded_target(True, 2).plan(list(feeds), outputs, Compilation())
     assert [step.op for step in plan.explain()] == ["copy", "matmul"]
     np.testing.assert_allclose(run_plan(plan, feeds)[0], compute(outputs, feeds)[0], atol=1e-6, strict=True)
 

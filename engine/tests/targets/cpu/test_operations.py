@@ -14,7 +14,7 @@ from graphmill_engine.core.node import OPS
 from graphmill_engine.core.reductions import argreduce, argsort, reduce
 from graphmill_engine.targets.cpu.processor import host_processor
 from graphmill_engine.targets.cpu.target import CpuTarget
-from guard_pages import guarded_backend
+from guard_pages import guarded_target
 
 BINARY = [
     "add",
@@ -136,6 +136,6 @@ def test_transposing_squares_that_overhang(shape, fixed, dtype):
     turned = transpose(x, (0, 2, 1))
     nodes = [turned * feeds.uniform(x.shape[2], 1) + feeds.uniform(x.shape[1]), pad(turned, (0, 1, 2), (0, 2, 1), 3)]
     for at_end in False, True:
-        found = run_plan(guarded_backend(at_end, 2).plan(list(feeds), nodes, Compilation()), feeds)
+        found = run_plan(guarded_target(at_end, 2).plan(list(feeds), nodes, Compilation()), feeds)
         for value, expected in zip(found, compute(nodes, feeds), strict=True):
             np.testing.assert_array_equal(value, expected, strict=True)

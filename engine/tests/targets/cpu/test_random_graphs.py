@@ -1,4 +1,4 @@
-"""The cpu back end against the reference, with guard pages around every buffer."""
+"""The cpu target against the reference, with guard pages around every buffer."""
 
 import os
 from dataclasses import replace
@@ -12,7 +12,7 @@ from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.node import constant
 from graphmill_engine.support.options import Options
 from graphmill_engine.targets.cpu.processor import host_processor
-from guard_pages import guarded_backend
+from guard_pages import guarded_target
 from random_graphs import RandomGraph
 
 QUICK = 60
@@ -37,9 +37,9 @@ def assert_agrees(outputs, feeds, seed):
     expected = compute(outputs, feeds)
     targets = narrower_targets()
     for at_end in True, False:
-        backend = guarded_backend(at_end, 1 + seed % 3, targets[seed // 3 % len(targets)])
+        target = guarded_target(at_end, 1 + seed % 3, targets[seed // 3 % len(targets)])
         options = Options(share_node_value_matrices=not at_end)
-        found = run_plan(backend.plan(list(feeds), outputs, Compilation(options)), feeds)
+        found = run_plan(target.plan(list(feeds), outputs, Compilation(options)), feeds)
         for value, reference in zip(found, expected, strict=True):
             tolerance = 1e-10 if reference.dtype == np.float64 else 3e-5
             scale = max(1, np.abs(reference[np.isfinite(reference)]).max(initial=0))

@@ -21,7 +21,7 @@ from graphmill_engine.core.walk import in_order
 from graphmill_engine.targets.cuda import cards, launching, opening
 from graphmill_engine.targets.cuda.nvrtc import compile_source
 from graphmill_engine.targets.cuda.target import CudaTarget
-from graphmill_engine.targets.opening import open_backend
+from graphmill_engine.targets.opening import open_target
 from random_graphs import RandomGraph
 
 SLOW = ("float64", "int8", "uint32", "long_reductions", "more_convolutions")
@@ -37,7 +37,7 @@ def test_the_cases_use_every_core_op():
 @pytest.mark.parametrize("name", NAMES)
 def test_kernels_match_numpy(machine, name):
     outputs, feeds = build(name)
-    assert_matches_numpy(execute(open_backend("cuda:0", None), outputs, feeds), outputs, feeds)
+    assert_matches_numpy(execute(open_target("cuda:0", None), outputs, feeds), outputs, feeds)
     assert machine.launches
 
 
@@ -46,14 +46,14 @@ def test_kernels_match_numpy(machine, name):
 def test_kernels_compile_to_cubins_for_old_and_new_cards(machine, name):
     outputs, feeds = build(name)
     deterministic = gm.Options(force_deterministic_algorithms=True)
-    found = execute(open_backend("cuda:0", None), outputs, feeds, options=deterministic)
+    found = execute(open_target("cuda:0", None), outputs, feeds, options=deterministic)
     assert_matches_numpy(found, outputs, feeds)
     assert compile_for_a_card(machine.sources, 75)
     assert compile_for_a_card(machine.sources, 90)
 
 
 def test_a_kernel_compiles_for_a_card_newer_than_nvrtc_and_a_bad_one_says_why(machine):
-    execute(open_backend("cuda:0", None), *build("indexing"))
+    execute(open_target("cuda:0", None), *build("indexing"))
     assert compile_for_a_card(machine.sources)
     assert b".entry kernel_" in compile_source(cupy.cuda.nvrtc, machine.sources[0], 990)
     with pytest.raises(RuntimeError, match="undefined"):
@@ -63,7 +63,7 @@ def test_a_kernel_compiles_for_a_card_newer_than_nvrtc_and_a_bad_one_says_why(ma
 def test_nvrtc_fuses_a_product_with_a_sum_only_where_a_kernel_asks(machine):
     def assembly(outputs, feeds):
         machine.sources.clear()
-        execute(open_backend("cuda:0", None), outputs, feeds)
+        execute(open_target("cuda:0", None), outputs, feeds)
         return b"".join(compile_source(cupy.cuda.nvrtc, source, 990) for source in machine.sources)
 
     feeds = Feeds(dtype=np.float32)
@@ -77,7 +77,7 @@ def test_nvrtc_fuses_a_product_with_a_sum_only_where_a_kernel_asks(machine):
 def test_whole_powers_are_exact(machine):
     feeds = Feeds()
     whole = cast(power(feeds.given(np.array([3.0, 5.0, 2.0])), feeds.given(np.array([6.0, 3.0, -1.0]))), INT64)
-    assert execute(open_backend("cuda:0", None), [whole], feeds)[0].tolist() == [729, 125, 0]
+    assert execute(open_target("cuda:0", None), [whole], feeds)[0].tolist() == [729, 125, 0]
 
 
 @pytest.mark.slow
@@ -85,7 +85,7 @@ def test_whole_powers_are_exact(machine):
 def test_wide_indices_and_float64(machine, name):
     outputs, feeds = build(name, np.float64)
     with mock.patch.object(launching, "NARROW_LIMIT", 0):
-        assert_matches_numpy(execute(open_backend("cuda:0", None), outputs, feeds), outputs, feeds)
+        assert_matches_numpy(execute(open_target("cuda:0", None), outputs, feeds), outputs, feeds)
     assert compile_for_a_card([source for source in machine.sources if "typedef long long index_t" in source])
 
 
@@ -103,8 +103,8 @@ def test_random_graphs_and_their_gradients(machine, seed):
     outputs = graph.outputs
     if seed % 3 == 0:
         outputs = gradients(outputs[0], graph.operand(*outputs[0].shape), graph.values[:1])
-    found = execute(open_backend("cuda:0", None), outputs, graph.feeds)
-    for value, wanted in zip(found, execute(open_backend("numpy", None), outputs, graph.feeds), strict=True):
+    found = execute(open_target("cuda:0", None), outputs, graph.feeds)
+    for value, wanted in zip(found, execute(open_target("numpy", None), outputs, graph.feeds), strict=True):
         tolerance = 1e-10 if wanted.dtype == np.float64 else 3e-5
         scale = max(1, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
         np.testing.assert_allclose(value, wanted, tolerance, tolerance * scale, strict=True)

@@ -1,7 +1,7 @@
 """What a program that hosts the engine, such as graphmill's own service, needs beyond the released names.
 
 This module only re-exports, so that the rest of the engine can move without its host knowing. It is outside the
-compatibility promise: a name may change or go in any release. The names for data sets are in `data.hosting`, since
+compatibility promise: a name may change or go in any release. The names for data sets are in `hosting.data`, since
 that package is slow to import.
 """
 
