@@ -23,7 +23,7 @@ from graphmill_engine.core.movement import (
     swap_last_axes,
     windows,
 )
-from graphmill_engine.core.node import INT8, INT16, UINT8, DType, Node, Shape
+from graphmill_engine.core.node import FLOAT32, INT8, INT16, UINT8, DType, Node, Shape
 from graphmill_engine.core.products import convolution, matmul
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.walk import rewrite
@@ -161,6 +161,17 @@ def _from_depthwise(node: Node, x: Node, weights: Node) -> Node:
     products = cast(patches, node.dtype) * drop_axes(weights, [spatial])
     taps = range(spatial + 1, 2 * spatial + 1)
     return drop_axes(reduce(products, "sum", taps), taps)
+
+
+def allow_rounding(outputs: Sequence[Node], precision: DType) -> list[Node]:
+    """Let the target round the operands of every float32 product that its model does not already give a precision."""
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.op not in (matmul, convolution) or node.dtype != FLOAT32 or "precision" in node.attributes:
+            return None
+        return node.op(*node.inputs, **node.attributes, precision=precision)
+
+    return rewrite(outputs, rule)
 
 
 def to_contractions(

@@ -12,11 +12,11 @@ from graphmill_engine.compiler.cells import mark_gates
 from graphmill_engine.compiler.forms import buffer_of, to_fusable_forms, widen_narrow_floats, with_own_buffers
 from graphmill_engine.compiler.grouping import is_bookkeeping, is_fusable
 from graphmill_engine.compiler.plan import Plan, Run, Step
-from graphmill_engine.compiler.products import Multiplication, Product, to_contractions
+from graphmill_engine.compiler.products import Multiplication, Product, allow_rounding, to_contractions
 from graphmill_engine.compiler.schedule import Schedule
 from graphmill_engine.core.calls import Body
 from graphmill_engine.core.elementwise import primitives_of
-from graphmill_engine.core.node import Array, Node, Op
+from graphmill_engine.core.node import BFLOAT16, Array, Node, Op
 from graphmill_engine.core.values import is_on_device
 from graphmill_engine.passes.constants import ConstantFolder
 from graphmill_engine.passes.loops import close_loops
@@ -120,7 +120,10 @@ class CompiledTarget(Target):
         return outputs
 
     def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
-        outputs = self.restructure(optimise(outputs, compilation.check), compilation)
+        outputs = optimise(outputs, compilation.check)
+        if compilation.options.precision == "bfloat16":
+            outputs = allow_rounding(outputs, BFLOAT16)
+        outputs = self.restructure(outputs, compilation)
         outputs = self.constants.fold(close_loops(self.lower(outputs)))
         # What no kernel writes is copied by the plan. What one does write must not be shared between outputs.
         written = [node for node in outputs if self.has_kernel(buffer_of(node))]

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -27,6 +28,7 @@ Array: TypeAlias = Any
 
 BOOL, INT8, UINT8, INT16, INT32, INT64 = map(np.dtype, ("bool", "int8", "uint8", "int16", "int32", "int64"))
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 SEVERAL = np.dtype([("results", object)])
 """Stands for the dtype of a node that has several results, of which `result` picks one. No tensor has it."""
 SMALL = 64
