@@ -17,6 +17,7 @@ from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.formats.onnx.model import Declared, Model, Operation, read_model
 from graphmill_engine.formats.onnx.ops import (  # noqa: F401  (each registers its ops)
     arithmetic,
+    block_quantized,
     casts,
     control,
     convolution,

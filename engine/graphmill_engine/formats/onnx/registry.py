@@ -3,17 +3,18 @@
 A lowering takes the node's inputs, with None for an omitted one, then its attributes by keyword, with the
 schema's defaults filled in. It returns a value, or a list of them. Where an opset turned an attribute into an
 input, one parameter receives both. A parameter called `scope` receives the node's `Scope`. For an op that the onnx
-package has no schema for, the lowering's signature stands in.
+package has no schema for, the lowering's signature stands in: an attribute without a default is required, and
+`FloatTensor` and `IntegerTensor` say what an input holds.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from graphmill_engine.core.elementwise import CAST, cast, is_float, with_gradient
 from graphmill_engine.core.node import FLOAT32, DType, Node
-from graphmill_engine.support.errors import ModelError, listing
+from graphmill_engine.support.errors import ModelError, UnsupportedError, listing
 
 
 class Empty:
@@ -22,6 +23,9 @@ class Empty:
 
 Value: TypeAlias = Node | tuple[Node, ...] | Empty
 """A tensor, a sequence of tensors, or an empty optional."""
+FloatTensor: TypeAlias = Annotated[Node, "float"]
+IntegerTensor: TypeAlias = Annotated[Node, "int8"]
+"""Any width passes for the one that is named."""
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
@@ -96,3 +100,12 @@ def choose(options: Mapping[Any, T], given: Any, attribute: str) -> T:
 def one_of(options: Sequence[Any], given: Any, attribute: str) -> None:
     if given not in options:
         raise ModelError(f"Expected {attribute} to be one of {listing(map(str, options))}, but got {given!r:.80}.")
+
+
+def refuse(**features: Any) -> None:
+    """Name the first of these inputs and attributes that the node uses, if it uses any."""
+    for name, given in features.items():
+        if isinstance(given, Node) or given:
+            raise UnsupportedError(
+                f"Its {'input' if isinstance(given, Node) else 'attribute'} {name!r} is not supported."
+            )

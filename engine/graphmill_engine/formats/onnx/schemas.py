@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from types import NoneType
+from typing import Any, get_args, get_origin
 
 import onnx
 from onnx import defs, helper, numpy_helper
@@ -21,7 +22,14 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, defs.onnx_opset_version())
 """A later opset may give an op a meaning that its lowering does not know."""
 
-_ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", Sequence[int]: "INTS", Sequence[float]: "FLOATS"}
+_ATTRIBUTE_TYPES = {
+    int: "INT",
+    float: "FLOAT",
+    str: "STRING",
+    Sequence[int]: "INTS",
+    Sequence[float]: "FLOATS",
+    Sequence[str]: "STRINGS",
+}
 _FLAGS = ("ceil_mode", "interleaved", "is_causal", "keepdims", "noop_with_empty_axes", "periodic", "sorted")
 """Runtimes disagree on what any value but 0 and 1 means for these."""
 _OPTION = defs.OpSchema.FormalParameterOption
@@ -152,21 +160,30 @@ def find_schema(domain: str, op: str, opset: int) -> Schema | None:
 
 
 def _from_signature(domain: str, op: str, lower: Callable[..., Any]) -> defs.OpSchema:
-    """A schema for an op that has none: any tensors as inputs, and attributes of their annotated types."""
-    inputs, attributes = [], []
-    for name, parameter in inspect.signature(lower).parameters.items():
+    """A schema for an op that has none, from the annotations of its lowering."""
+    signature, inputs, attributes = inspect.signature(lower), [], []
+    for name, parameter in signature.parameters.items():
         if name == "scope":
             continue
+        annotation, optional = _without_none(parameter.annotation)
         if parameter.kind is parameter.KEYWORD_ONLY:
-            kind = getattr(defs.OpSchema.AttrType, _ATTRIBUTE_TYPES[parameter.annotation])
-            attributes.append(defs.OpSchema.Attribute(name, kind, required=False))
+            kind = getattr(defs.OpSchema.AttrType, _ATTRIBUTE_TYPES[annotation])
+            attributes.append(defs.OpSchema.Attribute(name, kind, required=parameter.default is parameter.empty))
             continue
-        option = _OPTION.Single if parameter.annotation is Node else _OPTION.Optional
+        option = _OPTION.Optional if optional else _OPTION.Single
         option = _OPTION.Variadic if parameter.kind is parameter.VAR_POSITIONAL else option
-        inputs.append(defs.OpSchema.FormalParameter(name, "T", param_option=option))
-    outputs = [defs.OpSchema.FormalParameter("Y", "T")]
+        holds = "T" if annotation is Node else f"tensor({annotation.__metadata__[0]})"
+        inputs.append(defs.OpSchema.FormalParameter(name, holds, param_option=option))
+    several = get_origin(signature.return_annotation) is list
+    outputs = [defs.OpSchema.FormalParameter("Y", "T", param_option=_OPTION.Variadic if several else _OPTION.Single)]
     types = [("T", ["tensor(float)", "tensor(int8)"], "")]
     return defs.OpSchema(op, domain, 1, inputs=inputs, outputs=outputs, type_constraints=types, attributes=attributes)
+
+
+def _without_none(annotation: Any) -> tuple[Any, bool]:
+    """The `X` of `X | None`, and whether there was a None."""
+    choices = get_args(annotation)
+    return (choices[0], True) if NoneType in choices else (annotation, False)
 
 
 def _message(name: str, attribute: Attribute) -> onnx.AttributeProto:

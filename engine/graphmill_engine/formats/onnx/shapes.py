@@ -20,6 +20,7 @@ from graphmill_engine.core.elementwise import (
     CAST,
     add,
     cast,
+    checked,
     equal,
     floor_divide,
     less,
@@ -260,6 +261,12 @@ def scalar(node: Node, name: str) -> Node:
     if known_count(node.shape) not in (1, None):
         raise ModelError(f"Expected one value for {name!r}, but got the shape {show_shape(node.shape)}.")
     return reshape(node, ())
+
+
+def shaped(x: Node, name: str, *shape: Size) -> Node:
+    """`x`, which must have this shape."""
+    message = f"Expected {name} to have the shape {{}}, but got {{}}."
+    return reshape(checked(x, checks=sizes.require_equal(x.shape, shape, message, shape, x.shape)), shape)
 
 
 def axis_in(axis: int, rank: int) -> int:

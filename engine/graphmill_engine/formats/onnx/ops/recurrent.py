@@ -27,6 +27,7 @@ from graphmill_engine.core.sequences import Packing, Recurrence, state
 from graphmill_engine.formats.onnx.ops import arithmetic, withdrawn
 from graphmill_engine.formats.onnx.registry import choose, op
 from graphmill_engine.formats.onnx.scope import Scope
+from graphmill_engine.formats.onnx.shapes import shaped
 from graphmill_engine.graph.lowering import State
 from graphmill_engine.graph.variables import Variable
 from graphmill_engine.support.errors import ModelError, UnavailableError
@@ -147,11 +148,11 @@ def _run(
         raise ModelError(f"Expected {count * each} activations, but got {len(functions)}.")
     batch = _Batch(x if layout else transpose(x, (1, 0, 2)), lengths)
     width = hidden_size or weights.shape[-1]
-    input_weights = _shaped(input_weights, "W", count, gate_count * width, x.shape[2])
-    weights = _shaped(weights, "R", count, gate_count * width, width)
-    bias = None if bias is None else _shaped(bias, "B", count, 2 * gate_count * width)
+    input_weights = shaped(input_weights, "W", count, gate_count * width, x.shape[2])
+    weights = shaped(weights, "R", count, gate_count * width, width)
+    bias = None if bias is None else shaped(bias, "B", count, 2 * gate_count * width)
     starts = [
-        None if s is None else _shaped(transpose(s, (1, 0, 2)) if layout else s, "a state", count, batch.size, width)
+        None if s is None else shaped(transpose(s, (1, 0, 2)) if layout else s, "a state", count, batch.size, width)
         for s in initials
     ]
     outputs, finals = [], []
@@ -192,11 +193,6 @@ def _streamed(scope: Scope, batch: _Batch, firsts: Sequence[Node], width: Size) 
         states.append(kept)
         initials.append(select(continues, gather(carried, batch.packing.owners), first))
     return states, tuple(initials)
-
-
-def _shaped(x: Node, name: str, *shape: Size) -> Node:
-    message = f"Expected {name} to have the shape {{}}, but got {{}}."
-    return reshape(checked(x, checks=sizes.require_equal(x.shape, shape, message, shape, x.shape)), shape)
 
 
 def _part(x: Node, index: int) -> Node:
