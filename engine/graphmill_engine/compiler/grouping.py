@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphmill_engine.compiler.attention import ATTEND, SCORE, computed_inside
 from graphmill_engine.compiler.forms import COPY, buffer_of
 from graphmill_engine.compiler.kernels import Access, Index, Kernel, Term, row_major
 from graphmill_engine.compiler.plan import holds_a_size
@@ -31,7 +32,7 @@ _MOST_NODES = 96
 
 
 def is_fusable(node: Node) -> bool:
-    return node.op.elementwise or node.op in (*VIEWS, *_WRITERS, CONTRACT, GATHER, REDUCE, iota)
+    return node.op.elementwise or node.op in (*VIEWS, *_WRITERS, ATTEND, CONTRACT, SCORE, GATHER, REDUCE, iota)
 
 
 def is_bookkeeping(node: Node) -> bool:
@@ -65,6 +66,8 @@ class _Group:
     inner: list[int] = field(default_factory=list)
     anchor: Node | None = None
     operands: Sequence[_Use] = ()
+    recomputed: Collection[Node] = ()
+    """Nodes that it computes even if that repeats work, since they are too large to store."""
     lookups: list[tuple[_Use, Size]] = field(default_factory=list)
     """Index variable ~k is the value of the k-th use, which must lie below the size."""
     members: dict[Node, None] = field(default_factory=dict)
@@ -93,7 +96,7 @@ class Fusion:
 
     def __init__(self, outputs: Sequence[Node], has_kernel: Callable[[Node], bool], anchors: Collection[Op]) -> None:
         order = in_order(outputs)
-        self._anchors = {CONTRACT, *anchors}
+        self._anchors = {ATTEND, CONTRACT, *anchors}
         self._stored = set(outputs)
         self._uses: defaultdict[Node, dict[_Use, None]] = defaultdict(dict)
         self._after_reduce: set[Node] = set()
@@ -153,6 +156,8 @@ class Fusion:
     def _can_join(self, use: _Use, count: int) -> bool:
         """Whether a node that has `count` uses in all can be computed inside the kernel of this one."""
         node, group = use.node, use.group
+        if node in group.recomputed and not use.direct and not use.guards:
+            return True
         room = 2 * _MOST_NODES if node.op in VIEWS else _MOST_NODES
         if node.op in _WRITERS or len(group.members) >= room:
             return False
@@ -198,6 +203,8 @@ class Fusion:
             group.recipes[use] = self._want(_Use(group, table, (*indices[:axis], row, *indices[after:]), repeats=True))
         elif node.op is iota:
             group.recipes[use] = Term("index", INT64, (), indices[0]), ()
+        elif node.op is SCORE:
+            group.recipes[use] = Term("score", node.dtype), ()
         elif node.op is REDUCE:
             group.inner = group.inner or group.unused(use)
             if not group.inner:
@@ -219,6 +226,8 @@ class Fusion:
         node, group = use.node, use.group
         group.anchor = node
         group.recipes[use] = Term("anchor", node.dtype), ()
+        if node.op is ATTEND:
+            return self._attention(use)
         if node.op is not CONTRACT:
             self._stored.update(node.inputs)
             group.operands = [self._want(_Use(group, x, (Index(),) * x.rank, direct=True)) for x in node.inputs]
@@ -231,6 +240,18 @@ class Fusion:
             self._want(_Use(group, x, broadcast_indices(wanted, x.shape), direct=True))
             for x, wanted in ((left, indices), (right, packed))
         ]
+
+    def _attention(self, use: _Use) -> None:
+        node, group = use.node, use.group
+        queries, keys, values, scores = node.inputs
+        group.add_inner([scores.shape[-1], queries.shape[-1]])
+        group.recomputed = computed_inside(node)
+        (*batch, query, column), (key, depth) = use.indices, group.variables(group.inner[0])
+        group.operands = [
+            self._want(_Use(group, x, broadcast_indices((*batch, *matrix), x.shape), direct=True))
+            for x, matrix in ((queries, (query, depth)), (keys, (key, depth)), (values, (key, column)))
+        ]
+        group.recipes[use] = Term("anchor", node.dtype), [self._want(_Use(group, scores, (*batch, query, key)))]
 
     def _writer(
         self, root: Node, source: Node, place: Callable[[_Group], Indices], combine: str | None = None
@@ -325,7 +346,7 @@ def _through_view(use: _Use) -> _Use:
 def _is_aligned(use: _Use) -> bool:
     """Whether the kernel's axes are the anchor's own: in any order for a product, but with the column last."""
     node, shape = use.node, use.group.shape
-    if node.op is not CONTRACT and not node.op.elementwise:
+    if node.op not in (ATTEND, CONTRACT) and not node.op.elementwise:
         return tuple(shape) == node.shape and use.indices == use.group.variables()
     own = list(zip(use.group.variables(), shape, strict=True))
     wanted = list(zip(use.indices, node.shape, strict=True))

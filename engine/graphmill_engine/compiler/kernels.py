@@ -77,6 +77,7 @@ class Term(NamedTuple):
       index     an Index, whose value this is
       lookup    a size: the operand, used as an index below that size; outside it, an error is reported and it is 0
       reduce    sum, prod, max or min of the operand over all inner axes
+      score     a query times a key, in the kernel of an attention
       anchor    the element of the kernel's anchor
     """
 
@@ -117,8 +118,8 @@ class Kernel:
     stored for each inner point once the reductions are known.
 
     With a `contract` anchor, the anchor term is the sum of `operands[0] * operands[1]` over the inner axes, and the
-    other terms are its epilogue. `product_axes` sorts the axes. Any other anchor is a target's own op: the
-    outer axes are that node's, and `operands` are whole buffers.
+    other terms are its epilogue. `product_axes` sorts the axes. The `attend` anchor is described in `attention`. Any
+    other is a target's own op: the outer axes are that node's, and `operands` are whole buffers.
 
     With `combine` (add, multiply, maximum, minimum, replace), the value is combined into what the buffer holds, and
     several points may hit one element. Kernels that write to one buffer must run in the order given.
@@ -138,9 +139,14 @@ class Kernel:
     def shape(self) -> tuple[Size, ...]:
         return (*self.outer, *self.inner)
 
+    @property
+    def work(self) -> tuple[Size, ...]:
+        """Its cost, as a shape. An attention's depth and columns are gone through in turn, not one inside the other."""
+        return self.shape[:-1] if any(term.op == "score" for term in self.terms) else self.shape
+
     def product_axes(self) -> ProductAxes:
-        column, right = len(self.outer) - 1, self.operands[1].position
-        rows = [axis for axis in range(column) if right.step(axis) == 0]
+        column = len(self.outer) - 1
+        rows = [axis for axis in range(column) if all(right.position.step(axis) == 0 for right in self.operands[1:])]
         batch = [axis for axis in range(column) if axis not in rows]
         return ProductAxes(batch, rows, column, list(range(len(self.outer), len(self.shape))))
 
@@ -173,6 +179,8 @@ class Kernel:
         for term in self.terms:
             own = [variable for index in term.indices() for variable, _ in index.steps if variable >= 0]
             axes = frozenset(own).union(*(found[need] for need in term.needs()))
+            if term.op == "score":
+                axes = outer | {len(self.outer)}
             found.append(outer if term.op in ("anchor", "reduce") else axes)
         return found
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphmill_engine.compiler.array_steps import ArrayStep
+from graphmill_engine.compiler.attention import to_attention
 from graphmill_engine.compiler.cells import mark_gates
 from graphmill_engine.compiler.forms import buffer_of, to_fusable_forms, widen_narrow_floats, with_own_buffers
 from graphmill_engine.compiler.grouping import is_bookkeeping, is_fusable
@@ -98,6 +99,8 @@ class CompiledTarget(Target):
 
     own_ops: Collection[Op] = ()
     """Ops that its rewrites make, and for which it has hand-written kernels that take an epilogue."""
+    attends = False
+    """Whether it has a kernel for attention."""
 
     @abstractmethod
     def prints(self, node: Node) -> bool:
@@ -132,7 +135,8 @@ class CompiledTarget(Target):
 
     def lower(self, outputs: Sequence[Node]) -> Sequence[Node]:
         """From core ops to those that fuse."""
-        outputs = self.choose_algorithms(widen_narrow_floats(outputs))
+        outputs = widen_narrow_floats(outputs)
+        outputs = self.choose_algorithms(to_attention(outputs, self.can_print) if self.attends else outputs)
         outputs = to_contractions(outputs, self.can_print, self.multiplication)
         return self.lay_out(mark_gates(to_fusable_forms(outputs, self.can_print)))
 

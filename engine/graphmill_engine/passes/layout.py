@@ -10,11 +10,13 @@ from typing import Any
 
 from graphmill_engine.core.elementwise import checked
 from graphmill_engine.core.movement import (
+    BROADCAST,
     CONCATENATE,
     PAD,
     RESHAPE,
     SLICE,
     TRANSPOSE,
+    broadcast,
     inverse_order,
     reshape,
     transpose,
@@ -34,6 +36,8 @@ def _without_ones(shape: Sequence[Any]) -> list[Any]:
 
 def _undo(node: Node, order: Sequence[int]) -> Node:
     """What gives the node, once broadcast to that rank, when it is transposed by `order`."""
+    if not _without_ones(node.shape) and (not node.shape or node.is_constant):
+        return node
     return transpose(reshape(node, (1,) * (len(order) - node.rank) + node.shape), inverse_order(order))
 
 
@@ -90,6 +94,8 @@ def _placed(axes: Sequence[int], rank: int) -> list[int]:
 
 def _sink(node: Node, original: Node) -> Node | None:
     moved = [x for x in node.inputs if x.op is TRANSPOSE and not x.fixed]
+    if node.op.elementwise and (narrow := _before_broadcast(node)) is not None:
+        return narrow
     if node.op is RESHAPE:
         return _through_reshape(node) if moved else None
     if node.op is not windows:
@@ -101,7 +107,9 @@ def _sink(node: Node, original: Node) -> Node | None:
     if node.op.elementwise or node.op is checked:
         if len(_without_ones(largest.shape)) < len(_without_ones(node.shape)):
             return None
-        return transpose(node.op(*(_undo(x, order) for x in node.inputs), **node.attributes), order)
+        inner = node.op(*(_undo(x, order) for x in node.inputs), **node.attributes)
+        scaled_early = _before_reshape(inner)
+        return transpose(inner if scaled_early is None else scaled_early, order)
     if node.op in (PAD, SLICE):
         back = inverse_order(order)
         attributes = {
@@ -109,6 +117,8 @@ def _sink(node: Node, original: Node) -> Node | None:
             for name, value in node.attributes.items()
         }
         return transpose(node.op(first.inputs[0], **attributes), order)
+    if node.op is CONCATENATE and order[-1] == node.rank - 1 and len(moved) < len(node.inputs):
+        return None  # Joining copies whole rows in any order for free, and a cache stays as its caller holds it.
     if node.op in (CONCATENATE, argreduce):
         attributes = {**node.attributes, "axis": order[node["axis"]]}
         return transpose(node.op(*(_undo(x, order) for x in node.inputs), **attributes), order)
@@ -129,6 +139,17 @@ def _before_reshape(node: Node) -> Node | None:
     inner = node.op(*operands, **node.attributes)
     sunk = _sink(inner, inner) if large[0].inputs[0].op is TRANSPOSE else None
     return reshape(inner if sunk is None else sunk, node.shape)
+
+
+def _before_broadcast(node: Node) -> Node | None:
+    """Work on a value before it is repeated, as a transformer's mask of padding is for every query."""
+    large = [x for x in node.inputs if _without_ones(x.shape)]
+    if not large or any(x.op is not BROADCAST or x.shape != node.shape for x in large):
+        return None
+    if len({x.inputs[0].shape for x in large}) > 1:
+        return None
+    operands = [x.inputs[0] if x in large else reshape(x, ()) for x in node.inputs]
+    return broadcast(node.op(*operands, **node.attributes), node.shape)
 
 
 def sink_transposes(outputs: Sequence[Node]) -> list[Node]:

@@ -16,6 +16,7 @@ from graphmill_engine.targets.cpu import operations
 from graphmill_engine.targets.cpu.frame import KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.targets.cpu.ir import Integer, Value
 from graphmill_engine.targets.cpu.processor import Processor
+from graphmill_engine.targets.cpu.shuffles import across_lanes
 from graphmill_engine.targets.cpu.terms import Point, cycles_of, lanes_for
 
 _CHUNK = 4096
@@ -289,8 +290,7 @@ class _Nest:
             return function.loop(0, size, _CHUNK, chunk, [total])
 
         (total,) = self._nest(point, self.inner, line, [self._identity(point, number, wide)])
-        for bit in range(lanes.bit_length() - 1):
-            total = self._combine(point, number, total, function.shuffle(total, [n ^ 1 << bit for n in range(lanes)]))
+        total = across_lanes(total, lambda left, right: self._combine(point, number, left, right))
         return operations.convert(total, wide, term.dtype)
 
 

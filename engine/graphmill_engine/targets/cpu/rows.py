@@ -37,7 +37,7 @@ class Row:
 
 def kernel_row(cell: Cell, source: Source) -> Row:
     writes = {kernel.store.buffer: kernel.store.buffer.shape for kernel in cell.kernels}
-    return Row(source.text, source.arguments, describe(cell.kernels, "cpu"), writes, cell.first.shape)
+    return Row(source.text, source.arguments, describe(cell.kernels, "cpu"), writes, cell.first.work)
 
 
 def loop_results(loop: Node) -> list[Node]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+from graphmill_engine.compiler.attention import ATTEND
 from graphmill_engine.compiler.cells import Cell
 from graphmill_engine.compiler.forms import buffer_of, with_own_buffers
 from graphmill_engine.compiler.plan import Step
@@ -21,6 +22,7 @@ from graphmill_engine.core.walk import in_order
 from graphmill_engine.passes.loops import LOOP
 from graphmill_engine.support.machine import host_cores
 from graphmill_engine.targets.cpu import jit, operations
+from graphmill_engine.targets.cpu.attention import write_attention
 from graphmill_engine.targets.cpu.frame import Argument
 from graphmill_engine.targets.cpu.instructions import choose_multiplication
 from graphmill_engine.targets.cpu.lengths import RememberedSteps, work_on_lengths
@@ -51,6 +53,7 @@ class NativeWork:
 class CpuTarget(CompiledTarget):
     name = "cpu"
     own_ops = WINOGRAD_WRITERS
+    attends = True
     allocator = Allocator
 
     def __init__(self, threads: int | None, processor: Processor | None = None) -> None:
@@ -96,6 +99,8 @@ class CpuTarget(CompiledTarget):
         if kernel.anchor is None:
             write = write_nest if reading_axis(kernel) is None else write_transposing
             return kernel_row(cell, write(kernel, self.processor))
+        if kernel.anchor.op is ATTEND:
+            return kernel_row(cell, write_attention(kernel, self.processor))
         if kernel.anchor.op is CONTRACT:
             return kernel_row(cell, write_product(cell, self.processor))
         return kernel_row(cell, WINOGRAD_WRITERS[kernel.anchor.op](kernel, self.processor))

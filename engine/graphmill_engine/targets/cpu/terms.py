@@ -16,6 +16,8 @@ from graphmill_engine.targets.cpu.ir import CACHE_LINE, Integer, Type, Value
 from graphmill_engine.targets.cpu.processor import Processor
 
 _CYCLES = {"load": 1, "literal": 0, "divide": 5, "sqrt": 8, "exp": 10, "tanh": 18, "erf": 18, "log": 20}
+_GIVEN = ("reduce", "anchor", "score")
+"""The terms whose values the kernel's own loops supply."""
 
 
 def cycles_of(term: Term) -> int:
@@ -68,7 +70,7 @@ class Point:
                 continue
             seen.add(current)
             term = self.kernel.terms[current]
-            if term.op in ("reduce", "anchor"):
+            if term.op in _GIVEN:
                 continue
             if self.varying[current] <= self.counters.keys() and self._is_ready(current):
                 self.term(current)
@@ -80,7 +82,7 @@ class Point:
         needed = {number}
         for current in range(number, -1, -1):
             if current in needed and current not in self.values:
-                if self.kernel.terms[current].op in ("reduce", "anchor"):
+                if self.kernel.terms[current].op in _GIVEN:
                     return False
                 needed.update(self.kernel.terms[current].needs())
         return True

@@ -13,6 +13,8 @@ LARGEST_ANGLE = 2.0**20
 _PI_HIGH, _PI_LOW = 3.141592651605606, 1.984187159361081e-09
 """The first has so few bits that its multiples are exact."""
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
+_EXP_NEAR_ZERO = (1.0, 0.999999707, 0.499991492, 0.166676366, 0.0418979768, 0.00829030631)
+"""exp(x) for |x| <= log(2) / 2, fitted for the least relative error: 1e-7."""
 _ERF_EXPONENT = (
     1.12837921,
     0.636616486,
@@ -64,6 +66,18 @@ def exp(x: Value, processor: Processor) -> Value:
         return function.call(x.type, name, near_one, whole, near_one, every_lane, usual_rounding)
     half = integer.binary("ashr", 1)  # In two factors, so that it overflows and underflows as it should.
     return near_one * _power_of_two(half) * _power_of_two(integer - half)
+
+
+def exp_below_zero(x: Value) -> Value:
+    """exp(x) for x <= 0 or NaN, as a softmax's weights need it. A result below 2**-126 is 0."""
+    function = x.function
+    x = _at_least(x, -88.0)
+    biased = function.fma(x, 1 / math.log(2), _ROUNDER + 127)
+    whole = biased - (_ROUNDER + 127)
+    rest = function.fma(whole, -math.log(2), x)  # Its error grows with -x, as the weight vanishes.
+    return _polynomial(rest, _EXP_NEAR_ZERO) * biased.convert("bitcast", "i32").binary("shl", 23).convert(
+        "bitcast", "float"
+    )
 
 
 def _moderate_expm1(x: Value) -> Value:

@@ -9,6 +9,7 @@ from graphmill_engine.compiler.kernels import Kernel
 from graphmill_engine.targets.cpu.frame import KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.targets.cpu.ir import Integer, Value
 from graphmill_engine.targets.cpu.processor import Processor
+from graphmill_engine.targets.cpu.shuffles import turned
 from graphmill_engine.targets.cpu.terms import Point, cycles_of, lanes_for
 
 _BLOCK = 64
@@ -32,19 +33,6 @@ def reading_axis(kernel: Kernel) -> int | None:
         if all(position.step(axis) in ((1,) if position in strided else (0, 1)) for position in positions):
             return axis
     return None
-
-
-def _turned(vectors: list[Value]) -> list[Value]:
-    """The transpose of a square. Each round swaps one bit between the numbers of the vector and of the lane."""
-    lanes, function = len(vectors), vectors[0].function
-    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
-        low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
-        high = [lanes + lane if lane & bit else lane + bit for lane in range(lanes)]
-        vectors = [
-            function.shuffle(vectors[number & ~bit], high if number & bit else low, vectors[number | bit])
-            for number in range(lanes)
-        ]
-    return vectors
 
 
 def write_transposing(kernel: Kernel, processor: Processor) -> Source:
@@ -79,7 +67,7 @@ def write_transposing(kernel: Kernel, processor: Processor) -> Source:
 
         function.loop(0, width, 1, compute)
         places = [square + number * vector_bytes for number in range(lanes)]
-        for place, value in zip(places, _turned([function.load(vector, at) for at in places]), strict=True):
+        for place, value in zip(places, turned([function.load(vector, at) for at in places]), strict=True):
             function.store(place, value)
         function.loop(0, length, 1, store)
 
