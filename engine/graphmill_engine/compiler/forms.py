@@ -14,11 +14,12 @@ from graphmill_engine.core.movement import (
     RESHAPE,
     positions,
 )
-from graphmill_engine.core.node import FLOAT16, FLOAT32, INT64, Array, Node, Op, Type
+from graphmill_engine.core.node import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, Array, Node, Op, Type
 from graphmill_engine.core.products import convolution, matmul
 from graphmill_engine.core.reductions import REDUCE, argreduce, reduce
 from graphmill_engine.core.walk import rewrite
 
+_HALVES = {FLOAT16, BFLOAT16}
 _LARGE_REDUCTION = 1 << 16
 _COMBINING = (REDUCE, argreduce, convolution, matmul)
 
@@ -41,11 +42,17 @@ def checks_of(node: Node) -> list[Node]:
 
 
 def widen_narrow_floats(outputs: Sequence[Node]) -> list[Node]:
-    """Arithmetic on float16 is done in float32 and rounded after each op, as numpy does it."""
+    """Arithmetic on float16 and bfloat16 is done in float32 and rounded after each op, as numpy does it."""
 
     def rule(node: Node, original: Node) -> Node | None:
-        computes = node.op in _COMBINING or (node.op.elementwise and node.op not in (CAST, select))
-        if not computes or node.fixed or node.inputs[-1].dtype != FLOAT16:
+        if node.fixed or not node.inputs:
+            return None
+        if node.op is CAST:
+            dtypes = {node.dtype, node.inputs[0].dtype}
+            is_indirect = dtypes & _HALVES and FLOAT32 not in dtypes and node.inputs[0].dtype != FLOAT64
+            return cast(cast(node.inputs[0], FLOAT32), node.dtype) if is_indirect else None
+        computes = node.op in _COMBINING or (node.op.elementwise and node.op is not select)
+        if not computes or node.inputs[-1].dtype not in _HALVES:
             return None
         return cast(node.op(*(cast(x, FLOAT32) for x in node.inputs), **node.attributes), node.dtype)
 

@@ -5,25 +5,15 @@ holds its values, the target says which types its instructions take, and the ope
 biases and activations stay elementwise nodes, which grouping then makes the kernel's epilogue.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from graphmill_engine.compiler.forms import COPY, checks_of, compiled_op
-from graphmill_engine.compiler.views import VIEWS, step_along
-from graphmill_engine.core.elementwise import CAST, cast, checked, is_float, subtract
-from graphmill_engine.core.movement import (
-    PAD,
-    drop_axes,
-    expand_axes,
-    move_axis,
-    pad_axis,
-    reshape,
-    swap_last_axes,
-    windows,
-)
-from graphmill_engine.core.node import FLOAT32, INT8, INT16, UINT8, DType, Node, Shape
+from graphmill_engine.compiler.operands import Centred, beneath_views, centred, holds, narrowed, narrowest_type, shifted
+from graphmill_engine.compiler.views import step_along
+from graphmill_engine.core.elementwise import cast, checked
+from graphmill_engine.core.movement import drop_axes, expand_axes, move_axis, pad_axis, reshape, swap_last_axes, windows
+from graphmill_engine.core.node import FLOAT32, INT32, DType, Node, Shape
 from graphmill_engine.core.products import convolution, matmul
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.walk import rewrite
@@ -38,8 +28,8 @@ group    how many neighbours along the last axis one instruction takes; they are
 gates    into how many equal ranges a recurrent cell cuts the columns (`cells`)
 panel    if not 0, `right` is packed: its column axis counts panels of so many columns, which lie along an extra last
          axis, and an Access to it gives the distance between panels as the column's step
+blocks   None, or a target's description of weights that `right` holds in blocks (`block_weights`)
 """
-_MOST_TRACED = 16
 
 
 class Product(NamedTuple):
@@ -52,6 +42,9 @@ class Product(NamedTuple):
     """A float type to which both operands may be rounded."""
     has_weights: bool
     """Whether the right operand is fixed."""
+    left_shifts: bool = False
+    right_shifts: bool = False
+    """Whether an operand is bytes less a zero point. It can then be read as int8 or uint8, and the sums corrected."""
 
 
 class Multiplication(NamedTuple):
@@ -62,57 +55,16 @@ class Multiplication(NamedTuple):
     group: int = 1
 
 
-def _beneath_views(x: Node) -> tuple[list[Node], Node]:
-    """The views that lead to a node, outermost first, and what they show. Padding counts if it is with zeros."""
-    views: list[Node] = []
-    while x.op in VIEWS and not (x.op is PAD and x["fill"] != 0) and len(views) < _MOST_TRACED:
-        views.append(x)
-        x = x.inputs[0]
-    return views, x
-
-
-def _is_widening(x: Node) -> bool:
-    """Whether it is a cast that changes no value."""
-    return x.op is CAST and is_float(x.dtype) == is_float(x.inputs[0].dtype) and np.can_cast(x.inputs[0].dtype, x.dtype)
-
-
-def _bounds(x: Node, depth: int = 4) -> tuple[int, int]:
-    """The least and the greatest that an integer value's elements, or a zero of its padding, can be."""
-    _, x = _beneath_views(x)
-    if x.is_constant and x.dtype.kind in "iu":
-        return int(x.value.min(initial=0)), int(x.value.max(initial=0))
-    if depth and _is_widening(x) and x.inputs[0].dtype.kind in "iu":
-        return _bounds(x.inputs[0], depth - 1)
-    limits = np.iinfo(x.dtype)
-    if depth and x.op is subtract:
-        (low, high), (least_taken, most_taken) = (_bounds(operand, depth - 1) for operand in x.inputs)
-        if limits.min <= low - most_taken and high - least_taken <= limits.max:
-            return low - most_taken, high - least_taken
-    return limits.min, limits.max
-
-
-def narrowest_type(x: Node) -> DType:
-    if is_float(x.dtype):
-        _, source = _beneath_views(x)
-        return source.inputs[0].dtype if _is_widening(source) else x.dtype
-    low, high = _bounds(x)
-    fitting = (dtype for dtype in (INT8, UINT8, INT16) if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max)
-    return next(fitting, x.dtype)
-
-
-def _narrowed(x: Node, dtype: DType) -> Node:
-    """The value in another type. The cast goes beneath the views, where it joins or undoes what made the value."""
-    if x.dtype == dtype:
-        return x
-    views, source = _beneath_views(x)
-    x = cast(source.inputs[0] if _is_widening(source) else source, dtype)
-    for view in reversed(views):
-        x = view.op(x, **view.attributes)
-    return x
+def summed_axes(product: Node) -> list[int]:
+    """Those of the right operand of a matrix product or a convolution."""
+    rank = product.inputs[1].rank
+    return [rank - 2] if product.op is matmul else list(range(rank - 1))
 
 
 def contract(left: Node, right: Node, *, depth: int, dtype: DType, shape: Shape, label: str, group: int = 1) -> Node:
-    return CONTRACT(left, right, depth=depth, dtype=dtype, shape=shape, label=label, group=group, gates=1, panel=0)
+    return CONTRACT(
+        left, right, depth=depth, dtype=dtype, shape=shape, label=label, group=group, gates=1, panel=0, blocks=None
+    )
 
 
 def contract_matrices(left: Node, right: Node, dtype: DType, shape: Shape, label: str, group: int = 1) -> Node:
@@ -174,20 +126,85 @@ def allow_rounding(outputs: Sequence[Node], precision: DType) -> list[Node]:
     return rewrite(outputs, rule)
 
 
+def _row_sums(node: Node, left: Node) -> Node:
+    """For each row of a product's result, the sum of what it takes from the left operand."""
+    sums = reduce(cast(left, node.dtype), "sum", [left.rank - 1])
+    if node.op is matmul:
+        return sums
+    patches = _patches(node, expand_axes(sums, [sums.rank]))
+    return reshape(reduce(patches, "sum", range(node.rank, patches.rank)), (*node.shape[:-1], 1))
+
+
+def _for_columns(node: Node, x: Node) -> Node:
+    """From the layout of the right operand, with size 1 along the summed axes, to that of the result."""
+    return x if node.op is matmul else reshape(x, x.shape[-1:])
+
+
+class _Contractor:
+    def __init__(self, choose: Callable[[Product], Multiplication]) -> None:
+        self._choose = choose
+        self.stored_as: dict[Node, tuple[DType, int]] = {}
+        """For wide integer values: the type in which a product reads them, and what is first added."""
+
+    def contraction(self, node: Node) -> Node:
+        left, right = checked(node.inputs[0], checks=checks_of(node)), node.inputs[1]
+        if node.op is convolution and right.shape[-2] == 1 and right.shape[-1] == node["groups"] > 1:
+            return _from_depthwise(node, self._narrowed(left, narrowest_type(left)), right)
+        summed = summed_axes(node)
+        left_bytes = right_bytes = None
+        if node.dtype == INT32:
+            left_bytes = centred(left, range(left.rank))
+            right_bytes = centred(right, summed) if node.attributes.get("groups", 1) == 1 else None
+        types = narrowest_type(left), narrowest_type(right), node.dtype, node.attributes.get("precision")
+        chosen = self._choose(Product(*types, right.fixed, left_bytes is not None, right_bytes is not None))
+        read_left, left_offset = self._as_read(left, chosen.left, left_bytes)
+        read_right, right_offset = self._as_read(right, chosen.right, right_bytes)
+        sums = (_from_matmul if node.op is matmul else _from_convolution)(node, read_left, read_right, chosen.group)
+        # (left + a) @ (right + b) is too large by a times each column's sum, and by b times each row's, with its a.
+        if left_offset is not None:
+            sums = sums - left_offset * _for_columns(node, reduce(right, "sum", summed))
+        if right_offset is not None:
+            sums = sums - _row_sums(node, read_left) * _for_columns(node, right_offset)
+        return sums
+
+    def _as_read(self, x: Node, dtype: DType, as_bytes: Centred | None) -> tuple[Node, Node | None]:
+        """An operand in the chosen type, and the offset that had to be added to make it fit."""
+        if as_bytes is None or holds(dtype, x):
+            return self._narrowed(x, dtype), None
+        if (shift := as_bytes.shift_to(dtype)) and not x.fixed:
+            self.stored_as.setdefault(as_bytes.widened, (dtype, shift))
+        return as_bytes.as_bytes(dtype)
+
+    def _narrowed(self, x: Node, dtype: DType) -> Node:
+        _, source = beneath_views(x)
+        if x.dtype == INT32 and dtype != INT32 and source.op.elementwise and not x.fixed:
+            self.stored_as.setdefault(source, (dtype, 0))
+        return narrowed(x, dtype)
+
+
+def _store_once(outputs: Sequence[Node], stored_as: Mapping[Node, tuple[DType, int]]) -> list[Node]:
+    """Whatever else needs a value that a product reads narrow, such as a residual sum, widens that same form."""
+    forms: dict[Node, Node] = {}
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if original not in stored_as:
+            return forms.get(original)
+        dtype, shift = stored_as[original]
+        form = forms[shifted(original, shift, dtype)] = shifted(node, shift, dtype)
+        return cast(form, node.dtype) - shift if shift else cast(form, node.dtype)
+
+    return rewrite(outputs, rule)
+
+
 def to_contractions(
     outputs: Sequence[Node], can_print: Callable[[Node], bool], choose: Callable[[Product], Multiplication]
 ) -> list[Node]:
     """Rewrite the products that the target will compile. Fixed ones are left to constant folding."""
+    contractor = _Contractor(choose)
 
     def rule(node: Node, original: Node) -> Node | None:
-        if node.op not in (matmul, convolution) or node.fixed or not can_print(node):
-            return None
-        left, right = checked(node.inputs[0], checks=checks_of(node)), node.inputs[1]
-        if node.op is convolution and right.shape[-2] == 1 and right.shape[-1] == node["groups"] > 1:
-            return _from_depthwise(node, _narrowed(left, narrowest_type(left)), right)
-        precision = node.attributes.get("precision")
-        chosen = choose(Product(narrowest_type(left), narrowest_type(right), node.dtype, precision, right.fixed))
-        form = _from_matmul if node.op is matmul else _from_convolution
-        return form(node, _narrowed(left, chosen.left), _narrowed(right, chosen.right), chosen.group)
+        is_compiled = node.op in (matmul, convolution) and not node.fixed and can_print(node)
+        return contractor.contraction(node) if is_compiled else None
 
-    return rewrite(outputs, rule)
+    contracted = rewrite(outputs, rule)
+    return _store_once(contracted, contractor.stored_as) if contractor.stored_as else contracted

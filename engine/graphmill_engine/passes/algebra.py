@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphmill_engine.core.elementwise import add, divide, is_float, multiply, power, subtract
+from graphmill_engine.core.elementwise import CAST, add, divide, is_float, multiply, power, subtract
 from graphmill_engine.core.movement import PAD, TRANSPOSE, concatenate, split, swap_last_axes, windows
 from graphmill_engine.core.node import Node, constant, is_scalar
 from graphmill_engine.core.products import convolution, matmul
@@ -115,7 +115,8 @@ def collapse_normalisations(outputs: Sequence[Node]) -> list[Node]:
     chains: dict[Node, _Affine] = {}
 
     def rule(node: Node, original: Node) -> Node | None:
-        if node.op in (matmul, convolution) and is_float(node.dtype) and node.dtype.itemsize >= 4 and not node.fixed:
+        sums = node.inputs[0] if node.op is CAST and node.inputs[0].dtype.kind == "i" else node
+        if sums.op in (matmul, convolution) and is_float(node.dtype) and node.dtype.itemsize >= 4 and not node.fixed:
             chains[original] = _Affine(node, np.ones(()), np.zeros(()), 0)
         if node.op not in (add, subtract, multiply, divide):
             return None

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from graphmill_engine.core import sizes
-from graphmill_engine.core.elementwise import add, divide, multiply, subtract, with_gradient
+from graphmill_engine.core.elementwise import CAST, add, divide, multiply, subtract, with_gradient
 from graphmill_engine.core.indexing import densify, gather, scatter
 from graphmill_engine.core.movement import RESHAPE, full, reshape
-from graphmill_engine.core.node import SEVERAL, SMALL, Node, constant, is_scalar
+from graphmill_engine.core.node import INT32, SEVERAL, SMALL, Node, constant, is_scalar
 from graphmill_engine.core.products import matmul
 from graphmill_engine.core.sequences import per_row
 from graphmill_engine.core.walk import evaluate, rewrite
@@ -36,6 +36,17 @@ def _drop_neutral(node: Node) -> Node | None:
     return None
 
 
+def _drop_zero_points(node: Node) -> Node | None:
+    """Symmetric quantisers write a zero for each channel. Subtracting it would take a wide copy of the weights."""
+    if node.op is not subtract or node.dtype != INT32 or node.inputs[0].shape != node.shape:
+        return None
+    taken = node.inputs[1]
+    while taken.op in (CAST, RESHAPE):
+        taken = taken.inputs[0]
+    is_zero = taken.is_constant and node.inputs[1].fixed and not taken.value.any()
+    return node.inputs[0] if is_zero else None
+
+
 def _look_up_rows(node: Node) -> Node | None:
     """A sparse matrix times a dense one is a sum of the dense one's rows."""
     if node.op is not matmul or node.inputs[1].rank != 2:
@@ -55,4 +66,4 @@ def first_of(rules: Sequence[Rule]) -> Callable[[Node, Node], Node | None]:
 
 
 def clean_up(outputs: Sequence[Node]) -> list[Node]:
-    return rewrite(outputs, first_of([_unmark, _fold_small, _drop_neutral, _look_up_rows]))
+    return rewrite(outputs, first_of([_unmark, _fold_small, _drop_neutral, _drop_zero_points, _look_up_rows]))

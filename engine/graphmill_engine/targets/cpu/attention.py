@@ -299,7 +299,8 @@ class _Attention:
             return [_greater(greatest, value)]
 
         earlier = self._load(self.tops + row * self.vector_bytes)
-        greatest = across_lanes(*point.along(first, first + length, modify, [earlier]), _greater)
+        (greatest,) = point.along(first, first + length, modify, [earlier])
+        greatest = across_lanes(greatest, _greater)
         function.store(self.tops + row * self.vector_bytes, greatest)
         shift = function.select(greatest > -math.inf, greatest, 0.0)  # A later block may still have a key that counts.
         scale = exp_below_zero(earlier - shift)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 FUNCTION_NAME = "kernel"
-_FLOATS = {"half": "f16", "float": "f32", "double": "f64"}
+_FLOATS = {"half": "f16", "float": "f32", "double": "f64", "bfloat": "bf16"}
 
 
 class Type(NamedTuple):

@@ -6,7 +6,7 @@ whatever its tile, so results depend on neither the batch nor the threads.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphmill_engine.compiler.products import Multiplication
 from graphmill_engine.core.node import DType
@@ -26,7 +26,7 @@ class Variant(NamedTuple):
     registers: int
     vectors: int
     columns: str
-    """How the right operand's columns are read: "packed" (whole), "masked" (contiguous) or "strided"."""
+    """How the right operand's columns are read: "packed" (whole), "masked" (contiguous), "strided" or "dotted"."""
     unroll: int
     accumulates: bool
     prefetches: bool
@@ -34,6 +34,8 @@ class Variant(NamedTuple):
     """In bytes, if the left operand is contiguous. It is then part of the instructions' addresses."""
     interruptible: bool
     """Whether the sum may be longer than LONGEST_RUN."""
+    blocks: Any = None
+    """The contraction's attribute of that name."""
 
 
 class Walk(NamedTuple):
@@ -52,16 +54,26 @@ class Walk(NamedTuple):
     """The address of the word that says whether to stop. Only an interruptible variant is given it."""
 
 
+class MicroKernel:
+    """`(row addresses, right, tile, columns left, address to prefetch from, walk)`; returns 1 if it was cancelled."""
+
+    def __init__(self, variant: Variant, rows: int) -> None:
+        function = self.function = Function(POINTER, POINTER, POINTER, WORD, POINTER, POINTER)
+        addresses, self.right, self.tile, self.columns, self.ahead, self.words = function.parameters
+        self.variant = variant
+        self.walk = Walk(*(function.field(self.words, number) for number in range(len(Walk._fields))))
+        self.starts = [function.field(addresses, row, POINTER) for row in range(rows)]
+
+
 @cache
 def micro_kernel(variant: Variant, rows: int) -> str:
-    """`(row addresses, right, tile, columns left, address to prefetch from, walk)`; returns 1 if it was cancelled."""
-    function = Function(POINTER, POINTER, POINTER, WORD, POINTER, POINTER)
-    addresses, right, tile, columns, ahead, words = function.parameters
-    walk = Walk(*(function.field(words, number) for number in range(len(Walk._fields))))
+    """The usual one, whose vectors run along the columns."""
+    kernel = MicroKernel(variant, rows)
+    function, walk, starts = kernel.function, kernel.walk, kernel.starts
+    _, right, tile, columns, ahead, words = function.parameters
     lanes, how = variant.lanes, variant.multiplication
     vector, vector_bytes = Type(element_of(variant.dtype), lanes), lanes * variant.dtype.itemsize
     right_bytes = lanes * how.group * how.right.itemsize
-    starts = [function.field(addresses, row, POINTER) for row in range(rows)]
     right_step = variant.vectors * right_bytes if variant.columns == "packed" else walk.right_step
 
     def sum_columns(chosen: range, lines: Sequence[int]) -> None:

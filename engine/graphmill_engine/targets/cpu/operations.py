@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphmill_engine.core.node import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Node
+from graphmill_engine.core.node import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Node
 from graphmill_engine.targets.cpu.ir import Type, Value
 from graphmill_engine.targets.cpu.processor import Processor, host_processor
 from graphmill_engine.targets.cpu.transcendentals import FLOAT32_FUNCTIONS, LARGEST_ANGLE, sine
 
+HALVES = (FLOAT16, BFLOAT16)
 _INTRINSICS = {"absolute": "fabs", "floor": "floor", "ceil": "ceil", "rint": "rint", "sqrt": "sqrt"}
 _C_LIBRARY = {
     **{name: name for name in ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "tan", "sinh", "cosh"]},
@@ -20,25 +21,26 @@ _BITWISE = {"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 _COMPARISONS = {"equal": "eq", "less": "lt", "less_equal": "le"}
 _FOR_ALL = {"cast", "select", "maximum", "minimum", *_COMPARISONS}
 _FOR_NUMBERS = {*_FOR_ALL, "add", "subtract", "multiply", "negate", "absolute"}
+_FOR_INTEGERS = {*_FOR_NUMBERS, *_BITWISE, "invert", "floor_divide", "remainder", "left_shift", "right_shift"}
 _BY_KIND = {
     "b": {*_FOR_ALL, *_BITWISE, "invert"},
-    "i": {*_FOR_NUMBERS, *_BITWISE, "invert", "floor_divide", "remainder"},
-    "u": {*_FOR_NUMBERS, *_BITWISE, "invert", "floor_divide", "remainder"},
+    "i": _FOR_INTEGERS,
+    "u": _FOR_INTEGERS,
     "f": {*_FOR_NUMBERS, *_INTRINSICS, *_C_LIBRARY, "divide"},
 }
 
 
 def has_dtype(dtype: DType) -> bool:
-    """float16 can be moved and converted; the compiler widens it for arithmetic."""
+    """float16 and bfloat16 can be moved and converted; the compiler widens them for arithmetic."""
     if dtype == FLOAT16:
         return host_processor().has("f16c") or not host_processor().is_x86
-    return dtype.kind in "biu" or dtype in (FLOAT32, FLOAT64)
+    return dtype.kind in "biu" or dtype in (BFLOAT16, FLOAT32, FLOAT64)
 
 
 def has_operation(node: Node) -> bool:
     dtypes = {node.dtype, node.inputs[-1].dtype}
-    if FLOAT16 in dtypes:
-        return node.op.name == "select" or dtypes == {FLOAT16, FLOAT32}
+    if dtypes.intersection(HALVES):
+        return node.op.name == "select" or FLOAT32 in dtypes
     return node.op.name in _BY_KIND[node.inputs[-1].dtype.kind]
 
 
@@ -50,9 +52,9 @@ def element_of(dtype: DType) -> str:
 
 
 def as_element(number: float, dtype: DType) -> float:
-    """A number as a constant of that type spells it: float16 is held as its bits."""
+    """A number as a constant of that type spells it: a half-precision one is held as its bits."""
     with np.errstate(over="ignore"):
-        return int(np.float16(number).view(np.uint16)) if dtype == FLOAT16 else number
+        return int(np.array(number, dtype).view(np.uint16)) if dtype in HALVES else number
 
 
 def _compare(name: str, left: Value, right: Value | int, dtype: DType) -> Value:
@@ -100,6 +102,22 @@ def _divide_integers(name: str, left: Value, right: Value, dtype: DType) -> Valu
     return function.select(zero, 0, quotient)
 
 
+def _to_bfloat16(x: Value) -> Value:
+    """To the nearest, and of two equally near to the even one. The processors' own instruction drops subnormals."""
+    bits = x.convert("bitcast", "i32")
+    rounded = bits + (bits.binary("lshr", 16) & 1) + 0x7FFF
+    return x.function.select(x.compare("uno", x), 0x7FC00000, rounded).binary("lshr", 16).convert("trunc", "i16")
+
+
+def _shift(name: str, x: Value, count: Value, dtype: DType) -> Value:
+    """A count outside the width, which LLVM leaves undefined, shifts every bit out."""
+    function, width = x.function, 8 * dtype.itemsize
+    inside = count.compare("ult", width)
+    if name == "right_shift" and dtype.kind == "i":
+        return x.binary("ashr", function.select(inside, count, width - 1))
+    return function.select(inside, x.binary("shl" if name == "left_shift" else "lshr", count & (width - 1)), 0)
+
+
 def convert(x: Value, source: DType, dtype: DType) -> Value:
     element, signed = element_of(dtype), source.kind == "i"
     if element == x.type.element:
@@ -108,6 +126,10 @@ def convert(x: Value, source: DType, dtype: DType) -> Value:
         return x.convert("bitcast", "half").convert("fpext", "float")
     if dtype == FLOAT16:
         return x.convert("fptrunc", "half").convert("bitcast", "i16")
+    if source == BFLOAT16:
+        return x.convert("zext", "i32").binary("shl", 16).convert("bitcast", "float")
+    if dtype == BFLOAT16:
+        return _to_bfloat16(x)
     if dtype == BOOL:
         return x.compare("une" if source.kind == "f" else "ne", 0)
     if source.kind == "f" and dtype.kind == "f":
@@ -146,6 +168,8 @@ def apply(name: str, operands: Sequence[Value], dtype: DType, processor: Process
             return _extreme(name, x, y, dtype)
         case "floor_divide" | "remainder":
             return _divide_integers(name, x, y, dtype)
+        case "left_shift" | "right_shift":
+            return _shift(name, x, y, dtype)
         case "absolute" if dtype.kind != "f":
             return function.select(_compare("lt", x, 0, dtype), -x, x)
         case "sin" | "cos" if dtype == FLOAT32:

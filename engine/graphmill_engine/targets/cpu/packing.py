@@ -17,11 +17,16 @@ from graphmill_engine.targets.cpu.tiling import panel_width
 
 
 def _is_worth_packing(product: Node, column: int) -> bool:
-    right = product.inputs[1]
-    if right.fixed or step_along(right, column) != 1 or product["gates"] > 1 or product["group"] > 1:
+    left, right = product.inputs
+    if right.fixed or product["gates"] > 1 or product["group"] > 1:
         return True
-    # Rows that are far apart in memory evict each other from the cache, which matters only if they are read often.
     depth, rows = sizes.product(right.shape[column + 1 :]), product.shape[-2]
+    if step_along(right, column) != 1:
+        # A transposed input is read where it lies, unless the sums are short or the rows known to be many.
+        along_sum = product["depth"] == 1 and all(step_along(x, x.rank - 1) == 1 for x in (left, right))
+        suits = rows <= 8 if isinstance(rows, int) else not isinstance(depth, int) or depth >= 128
+        return not (along_sum and suits and product.dtype.kind == "f")
+    # Rows that are far apart in memory evict each other from the cache, which matters only if they are read often.
     deep, tall = not isinstance(depth, int) or depth >= 256, not isinstance(rows, int) or rows >= 48
     return deep and tall and isinstance(product.shape[-1], int) and product.shape[-1] >= 128
 

@@ -35,6 +35,13 @@ class Processor:
         return self.is_x86 and (self.vector_bytes < 64 or self.has("avx512bw"))
 
     @property
+    def has_byte_products(self) -> bool:
+        """Whether its widest vectors can multiply bytes and add them up in fours, exactly."""
+        if not self.is_x86:
+            return self.has("dotprod") or self.name.startswith("apple")
+        return self.has("avx512vnni") and self.has("avx512bw") if self.vector_bytes == 64 else self.has("avxvnni")
+
+    @property
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and not self.has("avx512f") else 32
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from graphmill_engine.compiler.cells import Cell, gate_position
 from graphmill_engine.compiler.kernels import Access, Index
 from graphmill_engine.core.node import Node
+from graphmill_engine.targets.cpu.block_products import block_kernel
+from graphmill_engine.targets.cpu.dot_kernel import dot_kernel
 from graphmill_engine.targets.cpu.frame import Argument, Header, KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.targets.cpu.ir import CACHE_LINE, POINTER, WORD, Integer, Type, Value
 from graphmill_engine.targets.cpu.micro_kernel import Walk, micro_kernel
@@ -96,9 +98,10 @@ class _Product:
         taller = rows - low * tiles  # So many of the first tiles have `low + 1` rows, and the rest have `low`.
         counts = range(1, self.height + 1) if isinstance(low, Value) else range(low, low + 1 + bool(taller))
         # The micro-kernels for these counts of rows are neighbouring arguments, so a count finds its own.
-        first_code = min(
-            function.number(Argument("code", micro_kernel(self.variant, count))) for count in counts if count
+        write = (
+            block_kernel if self.variant.blocks else dot_kernel if self.variant.columns == "dotted" else micro_kernel
         )
+        first_code = min(function.number(Argument("code", write(self.variant, count))) for count in counts if count)
 
         # A recurrence reads the same weights at every step. Odd steps start with those still in the cache.
         backwards = (function.field(function.frame, Header.STEP.value) & 1).compare("ne", 0)

@@ -28,11 +28,15 @@ def turned(vectors: Sequence[Value]) -> list[Value]:
 
 
 def lane_sums(vectors: Sequence[Value]) -> Value:
-    """For a square of vectors, the one whose n-th lane is the sum of the n-th vector's lanes."""
-    for bit in _bits(len(vectors)):
+    """The sum of each vector's lanes, as a vector. Their count is a power of two, and at most that of the lanes."""
+    count = len(vectors)
+    for bit in _bits(count):
         halves = [_exchanged(first, second, bit) for first, second in zip(vectors[::2], vectors[1::2], strict=True)]
         vectors = [low + high for low, high in halves]
-    return vectors[0]
+    (sums,) = vectors
+    while (half := sums.type.lanes // 2) >= count:
+        sums = sums.function.shuffle(sums, range(half)) + sums.function.shuffle(sums, range(half, 2 * half))
+    return sums
 
 
 def across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

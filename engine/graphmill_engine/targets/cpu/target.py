@@ -15,7 +15,7 @@ from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import RESULT
 from graphmill_engine.core.indexing import SCATTER, densify
 from graphmill_engine.core.movement import fold
-from graphmill_engine.core.node import BOOL, FLOAT16, PLACEHOLDER, Node, nodes_in
+from graphmill_engine.core.node import BOOL, PLACEHOLDER, Node, nodes_in
 from graphmill_engine.core.products import convolution, matmul
 from graphmill_engine.core.reductions import REDUCE, argreduce
 from graphmill_engine.core.walk import in_order
@@ -23,6 +23,7 @@ from graphmill_engine.passes.loops import LOOP
 from graphmill_engine.support.machine import host_cores
 from graphmill_engine.targets.cpu import jit, operations
 from graphmill_engine.targets.cpu.attention import write_attention
+from graphmill_engine.targets.cpu.block_products import QUANTISE_RUNS, use_block_products, write_quantising
 from graphmill_engine.targets.cpu.frame import Argument
 from graphmill_engine.targets.cpu.instructions import choose_multiplication
 from graphmill_engine.targets.cpu.lengths import RememberedSteps, work_on_lengths
@@ -38,6 +39,7 @@ from graphmill_engine.targets.cpu.transposing import reading_axis, write_transpo
 from graphmill_engine.targets.cpu.winograd import WINOGRAD_WRITERS, use_winograd
 
 Needs = Callable[[Node], Sequence[Node]]
+_OWN_WRITERS = {**WINOGRAD_WRITERS, QUANTISE_RUNS: write_quantising}
 
 
 @dataclass
@@ -52,7 +54,7 @@ class NativeWork:
 
 class CpuTarget(CompiledTarget):
     name = "cpu"
-    own_ops = WINOGRAD_WRITERS
+    own_ops = _OWN_WRITERS
     attends = True
     allocator = Allocator
 
@@ -64,11 +66,11 @@ class CpuTarget(CompiledTarget):
         if not all(operations.has_dtype(part.dtype) for part in (node, *node.inputs)):
             return False
         if node.op in (SCATTER, densify, fold):
-            return node.dtype not in (BOOL, FLOAT16)
+            return node.dtype not in (BOOL, *operations.HALVES)
         if node.op in (matmul, convolution):
             return node.dtype.itemsize >= 4
         if node.op in (REDUCE, argreduce):
-            return node.inputs[0].dtype != FLOAT16
+            return node.inputs[0].dtype not in operations.HALVES
         return not node.op.elementwise or operations.has_operation(node)
 
     def multiplication(self, product: Product) -> Multiplication:
@@ -78,7 +80,7 @@ class CpuTarget(CompiledTarget):
         return loop_over_samples(outputs, self.lower)
 
     def choose_algorithms(self, outputs: Sequence[Node]) -> Sequence[Node]:
-        return use_winograd(outputs, self.processor)
+        return use_block_products(use_winograd(outputs, self.processor), self.processor)
 
     def lay_out(self, outputs: Sequence[Node]) -> Sequence[Node]:
         return pack_products(outputs, self.processor)
@@ -103,7 +105,7 @@ class CpuTarget(CompiledTarget):
             return kernel_row(cell, write_attention(kernel, self.processor))
         if kernel.anchor.op is CONTRACT:
             return kernel_row(cell, write_product(cell, self.processor))
-        return kernel_row(cell, WINOGRAD_WRITERS[kernel.anchor.op](kernel, self.processor))
+        return kernel_row(cell, _OWN_WRITERS[kernel.anchor.op](kernel, self.processor))
 
     def _native_loop(self, loop: Node) -> NativeWork | None:
         """None if some part of the body needs the host. The loop then runs there, around a compiled body."""

@@ -58,24 +58,35 @@ class Tiling:
         self.width: int = anchor["panel"] or panel_width(kernel.outer[-1], anchor.dtype, processor)
         lanes = processor.vector_bytes // anchor.dtype.itemsize
         vectors = self.width // lanes
-        self.height = 6 if vectors == 4 or processor.vector_registers == 16 else 8
         weights, depth = known_count(kernel.shape[axes.column :]), known_count(kernel.inner)
         self.is_small = weights is not None and weights * self._how.right.itemsize <= _SMALL_WEIGHTS_BYTES
         has_contiguous_columns = right.position.step(axes.column) == 1 or kernel.outer[-1] == 1
         has_contiguous_rows = bool(axes.depth) and left.position.step(axes.depth[-1]) == 1
         length = kernel.inner[-1] if kernel.inner else 1
+        if anchor["panel"] or has_contiguous_columns:
+            columns = "packed" if anchor["panel"] else "masked"
+        else:
+            along_sum = has_contiguous_rows and len(axes.depth) == 1 and right.position.step(axes.depth[0]) == 1
+            is_plain = self._how.right == anchor.dtype and anchor.dtype.kind == "f"
+            columns = "dotted" if along_sum and is_plain and (depth or 0) <= LONGEST_RUN else "strided"
+        few_registers = processor.vector_registers == 16
+        if anchor["blocks"] or columns == "dotted":  # These need more registers for each row.
+            self.height = 4 if anchor["blocks"] else 3 if few_registers else 5
+        else:
+            self.height = 6 if vectors == 4 or few_registers else 8
         self.variant = Variant(
             anchor.dtype,
             self._how,
             lanes,
             processor.vector_registers,
             vectors,
-            columns="packed" if anchor["panel"] else "masked" if has_contiguous_columns else "strided",
+            columns,
             unroll=math.gcd(length // self._how.group, 2 if lanes >= 16 else 4) if isinstance(length, int) else 1,
             left_step=self._how.left.itemsize * self._how.group if has_contiguous_rows else None,
             accumulates=len(axes.depth) > 2,
-            prefetches=bool(anchor["panel"]) and not (self.is_small and not axes.batch),
+            prefetches=bool(anchor["panel"]) and not anchor["blocks"] and not (self.is_small and not axes.batch),
             interruptible=depth is None or depth > LONGEST_RUN,
+            blocks=anchor["blocks"],
         )
 
     def units(

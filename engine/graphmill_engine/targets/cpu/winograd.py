@@ -20,6 +20,7 @@ from graphmill_engine.core.node import FLOAT32, Node, Size, constant
 from graphmill_engine.core.products import convolution
 from graphmill_engine.core.walk import rewrite
 from graphmill_engine.targets.cpu.frame import KernelFunction, Source, coordinates
+from graphmill_engine.targets.cpu.instructions import rounds_to_bfloat16
 from graphmill_engine.targets.cpu.ir import Integer, Type, Value
 from graphmill_engine.targets.cpu.processor import Processor
 from graphmill_engine.targets.cpu.terms import Point, cycles_of
@@ -38,9 +39,9 @@ _KERNEL_TRANSFORMS = {
 _LEAST_CHANNELS = 32
 
 
-def _tile_size(node: Node, lanes: int) -> int | None:
+def _tile_size(node: Node, processor: Processor) -> int | None:
     """The tile that pays for this convolution, if any."""
-    weights = node.inputs[1]
+    weights, lanes = node.inputs[1], processor.vector_bytes // 4
     plain = node["groups"] == 1 and node["strides"] == node["dilations"] == (1, 1)
     if (
         not plain
@@ -54,12 +55,15 @@ def _tile_size(node: Node, lanes: int) -> int | None:
     if any(count < _LEAST_CHANNELS or count % lanes for count in weights.shape[2:]):
         return None
     side = min(size if isinstance(size, int) else 32 for size in node.shape[1:3])
-    return 4 if side >= 12 else 2 if side >= 4 else None
+    if side >= 12:
+        return 4
+    # The small tile saves no more than bfloat16 does, and has larger weights to read.
+    return 2 if side >= 4 and not rounds_to_bfloat16(node.attributes.get("precision"), processor) else None
 
 
 def use_winograd(outputs: Sequence[Node], processor: Processor) -> list[Node]:
     def rule(node: Node, original: Node) -> Node | None:
-        if node.op is not convolution or not (size := _tile_size(node, processor.vector_bytes // 4)):
+        if node.op is not convolution or not (size := _tile_size(node, processor)):
             return None
         image, weights = node.inputs
         before: Sequence[Size] = (0, 0)

@@ -6,7 +6,8 @@ The weights are unpacked by core ops and not at load, so that a target can keep 
 import numpy as np
 
 from graphmill_engine.core import sizes
-from graphmill_engine.core.elementwise import bitwise_and, cast, checked, is_float, right_shift, select
+from graphmill_engine.core.bits import unpack_bits
+from graphmill_engine.core.elementwise import cast, checked, is_float, select
 from graphmill_engine.core.indexing import gather
 from graphmill_engine.core.movement import (
     broadcast,
@@ -42,10 +43,7 @@ def _unpacked(packed: Node, bits: int) -> Node:
     """The values that bytes hold along their last axis, lowest bits first."""
     if packed.dtype != UINT8:
         raise ModelError(f"Expected packed values to be uint8, but got {packed.dtype}.")
-    if bits == 8:
-        return packed
-    shifted = right_shift(expand_axes(packed, [packed.rank]), constant(np.arange(0, 8, bits), UINT8))
-    return reshape(bitwise_and(shifted, 2**bits - 1), (*packed.shape[:-1], packed.shape[-1] * (8 // bits)))
+    return unpack_bits(packed, bits)
 
 
 def _arranged(x: Node, name: str, *shape: Size) -> Node:

@@ -8,7 +8,7 @@ import numpy as np
 from graphmill_engine.core.compositions import mean, softmax
 from graphmill_engine.core.elementwise import add, cast, is_float, maximum, minimum, multiply, rint, select, sigmoid
 from graphmill_engine.core.indexing import gather
-from graphmill_engine.core.movement import iota, move_axis, replace, reshape, swap_last_axes
+from graphmill_engine.core.movement import expand_axes, iota, move_axis, replace, reshape, swap_last_axes
 from graphmill_engine.core.node import FLOAT32, FLOAT64, INT32, DType, Node, constant
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.sizes import known_count
@@ -77,11 +77,23 @@ def quantize(
 def dequantize(
     x: Node, scale: Node, zero_point: Node | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Node:
-    real = convert(x, FLOAT32)
+    dtype, split = dtype_of(output_dtype) if output_dtype else scale.dtype, x.shape
+    if block_size > 0:  # Whole blocks get an axis of their own, by which the compiler knows them.
+        axis = axis_in(axis, x.rank)
+        if isinstance(size := x.shape[axis], int) and size % block_size == 0:
+            split = (*x.shape[:axis], size // block_size, block_size, *x.shape[axis + 1 :])
+
+    def spread(parameter: Node) -> Node:
+        if split == x.shape or known_count(parameter.shape) == 1:
+            return _spread(parameter, x, axis, block_size)
+        return fitted(expand_axes(parameter, [axis + 1]), split)
+
+    # Narrow integers are centred as integers, which is as exact, and lets the compiler multiply them as they are.
+    working = INT32 if x.dtype.itemsize <= 2 and not is_float(x.dtype) else FLOAT32
+    levels = convert(reshape(x, split), working)
     if zero_point is not None:
-        real = real - _spread(convert(zero_point, FLOAT32), x, axis, block_size)
-    real = real * _spread(convert(scale, FLOAT32), x, axis, block_size)
-    return convert(real, dtype_of(output_dtype) if output_dtype else scale.dtype)
+        levels = levels - spread(convert(zero_point, working))
+    return convert(reshape(cast(levels, FLOAT32) * spread(convert(scale, FLOAT32)), x.shape), dtype)
 
 
 @op("DynamicQuantizeLinear")
