@@ -14,10 +14,12 @@ PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
 MARKER = "<!-- The rest of this page is written by scripts/write_onnx_op_table.py. -->\n"
 TITLES = {
     "arithmetic": "Arithmetic, logic and activations",
+    "attention": "Attention",
     "casts": "Conversions",
     "control": "Control flow, sequences and optionals",
     "convolution": "Convolutions",
     "detection": "Detection (no gradients)",
+    "fused_norms": "ONNX Runtime's, in the standard's domain",
     "indexing": "Indexing and sorting",
     "layers": "Pooling, normalisation and softmax",
     "movement": "Shapes and rearranging",

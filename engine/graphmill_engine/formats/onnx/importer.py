@@ -17,11 +17,16 @@ from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.formats.onnx.model import Declared, Model, Operation, read_model
 from graphmill_engine.formats.onnx.ops import (  # noqa: F401  (each registers its ops)
     arithmetic,
+    attention,
     block_quantized,
     casts,
     control,
     convolution,
     detection,
+    fused_attention,
+    fused_norms,
+    fused_products,
+    fused_quantized,
     indexing,
     layers,
     movement,
@@ -31,6 +36,7 @@ from graphmill_engine.formats.onnx.ops import (  # noqa: F401  (each registers i
     recurrent,
     reductions,
     resampling,
+    rotary,
     signals,
     withdrawn,
 )
@@ -48,6 +54,7 @@ from graphmill_engine.support.limits import Limits
 _PROVENANCE = Provenance("onnx", batch_first=True)
 _NAMES_OF_NO_DIMENSION = {"?", "*", "-1", "none", "null", "unk", "unknown", "dynamic", "any"}
 """Exporters write these for any free dimension, so two of them are not expected to be equal."""
+_DOMAINS_OF_ONE_MACHINE = ("com.microsoft.nchwc.", "com.ms.internal.nhwc.")
 
 
 def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) -> Graph:
@@ -106,6 +113,11 @@ def _check_support(model: Model) -> None:
     if (opset := model.opsets.get("", NEWEST_OPSET)) > NEWEST_OPSET:
         raise UnsupportedError(f"Expected an opset from {OLDEST_OPSET} to {NEWEST_OPSET}, but the model has {opset}.")
     if missing := missing_ops(model):
+        if tied := [name for name in missing if name.startswith(_DOMAINS_OF_ONE_MACHINE)]:
+            raise UnsupportedError(
+                f"ONNX Runtime optimised this model for one machine, with ops like {tied[0]}. Load the original, or "
+                "save it again with graph_optimization_level set to ORT_ENABLE_EXTENDED and the CPU provider."
+            )
         more = f" and {len(missing) - 300} more" if len(missing) > 300 else ""
         hint = f" Convert it to opset {OLDEST_OPSET} or later." if opset < OLDEST_OPSET else ""
         raise UnsupportedError(f"The model uses ops that are not supported: {', '.join(missing[:300])}{more}.{hint}")

@@ -4,7 +4,7 @@ A lowering takes the node's inputs, with None for an omitted one, then its attri
 schema's defaults filled in. It returns a value, or a list of them. Where an opset turned an attribute into an
 input, one parameter receives both. A parameter called `scope` receives the node's `Scope`. For an op that the onnx
 package has no schema for, the lowering's signature stands in: an attribute without a default is required, and
-`FloatTensor` and `IntegerTensor` say what an input holds.
+`FloatTensor` and the like say what an input holds.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +23,7 @@ class Empty:
 
 Value: TypeAlias = Node | tuple[Node, ...] | Empty
 """A tensor, a sequence of tensors, or an empty optional."""
+BooleanTensor: TypeAlias = Annotated[Node, "bool"]
 FloatTensor: TypeAlias = Annotated[Node, "float"]
 IntegerTensor: TypeAlias = Annotated[Node, "int8"]
 """Any width passes for the one that is named."""

@@ -151,6 +151,8 @@ def find_schema(domain: str, op: str, opset: int) -> Schema | None:
     """None for an unknown op, and for a form that had been replaced by the oldest supported opset."""
     if (domain, op) in RULES and not defs.has(op, domain):
         return Schema(_from_signature(domain, op, RULES[domain, op].lower), opset)
+    if (domain, op) == ("", "LayerNormalization") and opset >= OLDEST_OPSET:
+        opset = max(opset, 17)  # ONNX Runtime's optimiser writes it into models that are older than the op.
     if not (0 < opset <= NEWEST_OPSET and defs.has(op, opset, domain)):
         return None
     native = defs.get_schema(op, opset, domain)

@@ -34,7 +34,7 @@ from graphmill_engine.support.errors import ModelError, UnavailableError
 
 Activation = Callable[[Node], Node]
 
-_ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[str, ...]]] = {
+ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[str, ...]]] = {
     "affine": (withdrawn.affine, ("alpha", "beta")),
     "elu": (arithmetic.exponential_linear, ("alpha",)),
     "hardsigmoid": (arithmetic.hard_sigmoid, ("alpha", "beta")),
@@ -54,7 +54,7 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     left = {"alpha": list(alphas), "beta": list(betas)}
     found: list[Activation] = []
     for name in names:
-        function, parameters = choose(_ACTIVATIONS, name.lower(), "an activation")
+        function, parameters = choose(ACTIVATIONS, name.lower(), "an activation")
         found.append(partial(function, **{key: left[key].pop(0) for key in parameters if left[key]}))
     return found
 
@@ -93,7 +93,7 @@ class _Batch:
 
 
 @dataclass(frozen=True)
-class _Cell:
+class Cell:
     """One direction's weights, and its input."""
 
     direction: int
@@ -111,7 +111,9 @@ class _Cell:
 
     def from_input(self, state_bias: Node | None = None) -> Node:
         """The part of all gates that does not depend on the state, with both biases."""
-        product = self.rows @ swap_last_axes(self.input_weights)
+        return self.biased(self.rows @ swap_last_axes(self.input_weights), state_bias)
+
+    def biased(self, product: Node, state_bias: Node | None = None) -> Node:
         if self.biases is None:
             return product
         return product + (self.biases[0] + (self.biases[1] if state_bias is None else state_bias))
@@ -159,7 +161,7 @@ def _run(
     for index, reverse in enumerate(reversals):
         biases: Any = None if bias is None else tuple(split(_part(bias, index), 0, [gate_count * width] * 2))
         own = functions[index * each : (index + 1) * each]
-        cell = _Cell(index, batch.rows, _part(input_weights, index), _part(weights, index), biases, own, clip)
+        cell = Cell(index, batch.rows, _part(input_weights, index), _part(weights, index), biases, own, clip)
         loop = object()
         states = tuple(state(loop, number, x.dtype, (batch.packing.rows, width)) for number in range(len(starts)))
         firsts = tuple(
@@ -209,7 +211,7 @@ def _padded(operands: Sequence[Node | None], count: int) -> list[Node | None]:
 
 @op("RNN", widen=True)
 def simple(*given: Node | None, scope: Scope, **attributes: Any) -> list[Node]:
-    def advance(cell: _Cell, hidden: Node) -> list[Node]:
+    def advance(cell: Cell, hidden: Node) -> list[Node]:
         return [cell.activate(0, cell.from_input() + hidden @ swap_last_axes(cell.weights))]
 
     operands = _padded(given, 6)
@@ -218,7 +220,7 @@ def simple(*given: Node | None, scope: Scope, **attributes: Any) -> list[Node]:
 
 @op("GRU", widen=True)
 def gated(*given: Node | None, scope: Scope, linear_before_reset: int, **attributes: Any) -> list[Node]:
-    def advance(cell: _Cell, hidden: Node) -> list[Node]:
+    def advance(cell: Cell, hidden: Node) -> list[Node]:
         if linear_before_reset:
             inputs = cell.gates(cell.from_input(constant(0, hidden.dtype)), 3)
             product = hidden @ swap_last_axes(cell.weights)
@@ -236,11 +238,21 @@ def gated(*given: Node | None, scope: Scope, linear_before_reset: int, **attribu
 
 
 @op("LSTM", widen=True)
-def long_short_term(*given: Node | None, scope: Scope, input_forget: int, **attributes: Any) -> list[Node]:
+def long_short_term(*given: Node | None, scope: Scope, **attributes: Any) -> list[Node]:
+    def gate_sums(cell: Cell, hidden: Node) -> Node:
+        return cell.from_input() + hidden @ swap_last_axes(cell.weights)
+
+    return run_long_short_term(gate_sums, given, scope=scope, **attributes)
+
+
+def run_long_short_term(
+    gate_sums: Callable[[Cell, Node], Node], given: Sequence[Node | None], *, input_forget: int, **attributes: Any
+) -> list[Node]:
+    """`gate_sums(cell, hidden)` gives what all four gates get from the input, the state and the biases."""
     *operands, peepholes = _padded(given, 8)
 
-    def advance(cell: _Cell, hidden: Node, memory: Node) -> list[Node]:
-        gates = cell.gates(cell.from_input() + hidden @ swap_last_axes(cell.weights), 4)
+    def advance(cell: Cell, hidden: Node, memory: Node) -> list[Node]:
+        gates = cell.gates(gate_sums(cell, hidden), 4)
 
         def gate(index: int, seen: Node) -> Node:
             if peepholes is None:
@@ -252,4 +264,4 @@ def long_short_term(*given: Node | None, scope: Scope, input_forget: int, **attr
         memory = (1 - admit if input_forget else gate(2, memory)) * memory + admit * cell.activate(1, gates[3])
         return [gate(1, memory) * cell.activations[2](memory), memory]
 
-    return _run(advance, 4, ["Sigmoid", "Tanh", "Tanh"], operands[:5], operands[5:], scope=scope, **attributes)
+    return _run(advance, 4, ["Sigmoid", "Tanh", "Tanh"], operands[:5], operands[5:], **attributes)
