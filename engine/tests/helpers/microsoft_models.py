@@ -26,7 +26,7 @@ def integers(low, high, *shape, dtype="int32", seed=0):
 class Case:
     """One node. An operand is `Fed`, an array to store, or None; `outputs` says which of them are wanted."""
 
-    def __init__(self, op, *operands, outputs=(True,), domain="com.microsoft", opset=21, **attributes):
+    def __init__(self, op, *operands, outputs=(True,), domain="com.microsoft", standard_opset=21, **attributes):
         names = ["" if operand is None else f"x{index}" for index, operand in enumerate(operands)]
         given = {name: operand for name, operand in zip(names, operands, strict=True) if name}
         self.fed = {name: operand for name, operand in given.items() if isinstance(operand, Fed)}
@@ -38,7 +38,7 @@ class Case:
         results = [f"y{index}" if wanted else "" for index, wanted in enumerate(outputs)]
         node = helper.make_node(op, names, results, domain=domain, **attributes)
         graph = helper.make_graph([node], op, inputs, [onnx.ValueInfoProto(name=y) for y in results if y], stored)
-        opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+        opsets = [helper.make_opsetid("", standard_opset), helper.make_opsetid("com.microsoft", 1)]
         self.model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def feeds(self, **sizes):

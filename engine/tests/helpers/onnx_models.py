@@ -17,7 +17,8 @@ DEVICES = ("numpy", "cpu")
 
 def parse(text, opset=18, ir_version=9, **weights):
     """A model from its graph in ONNX's text syntax, which functions in the domain `local` may follow."""
-    model = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["": {opset}, "local": 1]> graph {text}')
+    opsets = f'["": {opset}, "local": 1, "com.microsoft": 1]'
+    model = onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: {opsets}> graph {text}")
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items())
     return model
 

@@ -226,7 +226,7 @@ def standard(*more, joined=False, dtype="float32", **attributes):
         shapes = [(length, heads * size) for heads, length, size in shapes]
         attributes |= {"q_num_heads": 4, "kv_num_heads": 2}
     operands = [Fed("batch", *shape, dtype=dtype) for shape in shapes]
-    return Case("Attention", *operands, *more, domain="", opset=24, **attributes)
+    return Case("Attention", *operands, *more, domain="", standard_opset=24, **attributes)
 
 
 STANDARD_PAST = Fed("batch", 2, "past", 4), Fed("batch", 2, "past", 6)

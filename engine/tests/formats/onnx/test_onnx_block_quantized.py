@@ -113,6 +113,12 @@ def test_a_block_that_does_not_exist_is_an_error():
         product(depth=96, groups=np.full(96, 3, "int32")).run(**SIZES[0])
 
 
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_products_with_coded_weights(quant_type):
+    operands = Fed("batch", "length", 27), random_bytes(68), normal(9)
+    Case("MatMulBnb4", *operands, K=27, N=5, block_size=16, quant_type=quant_type).check(*SIZES)
+
+
 def places(count, dtype="int64", beyond=0):
     return Fed("batch", "length", dtype=dtype, make=lambda shape, _: integers(-count - beyond, count + beyond, *shape))
 
@@ -155,3 +161,4 @@ def test_gathering_narrow_floats(block_size, scales):
 def test_only_the_gathered_rows_are_unpacked():
     case = Case("GatherBlockQuantized", random_bytes(1000, 16), places(1000), normal(1000, 1), block_size=32)
     assert all(node.is_constant for node in nodes_of(case) if 1000 in node.shape)
+    assert {step.backend for step in gm.compile(load(case.model)).explain()} == {"cpu"}

@@ -39,7 +39,7 @@ def test_simplified_normalisation(axis, scale):
 
 
 def test_layer_normalisation_in_a_model_that_is_older_than_the_op():
-    Case("LayerNormalization", ROWS, GAMMA, BETA, domain="", opset=12).check(*SIZES)
+    Case("LayerNormalization", ROWS, GAMMA, BETA, domain="", standard_opset=12).check(*SIZES)
 
 
 IDS, SEGMENTS = whole_numbers(0, 11, "batch", "length"), whole_numbers(0, 2, "batch", "length")
@@ -204,6 +204,54 @@ def test_quantised_convolutions_in_either_order(channels_last, x):
     weights = integers(-60, 60, 6, 2, 3, 3, dtype="int8"), np.abs(normal(6)) / 50, np.zeros(6, "int8")
     operands = x, np.float32(0.02), np.uint8(120), *weights, np.float32(0.11), np.uint8(128), integers(-900, 900, 6)
     Case("QLinearConv", *operands, group=2, pads=[1] * 4, channels_last=channels_last).check(*SIZES)
+
+
+def ops_on_levels(dtype, with_zero):
+    """ONNX Runtime lets only two of them omit their zero points."""
+    low = np.iinfo(dtype).min
+    x, other = (whole_numbers(low, low + 256, *shape, dtype=dtype) for shape in (IMAGES.shape, [6]))
+    zero, step = np.array(low + 117, dtype), np.float32(0.0371)
+    given, result = (step, zero if with_zero else None), (np.float32(0.0613), zero if with_zero else None)
+    shares = np.float32(1 / 256), np.array(low, dtype)
+    yield Case("QLinearAdd", x, step, zero, other, result[0], zero, result[0], zero)
+    yield Case("QLinearMul", x, step, zero, other, step, zero, result[0], zero)
+    yield Case("QLinearSigmoid", x, *given, *shares)
+    yield Case("QLinearLeakyRelu", x, *given, *result)
+    yield Case("QLinearConcat", result[0], zero, x, step, zero, x, result[0], zero, axis=-2)
+    for channels_last in 0, 1:
+        yield Case("QLinearGlobalAveragePool", x, step, zero, result[0], zero, channels_last=channels_last)
+        geometry = {"kernel_shape": [2, 3], "strides": [2, 2], "pads": [1, 1, 0, 1], "count_include_pad": channels_last}
+        yield Case("QLinearAveragePool", x, step, zero, result[0], zero, channels_last=channels_last, **geometry)
+    for opset in 11, 13:
+        yield Case("QLinearSoftmax", x, step, zero, *shares, axis=1, opset=opset)
+
+
+@pytest.mark.parametrize("with_zero", [False, True])
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_ops_from_levels_to_levels(dtype, with_zero):
+    for case in ops_on_levels(dtype, with_zero):
+        case.check(*SIZES)
+
+
+@pytest.mark.parametrize("columns", [(), (6,)])
+@pytest.mark.parametrize(("dtype", "low"), [("int8", -60), ("uint8", 0)])
+def test_integer_products_that_scale_their_sums(dtype, low, columns):
+    weights, zero = integers(low, low + 120, 8, 6, dtype=dtype), integers(low + 50, low + 70, *columns, dtype=dtype)
+    scale, given = np.abs(normal(*columns)) / 50, (np.float32(0.0371), np.uint8(117))
+    for optional in (), (zero, normal(6)):
+        Case("DynamicQuantizeMatMul", ROWS, weights, scale, *optional).check(*SIZES)
+        operands = levels("batch", "length", 8), weights, given[0], scale, given[1], *optional
+        Case("MatMulIntegerToFloat", *operands).check(*SIZES)
+    for result in (), (np.float32(0.0613), np.uint8(128)):
+        operands = levels(8, "batch"), *given, weights.T, scale, zero, integers(-900, 900, 6), *result
+        Case("QGemm", *operands, transA=1, transB=1, alpha=0.5).check(*SIZES)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int16"])
+def test_quantising_in_the_domain(dtype):
+    scaling = np.abs(normal(5)) / 50, integers(0, 9, 5, dtype=dtype)
+    Case("QuantizeLinear", Fed("batch", 5, "length"), *scaling, axis=1).check(*SIZES)
+    Case("DequantizeLinear", whole_numbers(0, 100, "batch", 5, dtype=dtype), *scaling, axis=-1).check(*SIZES)
 
 
 def test_pooling_with_the_channels_last():

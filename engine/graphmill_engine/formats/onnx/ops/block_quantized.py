@@ -20,10 +20,13 @@ from graphmill_engine.core.movement import (
 from graphmill_engine.core.node import FLOAT32, INT8, INT16, INT64, UINT8, Node, Size, as_node, constant
 from graphmill_engine.core.products import matmul
 from graphmill_engine.formats.onnx.ops.casts import convert
+from graphmill_engine.formats.onnx.ops.indexing import flat
+from graphmill_engine.formats.onnx.ops.products import matrix_product
 from graphmill_engine.formats.onnx.registry import (
     MICROSOFT,
     FloatTensor,
     IntegerTensor,
+    choose,
     one_of,
     op,
     precision_of,
@@ -36,6 +39,13 @@ from graphmill_engine.support.errors import ModelError
 
 _INT8_ACCURACY = 4
 """The `accuracy_level` at which the activations may be quantised too."""
+_FLOAT4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
+_NORMAL_FLOAT4 = [
+    *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.09105004, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+]
+_CODES = {0: [*_FLOAT4, *(-size for size in _FLOAT4)], 1: _NORMAL_FLOAT4}
+"""What each code of MatMulBnb4 stands for, by its `quant_type`."""
 
 
 def _unpacked(packed: Node, bits: int) -> Node:
@@ -44,7 +54,9 @@ def _unpacked(packed: Node, bits: int) -> Node:
         raise ModelError(f"Expected packed values to be uint8, but got {packed.dtype}.")
     if bits == 8:
         return packed
-    shifted = right_shift(expand_axes(packed, [packed.rank]), constant(np.arange(0, 8, bits), UINT8))
+    apart, shifts = expand_axes(packed, [packed.rank]), np.arange(0, 8, bits)
+    # numpy, which unpacks what is fixed, shifts much faster than it divides. Compiled kernels only divide.
+    shifted = right_shift(apart, constant(shifts, UINT8)) if packed.fixed else apart // constant(2**shifts, UINT8)
     return reshape(bitwise_and(shifted, 2**bits - 1), (*packed.shape[:-1], packed.shape[-1] * (8 // bits)))
 
 
@@ -130,6 +142,31 @@ def _for_each_value(per_block: Node, axis: int, block_size: Size, count: Size) -
     repeated = broadcast(apart, replace(apart.shape, axis + 1, block_size))
     joined = reshape(repeated, replace(per_block.shape, axis, per_block.shape[axis] * block_size))
     return slice_axis(joined, axis, 0, count)
+
+
+@op("MatMulBnb4", domain=MICROSOFT)
+def coded_product(
+    a: FloatTensor,
+    b: IntegerTensor,
+    absmax: FloatTensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Node:
+    """Each weight is a code of four bits, two to a byte and the high one first. Blocks run on from row to row."""
+    refuse(training_mode=training_mode)
+    one_of((1,), transB, "transB")  # The other serves only for training.
+    _check_block_size(block_size)
+    meanings, count = constant(choose(_CODES, quant_type, "quant_type"), FLOAT32), N * K
+    pairs = reshape(_unpacked(_arranged(b, "B", (count + 1) // 2), 4), ((count + 1) // 2, 2))
+    codes = slice_axis(flat(slice_axis(pairs, 1, 1, 2, -1)), 0, 0, count)
+    scales = _for_each_value(_arranged(widened(absmax), "absmax", -(-count // block_size)), 0, block_size, count)
+    weights = reshape(gather(meanings, cast(codes, INT64)) * scales, (N, K))
+    return matrix_product(a, swap_last_axes(weights))
 
 
 @op("GatherBlockQuantized", domain=MICROSOFT)
