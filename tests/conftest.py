@@ -1,5 +1,6 @@
 import pytest
 
+from graphmill_engine.runtime import evaluator
 from servers import EXAMPLES, start_server
 
 
@@ -14,3 +15,16 @@ def server(tmp_path_factory):
 @pytest.fixture
 def client(server):
     return server.client
+
+
+@pytest.fixture
+def precisions_compiled(monkeypatch):
+    """The precision of each plan that this process compiles. No answer shows it: a device may keep float32."""
+    seen, compilation = [], evaluator.Compilation
+
+    def noting(options, *rest):
+        seen.append(options.precision)
+        return compilation(options, *rest)
+
+    monkeypatch.setattr(evaluator, "Compilation", noting)
+    return seen

@@ -82,6 +82,7 @@ OpList ops!
 Operand name! optional! repeated!
 Options forceDeterministicAlgorithms forceConstantRandomSeed shareNodeValueMatrices optimizeGradientAccumulation
     training allowTf32
+    precision
 Problem type! title! status! detail! code! requestId!
 Reduction name! of! op! axis keepDimensions
 RequestedOutput name! parameters
@@ -99,6 +100,7 @@ share_node_value_matrices optimize_gradient_accumulation training allow_tf32 max
 max_buffered_size max_request_memory max_nodes max_nesting max_rank max_compile_seconds max_queue max_batch
 max_sequences sequence_idle_seconds timeout drain_seconds keys allow_anonymous inline_graphs allowed_origins
 allowed_hosts tls_certificate tls_key tls_client_ca log_level traces
+precision
 """
 METRICS = """
 batch_size compute_seconds device_memory_budget_bytes device_memory_bytes device_queued_requests

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_va
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 import graphmill_engine as gm
+from graphmill_engine.hosting import Precision
 
 
 def _split(value: Any) -> Any:
@@ -54,6 +55,7 @@ class Settings(BaseSettings):
     optimize_gradient_accumulation: bool = Field(True, description="Add up gradients in place.")
     training: bool = Field(False, description="Dropout draws, and BatchNormalization uses the batch's statistics.")
     allow_tf32: bool = Field(False, description="Let a GPU multiply float32 values in TF32.")
+    precision: Precision = Field("float32", description="bfloat16 lets a device round the operands of products.")
 
     max_body_size: Size = Field(ByteSize(256 << 20), description="A request's body, also after inflating.")
     max_upload_size: Size = Field(ByteSize(4 << 30), description="An uploaded model file.")

@@ -171,6 +171,44 @@ def test_bench_reports_each_batch_size_and_the_users_nodes(graphmill):
     assert graphmill("bench", AFFINE_FILE, "-i", f"x={X}", "--seconds", 0).splitlines()[2].split()[0] == str(len(X))
 
 
+@pytest.mark.parametrize(
+    ("model", "output"), [(AFFINE_FILE, "z"), (EXAMPLES / "running_sum.json", "sum")], ids=["dense", "sequences"]
+)
+def test_bench_compares_bfloat16_with_float32(graphmill, monkeypatch, model, output):
+    """The device here rounds nothing, so its bfloat16 answers are made a quarter too large."""
+    evaluate = gm.Program.evaluate
+
+    def inexact(program, request):
+        result = evaluate(program, request)
+        if program.options.precision == "bfloat16":
+            for value in result.outputs.values():
+                for row in value:
+                    row *= 1.25
+        return result
+
+    monkeypatch.setattr(gm.Program, "evaluate", inexact)
+    flags = "-b", 2, "-b", 7, "--seconds", 0, "--top", 0, "--device", "numpy"
+    assert "float32" not in graphmill("bench", model, *flags)
+    rows = [line.split() for line in graphmill("bench", model, *flags, "--precision", "bfloat16").splitlines()[-2:]]
+    assert [(row[0], row[3], row[4]) for row in rows] == [(batch, output, "0.25") for batch in "27"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("run", AFFINE_FILE, "-i", f"x={X}"), ("eval", AFFINE_FILE, "x.ctf"), ("bench", AFFINE_FILE, "--seconds", 0)],
+)
+def test_precision_is_a_flag_and_a_variable(graphmill, monkeypatch, precisions_compiled, command):
+    Path("x.ctf").write_text("|x 1 2 3\n")
+    graphmill(*command)
+    assert set(precisions_compiled) == {"float32"}
+    graphmill(*command, "--precision", "bfloat16")
+    assert precisions_compiled.count("bfloat16") == 1
+    monkeypatch.setenv("GRAPHMILL_PRECISION", "bfloat16")
+    graphmill(*command)
+    assert precisions_compiled.count("bfloat16") == 2
+    assert "should be 'float32' or 'bfloat16'" in graphmill(*command, "--precision", "half", fails=True)
+
+
 def test_bench_chooses_its_device_as_the_other_commands_do(graphmill, monkeypatch):
     monkeypatch.setenv("GRAPHMILL_DEVICE", "numpy")
     assert "compiled for numpy" in graphmill("bench", AFFINE_FILE, "--seconds", 0)

@@ -21,11 +21,13 @@ from graphmill_engine.pool.failures import without_frames
 from graphmill_engine.support.errors import listing, suggestion
 from graphmill_engine.support.files import publish, sync_folder
 from graphmill_engine.support.machine import host_cores
+from graphmill_engine.support.options import Precision
 
 __all__ = [
     "EXACT_BELOW",
     "REDUCTIONS",
     "NoSequences",
+    "Precision",
     "RaggedError",
     "as_array",
     "as_sparse",

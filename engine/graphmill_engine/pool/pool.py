@@ -17,6 +17,7 @@ from graphmill_engine.runtime.request import Request
 from graphmill_engine.support.errors import InputError
 from graphmill_engine.support.limits import Limits
 from graphmill_engine.support.machine import host_cores
+from graphmill_engine.support.options import Options
 
 
 class Pool:
@@ -90,9 +91,9 @@ class Pool:
         held = [resident.memory for lane in self._lanes if (resident := lane.residents.get(model))]
         return sum(held) if held else None
 
-    def prepare(self, model: PooledModel, *, device: str | None = None) -> None:
+    def prepare(self, model: PooledModel, *, device: str | None = None, options: Options | None = None) -> None:
         """Load a model and compile its own outputs, on the named device or on the one that would get its work."""
-        self._scheduler.prepare(model, device)
+        self._scheduler.prepare(model, device, options)
 
     def remove(self, model: PooledModel) -> None:
         """Free a model's memory on every device, once the work already accepted for it is done."""

@@ -17,6 +17,7 @@ from graphmill_engine.support import watcher
 from graphmill_engine.support.devices import full_name
 from graphmill_engine.support.errors import BusyError, DeviceError, InputError, listing
 from graphmill_engine.support.limits import Cancellation
+from graphmill_engine.support.options import Options
 
 log = logging.getLogger("graphmill.pool")
 
@@ -54,14 +55,14 @@ class Scheduler:
             self._jobs.add(job)
             watcher.add(self._sweep)
 
-    def prepare(self, model: PooledModel, device: str | None) -> None:
+    def prepare(self, model: PooledModel, device: str | None, options: Options | None) -> None:
         """Runs on the caller's thread, and goes on to the next device if one fails."""
         while True:
             with self._lock:
                 self._check_open()
                 lane = self._candidates(model, device)[0]
             try:
-                return lane.use(model, lambda program: program.prepare())
+                return lane.use(model, lambda program: program.prepare(options=options))
             except DeviceFullError:
                 raise
             except DeviceError as error:

@@ -67,10 +67,10 @@ class Program:
         """
         return self._answer(request, Run(self.limits, request.cancellation, threads))
 
-    def prepare(self, outputs: Sequence[str] | None = None) -> None:
+    def prepare(self, outputs: Sequence[str] | None = None, *, options: Options | None = None) -> None:
         """Compile the plan for these outputs now, rather than on their first run."""
         with suppress(RankError):
-            self._usual_plan(outputs)
+            self._usual_plan(outputs, options)
 
     def explain(self, outputs: Sequence[str] | None = None) -> list[StepInfo]:
         """The steps that compute these outputs, each with its `op` and `backend`."""
@@ -94,8 +94,8 @@ class Program:
         plans = [plan for reference in self._evaluator.plans.valuerefs() if (plan := reference())]
         return self._weight_bytes + self._target.memory + sum(plan.held_bytes for plan in plans)
 
-    def _usual_plan(self, outputs: Sequence[str] | None) -> Plan:
-        prepared = self._evaluator.prepare(Question(self.options, outputs=as_strings(outputs)))
+    def _usual_plan(self, outputs: Sequence[str] | None, options: Options | None = None) -> Plan:
+        prepared = self._evaluator.prepare(Question(options or self.options, outputs=as_strings(outputs)))
         inputs = zip(prepared.query.slots, prepared.query.required, strict=True)
         forms = tuple((slot, Form(variable.sparse, plain=False)) for slot, variable in inputs)
         return self._evaluator.planned(prepared, forms, self._uninterrupted)[1]

@@ -96,7 +96,7 @@ class _FakeProgram:
     def __init__(self, device, program):
         self.device, self.program, self.memory = device, program, program.memory
 
-    def prepare(self):
+    def prepare(self, options=None):
         if self.device.errors:
             raise self.device.errors.pop(0)
 

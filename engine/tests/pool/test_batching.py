@@ -5,6 +5,8 @@ import pytest
 from onnx import TensorProto
 
 import graphmill_engine as gm
+from microsoft_models import integers
+from onnx_models import parse
 from pool_helpers import assert_same, dense, load, node, onnx_graph, random, recurrence, run_together, sequence, weights
 
 X = {"name": "x", "shape": [3]}
@@ -221,3 +223,54 @@ def test_onnx_positions_that_the_request_shifts_run_alone():
     graph = onnx_graph(nodes, {**FLOATS, "by": (TensorProto.INT64, ["n"])}, zero=0, one=1)
     requests = [gm.Request({"x": random(by, 1, 4), "by": np.array([by])}) for by in (1, 0)]
     assert batch_sizes(graph, requests) == ["error", 1]
+
+
+def test_requests_of_different_precisions_do_not_share_a_run():
+    requests = batches(3)
+    requests[1].options = gm.Options(precision="bfloat16")
+    assert batch_sizes(dense(), requests) == [2, 1, 2]
+
+
+PRODUCT = "p = MatMulInteger(q, w, zero)  f = Cast<to = 1>(p)  z = Mul(f, scale)"
+ATTENTION = "z = com.microsoft.QAttention<num_heads = 2>(q, w, bias, scale, step, , zero)"
+STATIC = "scale = Identity(step)  zero = Identity(middle)  q = QuantizeLinear(x, scale, zero)"
+DYNAMIC = "q, scale, zero = DynamicQuantizeLinear(x)"
+RECURRENCE = """t = Transpose<perm = [1, 0, 2]>(x)
+    all, last = com.microsoft.DynamicQuantizeLSTM<hidden_size = 4>(t, r, r, , , , , , steps, zeros, steps, zeros)
+    z = Transpose<perm = [1, 0, 2]>(last)"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "size"),
+    [
+        pytest.param(f"{STATIC}  {PRODUCT}", 3, id="a static product"),
+        pytest.param(f"{STATIC}  {ATTENTION}", 3, id="static attention"),
+        pytest.param(f"{DYNAMIC}  {PRODUCT}", 1, id="a dynamic product"),
+        pytest.param(f"{DYNAMIC}  {ATTENTION}", 1, id="dynamic attention"),
+        pytest.param("z = com.microsoft.DynamicQuantizeMatMul(x, w, step)", 1, id="a fused product"),
+        pytest.param(RECURRENCE, 1, id="a recurrence"),
+    ],
+)
+def test_a_quantised_model_is_batched_only_if_its_scales_are_fixed(nodes, size):
+    stored = {"w": integers(-60, 60, 4, 12, dtype="int8"), "r": integers(-60, 60, 1, 4, 16, dtype="int8")}
+    stored |= {"step": np.float32(0.02), "steps": np.float32([0.02]), "bias": random(0, 12)}
+    model = parse(
+        f"(float[n, length, 4] x) => (float[] z) {{ {nodes} }}", middle=np.uint8(128), zeros=np.int8([0]), **stored
+    )
+    graph, parts = gm.load(model.SerializeToString()), [random(rows, rows, 5, 4) * rows for rows in (1, 2, 3)]
+    assert batch_sizes(graph, [gm.Request({"x": x}) for x in parts]) == [size] * 3
+    program = gm.compile(graph, "numpy")
+    together, alone = program.run({"x": np.concatenate(parts)})["z"][:1], program.run({"x": parts[0]})["z"]
+    assert np.allclose(together, alone, atol=1e-5) == (size == 3)
+
+
+def test_a_fused_encoder_is_batched():
+    tables = {"words": random(0, 9, 4), "places": random(1, 6, 4), "w": random(2, 4, 12), "gamma": random(3, 4)}
+    text = """(int32[n, length] ids, int32[n, length] mask) => (float[] z) {
+        x, counts = com.microsoft.EmbedLayerNormalization(ids, , words, places, , gamma, gamma, mask)
+        mixed = com.microsoft.Attention<num_heads = 2>(x, w, , counts)
+        z = com.microsoft.SkipLayerNormalization(mixed, x, gamma)
+    }"""
+    model = parse(text, **tables)
+    inputs = [{"ids": integers(0, 9, rows, 5), "mask": np.tri(rows, 5, 1, "int32")} for rows in (2, 1, 3)]
+    assert batch_sizes(gm.load(model.SerializeToString()), list(map(gm.Request, inputs))) == [3, 3, 3]

@@ -34,7 +34,7 @@ class Asking(TypedDict, total=False):
     outputs: Sequence[str] | None
     reductions: Sequence[gm.Reduction | Mapping[str, Any]]
     gradients: gm.Gradients | Mapping[str, Any] | None
-    options: gm.Options | Mapping[str, bool] | None
+    options: gm.Options | Mapping[str, bool | str] | None
     state: Mapping[str, Mapping[str, Any]] | None
     device: str | None
     timeout: float | None

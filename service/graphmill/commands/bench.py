@@ -4,10 +4,12 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -37,12 +39,14 @@ def bench(
     top: Annotated[int, Option(metavar="N", min=0, help="How many of the slowest kernels to show.")] = 15,
     device: arguments.Device = None,
     threads: arguments.Threads = None,
+    precision: arguments.Precision = None,
 ) -> None:
     """Time a model, and show which nodes take the time.
 
-    Inputs that are not given are made up, unless they have a default.
+    Inputs that are not given are made up, unless they have a default. With --precision bfloat16, also shows what that
+    gains over float32, and how far the outputs move.
     """
-    settings, console = local_settings(device=device, threads=threads), Console(highlight=False)
+    settings, console = local_settings(device=device, threads=threads, precision=precision), Console(highlight=False)
     device, started = first_device(settings), time.perf_counter()
     graph = load_model(model, settings)
     program = gm.compile(graph, device, settings.threads, options=settings.options, limits=settings.limits)
@@ -51,6 +55,11 @@ def bench(
     given = {graph.find(name): value for name, value in read_inputs(graph, inputs, lengths, settings).items()}
 
     table = Table("Batch", "Median, ms", "99th percentile, ms", "Runs a second", "Samples a second", box=None)
+    gains = Table("Batch", "float32, ms", "Speed-up", Column("Output", overflow="fold"), "Moves by", box=None)
+    exact = None
+    if settings.precision != "float32":
+        options = replace(settings.options, precision="float32")
+        exact = gm.compile(graph, device, settings.threads, options=options, limits=settings.limits)
     for size in batch_sizes or [1]:
         values = {
             variable.uid: given[variable] if variable in given else _made_up(variable, program, size, steps)
@@ -61,7 +70,15 @@ def bench(
         rate, samples = len(times) / sum(times), _batch_size(values, size)
         latencies = (f"{1e3 * duration:.3g}" for duration in np.percentile(times, [50, 99]))
         table.add_row(str(samples), *latencies, f"{rate:,.1f}", f"{rate * samples:,.1f}")
+        if exact:
+            before = statistics.median(_time(partial(exact.run, values, outputs), seconds))
+            cells = [str(samples), f"{1e3 * before:.3g}", f"{before / statistics.median(times):.2f}"]
+            name, change = _largest_change(program, exact, gm.Request(values, outputs))
+            gains.add_row(*cells, Text(printable(name)), f"{change:.2g}")
     console.print(table)
+    if gains.rows:
+        console.print("\nAgainst float32, with the output that moves most, relative to its largest value:")
+        console.print(gains)
     if top:
         console.print(f"\nThe slowest kernels at batch {samples}:")
         console.print(_profile([program.profile(values, outputs) for _ in range(_PROFILED_RUNS)], top))
@@ -102,6 +119,31 @@ def _time(call: Callable[[], object], seconds: float) -> list[float]:
         call()
         times.append(time.perf_counter() - started)
     return times
+
+
+def _largest_change(program: gm.Program, exact: gm.Program, request: gm.Request) -> tuple[str, float]:
+    """Unlike `run`, `evaluate` carries no state on, so both answers draw the same random numbers."""
+    found, expected = program.evaluate(request).outputs, exact.evaluate(request).outputs
+    changes = {name: _change(_elements(found[name]), _elements(expected[name])) for name in expected}
+    return max(changes.items(), key=lambda item: item[1])
+
+
+def _elements(value: Any) -> NDArray[np.float64]:
+    if isinstance(value, gm.Sequences):
+        value = value.data
+    parts = value if isinstance(value, list) else [value]
+    return np.concatenate([np.zeros(0), *(np.asarray(part).astype(np.float64).ravel() for part in parts)])
+
+
+def _change(found: NDArray[np.float64], expected: NDArray[np.float64]) -> float:
+    """Infinite if the size differs, or a value that is not finite."""
+    if found.size != expected.size:
+        return np.inf
+    finite = np.isfinite(found) & np.isfinite(expected)
+    if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
+        return np.inf
+    difference = np.abs(found[finite] - expected[finite]).max(initial=0)
+    return float(difference / (np.abs(expected[finite]).max(initial=0) or 1))
 
 
 def _profile(runs: Sequence[Sequence[Any]], top: int) -> Table:

@@ -42,6 +42,7 @@ def evaluate(
     dask: Annotated[str | None, Option(metavar="ADDRESS", help="Evaluate on this Dask scheduler's workers.")] = None,
     device: arguments.Device = None,
     threads: arguments.Threads = None,
+    precision: arguments.Precision = None,
 ) -> None:
     """Evaluate a model on a data set.
 
@@ -50,7 +51,7 @@ def evaluate(
     from rich.console import Console
     from rich.progress import Progress
 
-    settings = local_settings(device=device, threads=threads)
+    settings = local_settings(device=device, threads=threads, precision=precision)
     readers, root = _readers(data, _options(reader))
     asked = [data_sets.decode_reduction(text) for text in reductions or ()]
     write: Any = _options(writer) | ({"file": save} if save else {})

@@ -27,9 +27,10 @@ def run(
     save: Annotated[Path | None, Option(metavar="FILE", help="Write the reply to a .json or .npz file.")] = None,
     device: arguments.Device = None,
     threads: arguments.Threads = None,
+    precision: arguments.Precision = None,
 ) -> None:
     """Evaluate a model once, and print the reply as JSON."""
-    settings = local_settings(device=device, threads=threads)
+    settings = local_settings(device=device, threads=threads, precision=precision)
     graph = load_model(model, settings)
     if save:
         if save.suffix.lower() not in (".json", ".npz"):

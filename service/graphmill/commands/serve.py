@@ -13,7 +13,14 @@ from graphmill.commands.shared import read_settings
 from graphmill.settings import Settings
 
 # What --help calls a flag's value: by the flag's name, or else by the first of these types that its field has.
-_BY_NAME = {"host": "ADDRESS", "store": "DIR", "device": "DEVICE", "log_level": "LEVEL", "allowed_origins": "ORIGIN"}
+_BY_NAME = {
+    "host": "ADDRESS",
+    "store": "DIR",
+    "device": "DEVICE",
+    "log_level": "LEVEL",
+    "allowed_origins": "ORIGIN",
+    "precision": "TYPE",
+}
 _BY_TYPE = {"ByteSize": "SIZE", "Path": "FILE", "float": "SECONDS", "int": "N"}
 
 

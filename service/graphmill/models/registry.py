@@ -275,7 +275,7 @@ class Registry:
     def _compile(self, graph: gm.Graph, label: str) -> tuple[gm.PooledModel, list[str]]:
         pooled = self._pool.add(graph, name=label)
         try:
-            self._pool.prepare(pooled)
+            self._pool.prepare(pooled, options=self._settings.options)
         except gm.UnsupportedError as error:
             # The nodes that do not depend on the missing op can still be asked for.
             return pooled, [str(error)]

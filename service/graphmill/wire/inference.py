@@ -22,7 +22,7 @@ from graphmill_engine.hosting import listing
 _SPECIAL = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 DTYPES = {_SPECIAL.get(name, name.upper()): dtype for name, dtype in tensors.DTYPES.items()}
 _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
-_OPTIONS = frozenset(field.alias for field in schemas.Options.model_fields.values())
+_SWITCHES = frozenset(field.alias for field in schemas.Options.model_fields.values()) - {"precision"}
 _RNG_OFFSET = "rngOffset."
 _LENGTH_HEADER = "Inference-Header-Content-Length"
 LENGTHS = ".lengths"
@@ -230,8 +230,10 @@ def _apply_parameters(inference: Inference, parameters: dict[str, Any], graph: g
         return
     inference.device = _parameter(parameters, "device", str, None)
     inference.timeout = _parameter(parameters, "timeout", int, 0) / 1e6 or None
-    if options := {name: _parameter(parameters, name, bool, None) for name in parameters if name in _OPTIONS}:
-        request.options = with_options(defaults, schemas.Options.model_validate(options))
+    if switches := {name: _parameter(parameters, name, bool, None) for name in parameters if name in _SWITCHES}:
+        request.options = with_options(defaults, schemas.Options.model_validate(switches))
+    if (precision := _parameter(parameters, "precision", str, None)) is not None:
+        request.options = dataclasses.replace(request.options or defaults, precision=precision)
     if nodes := [name for name in parameters if name.startswith(_RNG_OFFSET)]:
         offsets = {name.removeprefix(_RNG_OFFSET): _parameter(parameters, name, int, 0) for name in nodes}
         request.state = {"rngOffset": offsets}

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidati
 from pydantic.alias_generators import to_camel
 
 import graphmill_engine as gm
-from graphmill_engine.hosting import EXACT_BELOW, REDUCTIONS, listing, shown, suggestion
+from graphmill_engine.hosting import EXACT_BELOW, REDUCTIONS, Precision, listing, shown, suggestion
 
 
 def whole(value: Any) -> Any:
@@ -96,6 +96,7 @@ class Options(Asked):
     optimize_gradient_accumulation: bool | None = Field(None, description="Add up gradients in place.")
     training: bool | None = Field(None, description="Dropout draws; BatchNormalization uses the batch's statistics.")
     allow_tf32: bool | None = Field(None, description="Let a GPU multiply float32 values in TF32.")
+    precision: Precision | None = Field(None, description="bfloat16 lets a device round the operands of products.")
 
 
 class InitialState(Asked):
