@@ -107,16 +107,17 @@ def _self_attention(
     projected = shaped(projected, "the projected input", *projected.shape[:2], sizes.total(widths))
     queries, keys, values = (split_heads(part, heads, "the projection") for part in split(projected, 2, widths))
     first: Size = 0
-    if past is not None:
-        first = past.shape[3]
-        past = unrounded(shaped(past, "past", 2, *keys.shape[:2], first, keys.shape[3]))
-        keys, values = with_past(keys, values, *(drop_axes(half, [0]) for half in split(past, 0, [1, 1])))
-    found = _attend_with_padding(
-        queries, keys, values, mask, bias, first if unidirectional else None, scale, mask_filter_value
-    )
-    if widths[1] != widths[2]:
-        return [join_heads(found.output)]
-    return [join_heads(found.output), concatenate([expand_axes(keys, [0]), expand_axes(values, [0])], 0)]
+    present = []
+    if widths[1] == widths[2] or past is not None:
+        cache = concatenate([expand_axes(keys, [0]), expand_axes(values, [0])], 0)
+        if past is not None:
+            first = past.shape[3]
+            cache = concatenate([unrounded(shaped(past, "past", *cache.shape[:3], first, cache.shape[4])), cache], 3)
+            keys, values = (drop_axes(half, [0]) for half in split(cache, 0, [1, 1]))
+        present = [cache]
+    causal_from = first if unidirectional else None
+    found = _attend_with_padding(queries, keys, values, mask, bias, causal_from, scale, mask_filter_value)
+    return [join_heads(found.output), *present]
 
 
 @op("Attention", domain=MICROSOFT)
@@ -237,11 +238,11 @@ def multi_head_attention(
 def _written(past: Node | None, new: Node, first: Node, capacity: Size) -> Node:
     """A cache with each sequence's new rows from its own place `first` on, and zeros after them."""
     batch, heads, length, size = new.shape
-    step = iota(size=capacity) - reshape(first, (batch, 1))
-    row = positions((batch, 1), 0) * as_node(length) + maximum(minimum(step, as_node(length - 1)), 0)
-    rows = reshape(transpose(new, (0, 2, 1, 3)), (batch * length, heads, size))
-    step = expand_axes(step, [1, 3])
-    cache = select(step < as_node(length), transpose(gather(rows, row), (0, 2, 1, 3)), 0)
+    step = iota(size=capacity) - reshape(first, (batch, 1, 1))
+    head_starts = reshape(iota(size=batch * heads), (batch, heads, 1)) * as_node(length)
+    row = head_starts + maximum(minimum(step, as_node(length - 1)), 0)
+    step = expand_axes(step, [3])
+    cache = select(step < as_node(length), gather(reshape(new, (batch * heads * length, size)), row), 0)
     if past is None:
         return cache
     past = shaped(past, "the past", batch, heads, past.shape[2], size)
