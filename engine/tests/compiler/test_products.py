@@ -30,7 +30,7 @@ def products_seen(model, feeds, device):
 def test_an_int8_product_keeps_its_types(op, weights, device):
     model, feeds = single(op, [whole(U8, 2, 5, 37)], [whole(I8, *weights)])
     seen, (found,) = products_seen(model, feeds, device)
-    assert seen == [Product(U8, I8, I32, None, has_weights=True)]
+    assert seen == [Product(U8, I8, I32, None, has_weights=True, left_shifts=True, right_shifts=True)]
     np.testing.assert_array_equal(found, run(model, feeds)[0], strict=True)
 
 

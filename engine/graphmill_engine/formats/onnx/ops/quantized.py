@@ -19,7 +19,7 @@ from graphmill_engine.formats.onnx.ops.convolution import convolve
 from graphmill_engine.formats.onnx.ops.layers import average_pool
 from graphmill_engine.formats.onnx.ops.movement import join
 from graphmill_engine.formats.onnx.ops.products import matrix_product
-from graphmill_engine.formats.onnx.registry import MICROSOFT, op, widened
+from graphmill_engine.formats.onnx.registry import MICROSOFT, FloatTensor, op, widened
 from graphmill_engine.formats.onnx.scope import Scope
 from graphmill_engine.formats.onnx.shapes import axis_in
 from graphmill_engine.formats.onnx.tensors import dtype_of
@@ -174,12 +174,12 @@ def _register_binary(name: str, function: Callable[[Node, Node], Node]) -> None:
     @op(name, domain=MICROSOFT)
     def lower(
         a: Node,
-        a_scale: Node,
+        a_scale: FloatTensor,
         a_zero: Node | None,
         b: Node,
-        b_scale: Node,
+        b_scale: FloatTensor,
         b_zero: Node | None,
-        y_scale: Node,
+        y_scale: FloatTensor,
         y_zero: Node | None = None,
     ) -> Node:
         y = function(*aligned(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero)))
@@ -191,20 +191,35 @@ _register_binary("QLinearMul", multiply)
 
 
 @op("QLinearSigmoid", domain=MICROSOFT)
-def quantized_sigmoid(x: Node, scale: Node, zero: Node | None, y_scale: Node, y_zero: Node | None = None) -> Node:
+def quantized_sigmoid(
+    x: Node, scale: FloatTensor, zero: Node | None, y_scale: FloatTensor, y_zero: Node | None = None
+) -> Node:
     return _requantized(sigmoid(widened(dequantize(x, scale, zero))), y_scale, y_zero, x)
 
 
 @op("QLinearLeakyRelu", domain=MICROSOFT)
 def quantized_leaky_relu(
-    x: Node, scale: Node, zero: Node | None, y_scale: Node, y_zero: Node | None = None, *, alpha: float = 0.01
+    x: Node,
+    scale: FloatTensor,
+    zero: Node | None,
+    y_scale: FloatTensor,
+    y_zero: Node | None = None,
+    *,
+    alpha: float = 0.01,
 ) -> Node:
     return _requantized(leaky_relu(dequantize(x, scale, zero), alpha), y_scale, y_zero, x)
 
 
 @op("QLinearSoftmax", domain=MICROSOFT)
 def quantized_softmax(
-    x: Node, scale: Node, zero: Node | None, y_scale: Node, y_zero: Node, *, axis: int = -1, opset: int = 13
+    x: Node,
+    scale: FloatTensor,
+    zero: Node | None,
+    y_scale: FloatTensor,
+    y_zero: Node,
+    *,
+    axis: int = -1,
+    opset: int = 13,
 ) -> Node:
     axis = axis_in(axis, x.rank)
     y = softmax(dequantize(x, scale, zero), [axis] if opset >= 13 else range(axis, x.rank))
@@ -213,7 +228,7 @@ def quantized_softmax(
 
 @op("QLinearGlobalAveragePool", domain=MICROSOFT)
 def quantized_global_average(
-    x: Node, scale: Node, zero: Node, y_scale: Node, y_zero: Node, *, channels_last: int = 0
+    x: Node, scale: FloatTensor, zero: Node, y_scale: FloatTensor, y_zero: Node, *, channels_last: int = 0
 ) -> Node:
     axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
     return quantize(mean(dequantize(x, scale, zero), axes), y_scale, y_zero)
@@ -222,9 +237,9 @@ def quantized_global_average(
 @op("QLinearAveragePool", domain=MICROSOFT)
 def quantized_average(
     x: Node,
-    scale: Node,
+    scale: FloatTensor,
     zero: Node | None,
-    y_scale: Node,
+    y_scale: FloatTensor,
     y_zero: Node | None = None,
     *,
     scope: Scope,
@@ -244,7 +259,7 @@ def quantized_average(
 
 
 @op("QLinearConcat", domain=MICROSOFT)
-def quantized_join(y_scale: Node, y_zero: Node, *triples: Node, axis: int = 0) -> Node:
+def quantized_join(y_scale: FloatTensor, y_zero: Node, *triples: Node, axis: int = 0) -> Node:
     parts = [dequantize(*triple) for triple in zip(triples[::3], triples[1::3], triples[2::3], strict=True)]
     return quantize(join(*parts, axis=axis), y_scale, y_zero)
 
@@ -252,10 +267,10 @@ def quantized_join(y_scale: Node, y_zero: Node, *triples: Node, axis: int = 0) -
 @op("QGemm", domain=MICROSOFT)
 def quantized_general_product(
     a: Node,
-    a_scale: Node,
+    a_scale: FloatTensor,
     a_zero: Node,
     b: Node,
-    b_scale: Node,
+    b_scale: FloatTensor,
     b_zero: Node,
     bias: Node | None = None,
     y_scale: Node | None = None,
@@ -275,8 +290,8 @@ def quantized_general_product(
 def scaled_integer_product(
     a: Node,
     b: Node,
-    a_scale: Node,
-    b_scale: Node,
+    a_scale: FloatTensor,
+    b_scale: FloatTensor,
     a_zero: Node | None = None,
     b_zero: Node | None = None,
     bias: Node | None = None,
@@ -290,7 +305,7 @@ def scaled_integer_product(
 
 @op("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamically_quantized_product(
-    a: Node, b: Node, b_scale: Node, b_zero: Node | None = None, bias: Node | None = None
+    a: Node, b: Node, b_scale: FloatTensor, b_zero: Node | None = None, bias: Node | None = None
 ) -> Node:
     quantized, scale, zero = quantize_dynamically(widened(a))
     return scaled_integer_product(quantized, b, scale, b_scale, zero, b_zero, bias)
