@@ -91,7 +91,7 @@ class Fusion:
     """The kernels that compute some outputs.
 
     `has_kernel(node)` says whether a node is for a kernel; the others are the target's own business, and their
-    operands are stored. `anchors` are the target's own ops that take an elementwise epilogue.
+    operands are stored. `anchors` are the target's own ops, which take an elementwise epilogue unless they are `alone`.
     """
 
     def __init__(self, outputs: Sequence[Node], has_kernel: Callable[[Node], bool], anchors: Collection[Op]) -> None:
@@ -108,7 +108,8 @@ class Fusion:
             alike = [x for x in node.inputs if x.shape == node.shape] if node.op.elementwise else []
             if node.op is REDUCE or any(x in self._after_reduce for x in alike):
                 self._after_reduce.add(node)
-            if node.op in self._anchors or any(x in self._after_anchor and len(users[x]) == 1 for x in alike):
+            takes_epilogue = node.op in self._anchors and not node.attributes.get("alone")
+            if takes_epilogue or any(x in self._after_anchor and len(users[x]) == 1 for x in alike):
                 self._after_anchor.add(node)
         groups: dict[Node, list[_Group]] = {}
         for node in reversed(order):
@@ -159,7 +160,7 @@ class Fusion:
         if node in group.recomputed and not use.direct and not use.guards:
             return True
         room = 2 * _MOST_NODES if node.op in VIEWS else _MOST_NODES
-        if node.op in _WRITERS or len(group.members) >= room:
+        if node.op in _WRITERS or node.attributes.get("alone") or len(group.members) >= room:
             return False
         must_be_read = bool(use.guards) or use.direct
         if node.op in VIEWS:

@@ -142,6 +142,8 @@ class Kernel:
     @property
     def work(self) -> tuple[Size, ...]:
         """Its cost, as a shape. An attention's depth and columns are gone through in turn, not one inside the other."""
+        if self.anchor is not None and "work" in self.anchor.attributes:  # Such as the first few of a long sort.
+            return tuple(self.anchor["work"])
         return self.shape[:-1] if any(term.op == "score" for term in self.terms) else self.shape
 
     def product_axes(self) -> ProductAxes:

@@ -7,7 +7,7 @@ from graphmill_engine.core import compositions, elementwise, movement
 from graphmill_engine.core.indexing import gather, gather_along, scatter
 from graphmill_engine.core.node import INT64, Node, constant
 from graphmill_engine.core.products import convolution
-from graphmill_engine.core.reductions import argreduce, reduce
+from graphmill_engine.core.reductions import argreduce, argsort, cumulative_sum, flip, reduce
 from graphmill_engine.core.sequences import Recurrence, state
 from graphmill_engine.core.walk import evaluate
 
@@ -120,6 +120,16 @@ class RandomGraph:
         # The order comes from fresh values, since rounding could break a tie among computed ones either way.
         found = argreduce(self.operand(*x.shape), kind=self.pick(["max", "min"]), axis=axis)
         return gather_along(x, found, axis)
+
+    def make_sort(self, x):
+        axis, keys = self.axis(x), elementwise.rint(self.operand(*x.shape) * 8)
+        count = int(self.random.integers(self.known(x.shape[axis]) + 1))
+        count = self.pick([None, count, self.feeds.size(count)])
+        return gather_along(x, argsort(-keys if self.chance(0.5) else keys, axis, count), axis)
+
+    def make_running_sum(self, x):
+        axis = self.axis(x)
+        return elementwise.tanh(cumulative_sum(flip(x, axis) if self.chance(0.3) else x, axis=axis) * 0.125)
 
     def indices(self, x, axis):
         shape = self.shape(self.pick([0, 1, 1, 2]))

@@ -27,6 +27,7 @@ from graphmill_engine.targets.cpu.block_products import QUANTISE_RUNS, use_block
 from graphmill_engine.targets.cpu.frame import Argument
 from graphmill_engine.targets.cpu.instructions import choose_multiplication
 from graphmill_engine.targets.cpu.lengths import RememberedSteps, work_on_lengths
+from graphmill_engine.targets.cpu.line_kernels import LINE_WRITERS, use_line_kernels
 from graphmill_engine.targets.cpu.memory import Allocator
 from graphmill_engine.targets.cpu.nests import write_nest
 from graphmill_engine.targets.cpu.packing import pack_products
@@ -39,7 +40,7 @@ from graphmill_engine.targets.cpu.transposing import reading_axis, write_transpo
 from graphmill_engine.targets.cpu.winograd import WINOGRAD_WRITERS, use_winograd
 
 Needs = Callable[[Node], Sequence[Node]]
-_OWN_WRITERS = {**WINOGRAD_WRITERS, QUANTISE_RUNS: write_quantising}
+_OWN_WRITERS = {**WINOGRAD_WRITERS, QUANTISE_RUNS: write_quantising} | LINE_WRITERS
 
 
 @dataclass
@@ -80,7 +81,7 @@ class CpuTarget(CompiledTarget):
         return loop_over_samples(outputs, self.lower)
 
     def choose_algorithms(self, outputs: Sequence[Node]) -> Sequence[Node]:
-        return use_block_products(use_winograd(outputs, self.processor), self.processor)
+        return use_line_kernels(use_block_products(use_winograd(outputs, self.processor), self.processor))
 
     def lay_out(self, outputs: Sequence[Node]) -> Sequence[Node]:
         return pack_products(outputs, self.processor)

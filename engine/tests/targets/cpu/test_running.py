@@ -11,12 +11,13 @@ import pytest
 from core_helpers import Feeds, compute, make_plan, run_plan
 from graphmill_engine import Cancellation, CancelledError, InputError, LimitError, Limits, Options
 from graphmill_engine.compiler.plan import Run
+from graphmill_engine.core.calls import host
 from graphmill_engine.core.compositions import softmax
 from graphmill_engine.core.elementwise import cast, sin, tanh
 from graphmill_engine.core.indexing import gather, scatter
 from graphmill_engine.core.movement import broadcast, iota
 from graphmill_engine.core.node import constant, made_for
-from graphmill_engine.core.reductions import cumulative_sum, reduce
+from graphmill_engine.core.reductions import reduce
 from graphmill_engine.targets.cpu import jit, object_cache, segment
 
 
@@ -77,10 +78,10 @@ def test_outputs_share_memory_with_nothing():
 
 def test_numpy_takes_over_where_there_is_no_kernel():
     feeds = Feeds()
-    plan = make_plan([tanh(cumulative_sum(tanh(x := feeds.uniform(9)), axis=0))], feeds, "cpu")
+    plan = make_plan([tanh(host(np.cumsum, np.float64, [9], tanh(x := feeds.uniform(9))))], feeds, "cpu")
     assert [(step.op, step.backend) for step in plan.explain()] == [
         ("tanh", "cpu"),
-        ("cumulative_sum", "numpy"),
+        ("host", "numpy"),
         ("tanh", "cpu"),
     ]
     np.testing.assert_allclose(run_plan(plan, feeds)[0], np.tanh(np.tanh(feeds[x]).cumsum()))
