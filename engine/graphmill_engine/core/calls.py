@@ -40,9 +40,14 @@ def _pick(xp: Any, results: Sequence[Array], index: int, dtype: DType, shape: tu
     if getattr(found, "dtype", dtype) != dtype:
         reserve(found.nbytes + found.size * dtype.itemsize, "a result in another data type")
     array = xp.asarray(found, dtype)
-    if array.shape != shape:  # Native code trusts shapes, so one that was only declared is checked here.
-        raise InputError(f"Expected a result of shape {show_shape(shape)}, but got {show_shape(array.shape)}.")
+    require_declared_shape(array, shape)
     return array
+
+
+def require_declared_shape(array: Array, shape: tuple[int, ...]) -> None:
+    """Native code trusts shapes, so one that was only declared must be checked."""
+    if array.shape != shape:
+        raise InputError(f"Expected a result of shape {show_shape(shape)}, but got {show_shape(array.shape)}.")
 
 
 RESULT = Op("result", lambda results, index, dtype, shape: Type(dtype, shape), _pick)
@@ -82,6 +87,11 @@ class Body:
 
     parameters: tuple[Node, ...]
     outputs: tuple[Node, ...]
+
+
+def opened(body: Body, arguments: Sequence[Node]) -> list[Node]:
+    """A body's outputs, built on these nodes in place of its parameters."""
+    return substitute(body.outputs, dict(zip(body.parameters, arguments, strict=True)))
 
 
 def enclose(own: Sequence[Node], outer: Sequence[Node], outputs: Sequence[Node]) -> tuple[Body, list[Node]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphmill_engine.core import sizes
-from graphmill_engine.core.calls import Body, enclose, result
+from graphmill_engine.core.calls import Body, enclose, opened, result
 from graphmill_engine.core.elementwise import is_float
 from graphmill_engine.core.footprint import check_shape
 from graphmill_engine.core.indexing import gather
@@ -29,7 +29,7 @@ from graphmill_engine.core.node import (
     show_shape,
 )
 from graphmill_engine.core.walk import in_order, substitute
-from graphmill_engine.support.budget import ARRAY_OVERHEAD, reservations, reserve
+from graphmill_engine.support.budget import ARRAY_OVERHEAD, release, reserve
 from graphmill_engine.support.errors import InputError, UnsupportedError
 
 Compiled = Callable[..., Sequence[Array]]
@@ -80,9 +80,10 @@ def _repeat(
             break
         own = [np.asarray(size, INT64) for size in (iteration, *(values[at].shape[axis] for at, axis in varying))]
         # The run already counts the first iteration's values.
-        with reservations():
-            reserve(sum(value.nbytes for value in values) if iteration else 0, "the values that a loop carries")
-            proceed, *found = body(*own, *values, *captured)
+        held = sum([value.nbytes for value in values]) if iteration else 0
+        reserve(held, "the values that a loop carries")
+        proceed, *found = body(*own, *values, *captured)
+        release(held)
         values = tuple(found[:carried])
         for parts, part in zip(collected, map(xp.asarray, found[carried:]), strict=True):
             if parts and part.shape != parts[0].shape:
@@ -162,17 +163,13 @@ def repeat(
     return results
 
 
-def _opened(body: Body, arguments: Sequence[Node]) -> list[Node]:
-    return substitute(body.outputs, dict(zip(body.parameters, arguments, strict=True)))
-
-
 def _pull_back(
     body: Body, arguments: Sequence[Node], wanted: Sequence[int], seeds: dict[int, Node], differentiate: Differentiate
 ) -> list[Node]:
     """The cotangents of some of a body's arguments, from those of some of its outputs."""
     # An argument may be computed from another, or be the same node: stand-ins keep their cotangents apart.
     stand_ins = {at: placeholder(arguments[at].dtype, arguments[at].shape) for at in wanted}
-    outputs = _opened(body, [stand_ins.get(at, argument) for at, argument in enumerate(arguments)])
+    outputs = opened(body, [stand_ins.get(at, argument) for at, argument in enumerate(arguments)])
     totals = [full(x.shape, 0, x.dtype) for x in stand_ins.values()]
     for at, seed in seeds.items():
         parts = differentiate(outputs[at], reshape(seed, outputs[at].shape), list(stand_ins.values()))
@@ -210,7 +207,7 @@ def _through_loop(
     captured = operands[count:]
 
     def record(number: Node, carried: list[Node]) -> Iteration:
-        proceed, *found = _opened(body, [number, *carried, *captured])
+        proceed, *found = opened(body, [number, *carried, *captured])
         return Iteration(
             proceed, [reshape(x, like.shape) for x, like in zip(found, carried, strict=False)], [*carried, number]
         )

@@ -74,7 +74,7 @@ class _Pooling:
         self.span = (node["window"][1] - 1) * node["dilations"][1] + 1
         self.strip = min(_LINE // self.stride, self.columns if isinstance(self.columns, int) else _LINE)
         # Whole vectors are read and written at a line's end.
-        self.pitch = ceiling_divide((self.strip + self.lanes) * self.stride + self.span + self.lanes, 16) * 16
+        self.pitch = math.ceil(((self.strip + self.lanes) * self.stride + self.span + self.lanes) / 16) * 16
         self.lines = function.stack((_ROWS + 1) * self.pitch * self.size)
         """The last stays blank, and stands in for rows outside the image."""
 

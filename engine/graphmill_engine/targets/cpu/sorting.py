@@ -15,7 +15,7 @@ from graphmill_engine.compiler.kernels import Kernel
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import checked, select
 from graphmill_engine.core.movement import move_axis
-from graphmill_engine.core.node import FLOAT32, FLOAT64, INT64, UINT8, DType, Node, Shape, Size, as_node, as_size
+from graphmill_engine.core.node import FLOAT32, FLOAT64, INT64, UINT8, DType, Node, Shape, as_node
 from graphmill_engine.targets.cpu import operations
 from graphmill_engine.targets.cpu.frame import Argument, Header, KernelFunction, Source, ceiling_divide
 from graphmill_engine.targets.cpu.ir import FLAG, POINTER, WORD, Integer, Type, Value
@@ -32,6 +32,8 @@ _BLOCK = 32
 _GROUPS, _DEPTH = 16, 4
 """The first pass takes so many groups at once, and so many elements of each."""
 _SLACK = _BLOCK + FIRST_RUN
+_ITEMS_PER_WANTED, _EXTRA_ITEMS = 3, 128
+"""Once there are so many items, all but the wanted ones are dropped."""
 _STACK_ITEMS = 1024
 _LONGEST_LINE = 1 << 32
 """For keys of 32 bits, whose places have as many."""
@@ -40,11 +42,6 @@ _CYCLES_PER_ITEM = 32
 
 def _key_bits(dtype: DType) -> int:
     return 64 if dtype.itemsize == 8 else 32
-
-
-def _most_items(count: Size | Value) -> Size | Value:
-    """Once there are so many, all but the `count` least are dropped."""
-    return 3 * count + 128
 
 
 def compiled_sort(node: Node) -> Node | None:
@@ -62,9 +59,9 @@ def compiled_sort(node: Node) -> Node | None:
         fits = (length <= _LONGEST_LINE) | (as_node(sizes.product(lines.shape)) < 1)
         checks += sizes.require(fits, "Cannot sort {} elements at once: the most is {}.", length, _LONGEST_LINE)
     operands = [checked(lines, checks=checks)]
-    needed = [size + _SLACK for size in (length, as_size(_most_items(count)))]  # type: ignore[arg-type]
+    needed = [size + _SLACK for size in (length, _ITEMS_PER_WANTED * count + _EXTRA_ITEMS)]
     if not any(isinstance(size, int) and size <= _STACK_ITEMS for size in needed):
-        items = as_node(sizes.smaller(*needed))
+        items = as_node(sizes.smaller(needed[0], needed[1]))
         room = select(items > _STACK_ITEMS, items, 0) * (2 * 2 * _key_bits(x.dtype) // 8)
         operands.append(WORKSPACE(operands[0], dtype=UINT8, shape=(*outer, room), alone=True, work=()))
     work: Shape = (*lines.shape, _CYCLES_PER_ITEM) if len(operands) > 1 else lines.shape
@@ -204,7 +201,8 @@ class _Sort:
             def take_all(held: Value, bound: Value) -> Sequence[Value]:
                 lanes = function.emit(Type(f"i{_BLOCK}"), f"bitcast {within} to i{_BLOCK}").convert("zext", "i64")
                 _, held = function.repeat(take_lowest, [lanes, held])
-                return function.maybe(held.compare("sge", _most_items(self.count)), drop_the_rest, [held, bound])
+                is_full = held.compare("sge", _ITEMS_PER_WANTED * self.count + _EXTRA_ITEMS)
+                return function.maybe(is_full, drop_the_rest, [held, bound])
 
             return function.maybe(function.any_lane(within), take_all, [held, bound])
 

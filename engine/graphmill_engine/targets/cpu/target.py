@@ -3,22 +3,27 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from graphmill_engine.compiler.attention import ATTEND
 from graphmill_engine.compiler.cells import Cell
+from graphmill_engine.compiler.control_steps import BranchStep, HostLoopStep, picks_of, reads_of
 from graphmill_engine.compiler.forms import buffer_of, with_own_buffers
-from graphmill_engine.compiler.plan import Step
+from graphmill_engine.compiler.loop_bodies import loop_body
+from graphmill_engine.compiler.plan import Plan, Step
 from graphmill_engine.compiler.products import CONTRACT, Multiplication, Product
 from graphmill_engine.compiler.schedule import Schedule
 from graphmill_engine.compiler.target import Compilation, CompiledTarget
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import RESULT
+from graphmill_engine.core.control import BRANCH
 from graphmill_engine.core.indexing import SCATTER, densify
 from graphmill_engine.core.movement import fold
 from graphmill_engine.core.node import BOOL, PLACEHOLDER, Node, nodes_in
 from graphmill_engine.core.products import convolution, matmul
 from graphmill_engine.core.reductions import REDUCE, argreduce
 from graphmill_engine.core.walk import in_order
+from graphmill_engine.passes.branches import select_cheap_branches
 from graphmill_engine.passes.loops import LOOP
 from graphmill_engine.support.machine import host_cores
 from graphmill_engine.targets.cpu import jit, operations
@@ -28,6 +33,7 @@ from graphmill_engine.targets.cpu.frame import Argument
 from graphmill_engine.targets.cpu.instructions import choose_multiplication
 from graphmill_engine.targets.cpu.lengths import RememberedSteps, work_on_lengths
 from graphmill_engine.targets.cpu.line_kernels import LINE_WRITERS, use_line_kernels
+from graphmill_engine.targets.cpu.loops import Iterations, NativeLoopStep, native_schedule
 from graphmill_engine.targets.cpu.memory import Allocator
 from graphmill_engine.targets.cpu.nests import write_nest
 from graphmill_engine.targets.cpu.packing import pack_products
@@ -76,6 +82,9 @@ class CpuTarget(CompiledTarget):
 
     def multiplication(self, product: Product) -> Multiplication:
         return choose_multiplication(product, self.processor)
+
+    def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
+        return super().optimise(select_cheap_branches(outputs, self.can_print), compilation)
 
     def restructure(self, outputs: Sequence[Node], compilation: Compilation) -> Sequence[Node]:
         return loop_over_samples(outputs, self.lower)
@@ -128,12 +137,21 @@ class CpuTarget(CompiledTarget):
         return NativeWork(rows, [*loop.needs, *nodes_in(shapes)], own)
 
     def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
-        native = self.native_work(self.schedule(outputs), compilation)
+        schedule = self.schedule(outputs)
+        native, picks = self.native_work(schedule, compilation), picks_of(schedule.order)
+        picked = {pick for nodes in picks.values() for pick in nodes}
         texts = [text for work in native.values() for row in work.rows for text in row.texts()]
         code = jit.load(texts, self.processor, compilation.check)
 
         def needs(node: Node) -> Sequence[Node]:
+            if node in picks:
+                return reads_of(node, picks[node])
             return native[node].needs if node in native else node.needs
+
+        def host_step(node: Node) -> Step:
+            if node in picks:
+                return self._control_step(node, picks[node], outputs, compilation)
+            return self.numpy_step(node, compilation)
 
         def steps_for(order: Sequence[Node], wanted: dict[Node, None]) -> list[Step]:
             """From the last step back, so that a segment knows which of its values are `wanted` afterwards."""
@@ -144,7 +162,7 @@ class CpuTarget(CompiledTarget):
                     work, members = [native[node] for node in nodes if node in native], set(nodes)
                     made = [self._segment(work, [node for node in wanted if node in members], code, compilation)]
                 else:
-                    made = [self.numpy_step(node, compilation) for node in reversed(nodes)]
+                    made = [host_step(node) for node in reversed(nodes) if node not in picked]
                 wanted.update((node, None) for step in made for node in step.reads)
                 steps += made
             return steps[::-1]
@@ -159,6 +177,29 @@ class CpuTarget(CompiledTarget):
         results = [node for node in wanted if node in early]
         first = steps_for([node for node in computed if node in early], dict.fromkeys(results))
         return [RememberedSteps(first, results), *steps]
+
+    def _control_step(self, call: Node, picks: list[Node], leaving: Sequence[Node], compilation: Compilation) -> Step:
+        """For a conditional or a general loop."""
+
+        def make_plan(parameters: Sequence[Node], outputs: Sequence[Node]) -> Plan:
+            steps = self.steps(outputs, compilation)
+            needed = (*outputs, *(node for step in steps for node in step.reads))
+            constants = {node: node.value for node in needed if node.is_constant}
+            keep_values = not compilation.options.share_node_value_matrices
+            return Plan(parameters, outputs, constants, steps, copy=None, keep_values=keep_values)
+
+        optimise = partial(self.optimise, compilation=compilation)
+        if call.op is BRANCH:
+            return BranchStep(call, picks, leaving, optimise, make_plan)
+        body = loop_body(call, partial(select_cheap_branches, can_print=self.can_print, any_size=True), optimise)
+        if call["varying"] or (found := native_schedule(self, body)) is None:
+            return HostLoopStep(call, picks, leaving, body, make_plan)
+        schedule, outputs, scalars = found
+        rows = [row for work in self.native_work(schedule, compilation).values() for row in work.rows]
+        loop = Iterations(body.own, outputs, rows)
+        code = jit.load([text for row in loop.rows for text in row.texts()], self.processor, compilation.check)
+        segment = self._segment([NativeWork(loop.rows, (), loop.own)], loop.writes, code, compilation)
+        return NativeLoopStep(call, picks, leaving, body, loop, segment, scalars, make_plan)
 
     def _segment(
         self, work: Sequence[NativeWork], writes: Sequence[Node], code: dict[str, jit.Code], compilation: Compilation
