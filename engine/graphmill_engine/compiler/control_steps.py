@@ -7,11 +7,12 @@ they only pass on. Here one step gives them all, and a value is copied only if i
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from graphmill_engine.compiler.body_calls import BodyCall, MakePlan
 from graphmill_engine.compiler.loop_bodies import LoopBody, Rewrite
 from graphmill_engine.compiler.plan import Launch, Plan, Run, SizeOf, Step, StepInfo, blamed, trim_all
 from graphmill_engine.core.calls import RESULT, RESULT_SIZE, require_declared_shape
@@ -19,9 +20,6 @@ from graphmill_engine.core.control import BRANCH, REPEAT
 from graphmill_engine.core.node import INT64, Array, Node, map_nodes, nodes_in
 from graphmill_engine.support.budget import Budget, reserve
 from graphmill_engine.support.errors import InputError
-
-MakePlan = Callable[[Sequence[Node], Sequence[Node]], Plan]
-"""From parameters and optimised outputs, a plan whose outputs may share memory with its arguments."""
 
 
 def picks_of(order: Sequence[Node]) -> dict[Node, list[Node]]:
@@ -45,11 +43,14 @@ class _ControlStep(Step):
     backend = "numpy"
 
     def __init__(
-        self, call: Node, picks: Sequence[Node], leaving: Collection[Node], plans: Sequence[Plan | Step]
+        self, call: Node, picks: Sequence[Node], leaving: Sequence[Node], plans: Sequence[Plan | Step]
     ) -> None:
-        self.call, self.plans, self.reads, self.writes = call, plans, reads_of(call, picks), tuple(picks)
-        self.leaving = [pick["index"] for pick in picks if pick.op is RESULT and pick in leaving]
-        self._places = [(pick["index"], pick.attributes.get("axis")) for pick in picks]
+        self.call, self.plans, self.picks, self.reads = call, plans, picks, reads_of(call, picks)
+        # In this order, the step can stand in for a whole plan.
+        first = [node for node in leaving if node in picks]
+        self.writes = tuple(dict.fromkeys((*first, *picks)))
+        self.leaving = {pick["index"] for pick in first if pick.op is RESULT}
+        self._places = [(pick["index"], pick.attributes.get("axis")) for pick in self.writes]
 
     @abstractmethod
     def results(self, run: Run, values: Sequence[Array]) -> dict[int, Array]:
@@ -99,24 +100,22 @@ class BranchStep(_ControlStep):
     """Its branches compute only the results that are picked."""
 
     def __init__(
-        self, call: Node, picks: Sequence[Node], leaving: Collection[Node], optimise: Rewrite, make_plan: MakePlan
+        self, call: Node, picks: Sequence[Node], leaving: Sequence[Node], optimise: Rewrite, make_plan: MakePlan
     ) -> None:
         self._indices = sorted({pick["index"] for pick in picks})
         bodies = call["chosen"], call["otherwise"]
-        plans = [make_plan(body.parameters, optimise([body.outputs[at] for at in self._indices])) for body in bodies]
-        super().__init__(call, picks, leaving, plans)
+        outputs = [optimise([body.outputs[at] for at in self._indices]) for body in bodies]
+        calls = [BodyCall(body.parameters, nodes, make_plan) for body, nodes in zip(bodies, outputs, strict=True)]
+        super().__init__(call, picks, leaving, [side.plan for side in calls])
         arguments = slice(1, 1 + call["split"]), slice(1 + call["split"], len(call.inputs))
-        self._chosen, self._otherwise = zip(plans, arguments, map(self._to_copy, plans), strict=True)
+        self._chosen, self._otherwise = zip(calls, arguments, map(self._to_copy, calls), strict=True)
 
-    def _to_copy(self, plan: Plan) -> list[int]:
-        """The results that leave, but which this branch does not make for them alone."""
-        fresh = {node for step in plan.steps if step.fresh for node in step.writes}
-        outputs = dict(zip(self._indices, plan.outputs, strict=True))
-        return [at for at in self.leaving if outputs[at] not in fresh or plan.outputs.count(outputs[at]) > 1]
+    def _to_copy(self, side: BodyCall) -> list[int]:
+        return [at for at, is_new in zip(self._indices, side.is_new, strict=True) if at in self.leaving and not is_new]
 
     def results(self, run: Run, values: Sequence[Array]) -> dict[int, Array]:
-        plan, arguments, to_copy = self._chosen if values[0] else self._otherwise
-        found = dict(zip(self._indices, map(np.asarray, plan.run(values[arguments], run)), strict=True))
+        side, arguments, to_copy = self._chosen if values[0] else self._otherwise
+        found = dict(zip(self._indices, side(values[arguments], run), strict=True))
         for at in to_copy:
             found[at] = _own_copy(found[at])
         return found
@@ -129,12 +128,12 @@ class LoopStep(_ControlStep):
         self,
         call: Node,
         picks: Sequence[Node],
-        leaving: Collection[Node],
+        leaving: Sequence[Node],
         body: LoopBody,
-        before: Plan,
+        before: BodyCall,
         each: Plan | Step,
     ) -> None:
-        super().__init__(call, picks, leaving, [before, each])
+        super().__init__(call, picks, leaving, [before.plan, each])
         self._before, self._carried = before, body.own[1 + len(call["varying"]) :]
         self._scalars = [at for at, x in enumerate(call["body"].outputs[1:]) if not x.shape]
 
@@ -151,7 +150,7 @@ class LoopStep(_ControlStep):
         else:
             empty = map_nodes(call["empty"], lambda size: int(known[size]))
             found = [*carried, *(np.empty(shape, dtype) for dtype, shape in empty)]
-        for pick in self.writes:  # Each size comes before the results that have it.
+        for pick in self.picks:  # Each size comes before the results that have it.
             if pick.op is RESULT_SIZE:
                 known[pick] = found[pick["index"]].shape[pick["axis"]]
             else:
@@ -159,8 +158,8 @@ class LoopStep(_ControlStep):
         return {at: _own_copy(x) if at < len(carried) and at in self.leaving else x for at, x in enumerate(found)}
 
     def _run_once_or_more(self, run: Run, most: int, carried: list[Array], captured: Sequence[Array]) -> list[Array]:
-        unchanging, given = self._before.run(captured, run), set(map(id, captured))
-        held = sum(np.asarray(x).nbytes for x in unchanging if id(x) not in given)
+        unchanging, given = self._before(captured, run), set(map(id, captured))
+        held = sum(x.nbytes for x in unchanging if id(x) not in given)
         reserve(held, "what all of a loop's iterations use")
         # The body has some scalars as vectors.
         carried = [x.reshape(1) if x.ndim < like.rank else x for x, like in zip(carried, self._carried, strict=True)]
@@ -174,19 +173,18 @@ class HostLoopStep(LoopStep):
     """It runs a plan for each iteration."""
 
     def __init__(
-        self, call: Node, picks: Sequence[Node], leaving: Collection[Node], body: LoopBody, make_plan: MakePlan
+        self, call: Node, picks: Sequence[Node], leaving: Sequence[Node], body: LoopBody, make_plan: MakePlan
     ) -> None:
-        before = make_plan(body.captured, [*body.captured, *body.hoisted.values()])
-        self._each = make_plan([*body.own, *body.captured, *body.hoisted], body.outputs)
+        before = BodyCall(body.captured, [*body.captured, *body.hoisted.values()], make_plan)
+        self._each = BodyCall([*body.own, *body.captured, *body.hoisted], body.outputs, make_plan)
         self._number_shape = body.own[0].shape
-        super().__init__(call, picks, leaving, body, before, self._each)
+        super().__init__(call, picks, leaving, body, before, self._each.plan)
 
     def iterate(self, run: Run, most: int, carried: Sequence[Array], unchanging: Sequence[Array]) -> list[Array]:
         def body(number: Array, *arguments: Array) -> Sequence[Array]:
             if run.cancellation:
                 run.cancellation.check()
-            found = self._each.run([number.reshape(self._number_shape), *arguments], run)
-            return list(map(np.asarray, found))  # A size may come as a Python integer.
+            return self._each([number.reshape(self._number_shape), *arguments], run)
 
         attributes = {**self.call.attributes, "body": body}
         return list(REPEAT.kernel(np, most, True, *carried, *unchanging, **attributes))

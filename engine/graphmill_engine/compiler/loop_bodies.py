@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from graphmill_engine.compiler.attention import ATTEND, computed_inside
 from graphmill_engine.compiler.grouping import is_bookkeeping
 from graphmill_engine.compiler.plan import holds_a_size
 from graphmill_engine.compiler.views import VIEWS
@@ -79,9 +80,17 @@ def _scalars_as_vectors(own: Sequence[Node], outputs: Sequence[Node], varying: i
 
 
 def _hoist(own: Collection[Node], outputs: Sequence[Node]) -> tuple[dict[Node, Node], list[Node]]:
-    """Views stay, since they cost nothing inside a kernel. So do sizes, which a plan remembers by itself."""
-    changing = changing_with(own, outputs)
-    inside = in_order(outputs, lambda node: node in changing or (node.op in VIEWS and not holds_a_size(node)))
+    """Views stay, since they cost nothing inside a kernel. So do sizes, which a plan remembers by itself.
+
+    So does what is never meant to be stored: an attention's scores, and fixed values that were not folded.
+    """
+    staying = changing_with(own, outputs)
+    staying.update(*[computed_inside(node) for node in staying if node.op is ATTEND])
+
+    def stays(node: Node) -> bool:
+        return node in staying or ((node.op in VIEWS or node.fixed) and not holds_a_size(node))
+
+    inside = in_order(outputs, stays)
     used = {*outputs, *(operand for node in inside for operand in node.inputs)}.difference(inside)
     hoisted: dict[Node, Node] = {}
 

@@ -101,7 +101,10 @@ class Step(ABC):
 
 
 class OneCall(NamedTuple):
-    """All that is left of a plan once its sizes are known, and the values of the parameters `decided_by`."""
+    """All that is left of a plan once its sizes are known, and the values of the parameters `decided_by`.
+
+    `launch` gives the plan's outputs, which other values may follow.
+    """
 
     launch: Launch
     operands: Sequence[tuple[Node, Array]]
@@ -211,7 +214,9 @@ class Plan:
             self._phases.append(_Phase(next(parts), next(parts), given, slice(first, first + len(sizing))))
             given = given + [self._slots[node] for step in working for node in step.writes if holds_a_size(node)]
         self._freed = self._memory_freed()
-        self._last = next((step for step in phases[-1][1][-1:] if step.writes == self.outputs), None)
+        # After its outputs a step may write their sizes, which leaves an empty phase at the end.
+        last = next((working[-1:] for sizing, working in reversed(phases) if sizing or working), [])
+        self._last = next((step for step in last if step.writes[: len(outputs)] == self.outputs), None)
         unclaimed = {node for step in steps if step.fresh for node in step.writes}
         self._results = []
         for node in outputs:
@@ -286,7 +291,7 @@ class Plan:
         """The slots as the last step would find them, and the parameters whose values went into what was kept."""
         values: list[Array] = [*arguments, *self._blank]
         decided_by = [node for node in self.parameters if holds_a_size(node)]
-        for phase in self._phases:
+        for phase in (phase for phase in self._phases if phase.sizing or phase.working):
             if (known := phase.remembered.get(phase.key(values))) is None:
                 return None
             values[phase.sized] = known.values

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from graphmill_engine.core.calls import RESULT, Body, opened
 from graphmill_engine.core.control import BRANCH
 from graphmill_engine.core.elementwise import select
-from graphmill_engine.core.movement import BROADCAST, RESHAPE, SLICE, TRANSPOSE
+from graphmill_engine.core.movement import BROADCAST, RESHAPE, SLICE, TRANSPOSE, reshape
 from graphmill_engine.core.node import PLACEHOLDER, Node
 from graphmill_engine.core.reductions import REDUCE
 from graphmill_engine.core.sizes import known_count
@@ -15,6 +15,14 @@ _MOST_NODES = 12
 _MOST_ELEMENTS = 1024
 _NEVER_FAIL = (BROADCAST, REDUCE, RESHAPE, SLICE, TRANSPOSE)
 """Given their checks, which are nodes of their own."""
+
+
+def _with_flag_as_given(call: Node) -> Node | None:
+    """Exporters give the condition the shape [1]. Making a scalar of that would take a step of its own."""
+    condition, *captured = call.inputs
+    if condition.op is not RESHAPE or condition.inputs[0].op is not PLACEHOLDER or len(condition.needs) > 1:
+        return None
+    return BRANCH(condition.inputs[0], *captured, **call.attributes)
 
 
 def select_cheap_branches(
@@ -43,9 +51,11 @@ def select_cheap_branches(
             both = [opened(node["chosen"], captured[:split]), opened(node["otherwise"], captured[split:])]
             if all(one.shape == other.shape for one, other in zip(*both, strict=True)):
                 sides[node] = both
+        if node.op is BRANCH and node not in sides:
+            return _with_flag_as_given(node)
         if node.op is not RESULT or (call := node.inputs[0]) not in sides:
             return None
         one, other = (side[node["index"]] for side in sides[call])
-        return select(call.inputs[0], one, other) if one.shape == node.shape else None
+        return select(reshape(call.inputs[0], ()), one, other) if one.shape == node.shape else None
 
     return rewrite(outputs, rule)

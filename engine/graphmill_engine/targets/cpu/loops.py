@@ -6,12 +6,13 @@ memory that is set aside for a loop that may end at any time.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from graphmill_engine.compiler.control_steps import LoopStep, MakePlan
+from graphmill_engine.compiler.body_calls import BodyCall, MakePlan
+from graphmill_engine.compiler.control_steps import LoopStep
 from graphmill_engine.compiler.forms import buffer_of, with_own_buffers
 from graphmill_engine.compiler.loop_bodies import LoopBody, changing_with
 from graphmill_engine.compiler.plan import Run, bytes_of, holds_a_size
@@ -126,7 +127,7 @@ class NativeLoopStep(LoopStep):
         self,
         call: Node,
         picks: Sequence[Node],
-        leaving: Collection[Node],
+        leaving: Sequence[Node],
         body: LoopBody,
         iterations: Iterations,
         segment: Segment,
@@ -137,7 +138,7 @@ class NativeLoopStep(LoopStep):
         self._given = [node for node in dict.fromkeys((*scalars, *segment.reads)) if node not in own]
         self._iterations, self._segment = iterations, segment
         self._is_counted = body.outputs[0].is_constant
-        before = make_plan(body.captured, substitute(self._given, body.hoisted))
+        before = BodyCall(body.captured, substitute(self._given, body.hoisted), make_plan)
         super().__init__(call, picks, leaving, body, before, segment)
 
     def iterate(self, run: Run, most: int, carried: Sequence[Array], unchanging: Sequence[Array]) -> list[Array]:
@@ -160,8 +161,8 @@ class NativeLoopStep(LoopStep):
             known[loop.first], known[loop.count] = np.array([first], INT64), max(min(wanted, longest, most - first), 1)
             known.update(zip(loop.initials, carried, strict=True))
             reserve(known[loop.count] * collected_bytes, "what a loop has collected")
-            # The run already counts the first iteration's values.
-            require_room((3 if first else 2) * carried_bytes + segment.scratch_bytes(size_of), "a loop's values")
+            # Two buffers for each value, and those of the stretch before. The run counts the initial values.
+            require_room((4 if first else 2) * carried_bytes + segment.scratch_bytes(size_of), "a loop's values")
             number, proceed, *found = segment(run, *[known[node] for node in segment.reads])
             done, count = number.item() - first, len(carried)
             carried = found[:count] if done % 2 else found[count : 2 * count]

@@ -10,6 +10,7 @@ import graphmill_engine as gm
 from core_helpers import Feeds, compute, make_plan, run_plan
 from graphmill_engine.compiler.plan import Run
 from graphmill_engine.compiler.target import Compilation
+from graphmill_engine.core.compositions import softmax
 from graphmill_engine.core.control import Iteration, branch, repeat
 from graphmill_engine.core.elementwise import cast, equal, tanh
 from graphmill_engine.core.indexing import gather
@@ -242,6 +243,41 @@ def test_a_branch_copies_neither_what_it_makes_nor_what_it_passes_on():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.1 * feeds[cache].nbytes
+
+
+def test_a_repeated_conditional_takes_little_more_python_than_its_branch():
+    layer = "p = MatMul(x, w)  q = Concat<axis = 0>(x, p)"
+    alone = parse(f"(float[n, 8] x) => (float[m, 8] q) {{ {layer} }}", w=normal(8, 8))
+    text = f"""(float[n, 8] x, bool[1] flag) => (float[m, 8] y) {{
+        y = If(flag) <then_branch = a () => (float[k, 8] q) {{ {layer} }},
+            else_branch = b () => (float[n, 8] r) {{ r = Identity(x) }}>
+    }}"""
+    inside, x = parse(text, w=normal(8, 8)), normal(3, 8)
+    requests = [{"x": x[:rows], "flag": np.array([flag])} for rows in (3, 2) for flag in (True, False)]
+    assert_agrees(inside, *requests, *requests, device="cpu")
+    plain, conditional = gm.compile(load(alone)), gm.compile(load(inside))
+    assert python_calls(lambda: conditional.run(requests[0])) <= python_calls(lambda: plain.run({"x": x})) + 25
+
+
+def test_a_remembered_body_is_checked_again_when_less_memory_is_free():
+    feeds = Feeds()
+    flag, x = feeds.given(True), feeds.uniform(100_000)
+    plan = make_plan(branch(flag, [reduce(argsort(x, 0), "sum", [0])], [constant([0])], [x]), feeds, "cpu")
+    assert run_plan(plan, feeds)[0] == run_plan(plan, feeds)[0] == sum(range(100_000))
+    with pytest.raises(gm.LimitError, match="memory"):
+        plan.run(list(feeds.values()), Run(gm.Limits(memory=100_000)))
+
+
+def test_attention_in_a_loop_keeps_its_scores_inside():
+    feeds = Feeds(dtype=np.float32)
+    queries, keys, mask = feeds.uniform(2, 40, 16), feeds.uniform(2, 16, 40), feeds.uniform(2, 40, 40)
+
+    def advance(number, carried):
+        return Iteration(YES, [carried[0] * 2], [softmax(queries @ keys + carried[0], [2]) @ queries])
+
+    steps = assert_same_as_numpy(repeat(3, YES, [mask], advance, [queries, keys]), feeds)
+    assert ("loop", "cpu") in steps
+    assert ("attention", "cpu") in steps
 
 
 def test_a_branch_with_many_results_of_free_sizes_is_one_step():
