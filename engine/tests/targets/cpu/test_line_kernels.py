@@ -19,10 +19,10 @@ from graphmill_engine.support.errors import CancelledError, LimitError
 from graphmill_engine.support.limits import Cancellation, Limits, flag_address
 from graphmill_engine.targets.cpu import jit
 from graphmill_engine.targets.cpu.merging import merge_sort
-from graphmill_engine.targets.cpu.processor import Processor, host_processor
-from graphmill_engine.targets.cpu.target import CpuTarget
+from graphmill_engine.targets.cpu.processor import host_processor
 from guard_pages import guarded_target
 from onnx_models import load, normal, run, single
+from processors import processor_of_kind
 
 BASELINE = replace(host_processor(), name="", features="")
 
@@ -189,18 +189,13 @@ def test_pooling_of_known_size(width):
         np.testing.assert_array_equal(run_plan(plan, feeds)[0], compute(outputs, feeds)[0], strict=True)
 
 
-@pytest.mark.parametrize(
-    "processor",
-    [
-        Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+avx512f"),
-        Processor("aarch64-unknown-linux-gnu", "generic", "+neon"),
-    ],
-)
-def test_the_kernels_compile_for_other_processors(processor):
-    feeds, target = Feeds(dtype=np.float32), CpuTarget(1, processor)
-    x = feeds.uniform(feeds.size(4), feeds.size(40))
-    outputs = [argsort(-x, 1, 2), cumulative_sum(x, axis=0), pooled(x, "max", *GEOMETRIES[0])]
-    work = target.native_work(target.schedule(target.optimise(outputs, Compilation())), Compilation())
-    texts = {text for part in work.values() for row in part.rows for text in row.texts()}
-    assert len(texts) == 4
-    assert all(jit.compile_object(text, "kernel", processor) for text in texts)
+@pytest.mark.parametrize("kind", ["avx512", "neon"])
+def test_the_kernels_of_other_processors(kind):
+    feeds = Feeds(dtype=np.float32)
+    values = awkward_lines(301, np.float32)
+    x = feeds.given(values, [feeds.size(size) for size in values.shape])
+    outputs = [argsort(-x, 1, 5), cumulative_sum(x, axis=0), pooled(x, "max", *GEOMETRIES[0])]
+    with processor_of_kind(kind) as processor:
+        plan = guarded_target(True, 1, processor).plan(list(feeds), outputs, Compilation())
+    for found, expected in zip(run_plan(plan, feeds), compute(outputs, feeds), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
