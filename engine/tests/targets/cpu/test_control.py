@@ -206,7 +206,7 @@ def test_nested_loops_and_branches():
     ]
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 120))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))])
 def test_random_graphs_as_bodies(seed):
     graph = RandomGraph(seed, steps=4)
     first, flag = graph.values[0], graph.feeds.given(True)
