@@ -14,16 +14,16 @@ A target opts in with `CompiledTarget.attends`. It is then given kernels whose a
   after the anchor are an epilogue, as for a product.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
+from graphmill_engine.compiler.attention_pattern import Pattern, attention_before
 from graphmill_engine.compiler.forms import COPY, checks_of, compiled_op
+from graphmill_engine.compiler.operands import through_views
 from graphmill_engine.compiler.views import step_along
-from graphmill_engine.core.elementwise import checked, divide, equal, exp, invert, multiply, select, subtract
+from graphmill_engine.core.elementwise import checked, exp, multiply, select
 from graphmill_engine.core.movement import BROADCAST, RESHAPE, TRANSPOSE, broadcast, reshape, swap_last_axes
-from graphmill_engine.core.node import FLOAT32, Node, Shape, is_scalar
+from graphmill_engine.core.node import FLOAT32, Node, Shape
 from graphmill_engine.core.products import matmul
-from graphmill_engine.core.reductions import REDUCE
 from graphmill_engine.core.walk import in_order, rewrite, users_of
 
 SCORE = compiled_op("score")
@@ -35,119 +35,23 @@ A row's softmax is undefined if all its scores are -inf, or one is +inf or NaN. 
 `zero_if_undefined`, zero.
 """
 _LARGEST_HEAD = 256
-_LONGEST_CHAIN = 16
 _LARGEST_MASK = 12
 """In nodes, for one that the kernel computes for itself."""
-
-
-class _Found(NamedTuple):
-    """The nodes of one attention, from the first product up to the weights."""
-
-    scores: Node
-    modifiers: list[Node]
-    """Those between the scores and the softmax, each after its operands."""
-    softmax: list[Node]
-    after: list[Node]
-    """Those between the softmax and the second product, last first."""
-
-    def nodes(self) -> list[Node]:
-        return [self.scores, *self.modifiers, *self.softmax, *self.after]
-
-
-def _reduces_rows(node: Node, kind: str, operand: Node) -> bool:
-    return node.op is REDUCE and node.inputs[0] is operand and (node["kind"], node["axes"]) == (kind, (node.rank - 1,))
-
-
-def _softmax_nodes(weights: Node) -> list[Node] | None:
-    """If it is a softmax over the last axis, its nodes. The first of them is its operand's maximum."""
-    if weights.op not in (multiply, divide):
-        return None
-    raised, total = weights.inputs
-    nodes = [weights]
-    if weights.op is multiply:
-        if total.op is not divide or not is_scalar(total.inputs[0], 1):
-            return None
-        nodes, total = [total, weights], total.inputs[1]
-    if raised.op is not exp or (shifted := raised.inputs[0]).op is not subtract:
-        return None
-    x, top = shifted.inputs
-    is_softmax = _reduces_rows(top, "max", x) and _reduces_rows(total, "sum", raised)
-    return [top, shifted, raised, total, *nodes] if is_softmax else None
-
-
-def _is_nan_of(condition: Node, x: Node) -> bool:
-    return condition.op is invert and condition.inputs[0].op is equal and condition.inputs[0].inputs == (x, x)
-
-
-def _moves_only_the_batch(node: Node) -> bool:
-    return node.op in (RESHAPE, BROADCAST) and node.shape[-2:] == node.inputs[0].shape[-2:]
-
-
-def _beneath_weights(weights: Node) -> tuple[Node, list[Node]]:
-    """Exporters reshape the softmax, and zero the rows that a mask leaves undefined. This passes over those nodes."""
-    passed: list[Node] = []
-    while len(passed) < _LONGEST_CHAIN:
-        if _moves_only_the_batch(weights):
-            passed, weights = [*passed, weights], weights.inputs[0]
-        elif weights.op is select and is_scalar(weights.inputs[1], 0) and weights.inputs[2].shape == weights.shape:
-            condition, _, kept = weights.inputs
-            if _is_nan_of(condition, kept):
-                passed, weights = [*passed, weights, condition, condition.inputs[0]], kept
-            elif condition.shape[-1:] == (1,):
-                passed, weights = [*passed, weights], kept
-            else:
-                break
-        else:
-            break
-    return weights, passed
-
-
-def _modified_product(modified: Node) -> tuple[Node, list[Node]] | None:
-    """The nearest product that a value follows from element by element, and the nodes on the way from it."""
-    near = [modified]
-    for node in near:
-        if node.op is matmul and not node.fixed:
-            following = {node: None}
-            for other in in_order([modified], set(near).__contains__):
-                if any(operand in following for operand in other.inputs):
-                    following[other] = None
-            return node, list(following)[1:]
-        if len(near) < 4 * _LONGEST_CHAIN and (
-            node.op.elementwise or node.op is BROADCAST or _moves_only_the_batch(node)
-        ):
-            near += [x for x in node.inputs if not x.fixed and (x.shape == node.shape or not node.op.elementwise)]
-    return None
-
-
-def _find(product: Node, users: Mapping[Node, Sequence[Node]]) -> _Found | None:
-    weights, after = _beneath_weights(product.inputs[0])
-    if not (softmax := _softmax_nodes(weights)) or not (chain := _modified_product(softmax[0].inputs[0])):
-        return None
-    found = _Found(*chain, softmax, after)
-    inside = {*found.nodes()}
-    if product.inputs[1] in inside or any(
-        user not in inside and user is not product for x in inside for user in users[x]
-    ):
-        return None
-    sizes = found.scores.inputs[0].shape[-1], product.shape[-1]
-    fits = all(isinstance(size, int) and size <= _LARGEST_HEAD for size in sizes)
-    return found if fits and found.scores.dtype == FLOAT32 and len(found.modifiers) <= _LONGEST_CHAIN else None
 
 
 def _without_scale(x: Node) -> tuple[Node, list[Node]]:
     """A value without a scalar factor that would take a pass of its own, as on a cache; and that factor, if any."""
     views: list[Node] = []
     source = x
-    while source.op in (TRANSPOSE, RESHAPE, BROADCAST) and len(views) < _LONGEST_CHAIN:
-        views, source = [*views, source], source.inputs[0]
+    while source.op in (TRANSPOSE, RESHAPE, BROADCAST):
+        views.append(source)
+        source = source.inputs[0]
     if source.op is not multiply:
         return x, []
     unscaled, scale = source.inputs
     if unscaled.shape != source.shape or set(scale.shape) - {1} or unscaled.op.elementwise or unscaled.op is matmul:
         return x, []
-    for view in reversed(views):
-        unscaled = view.op(unscaled, **view.attributes)
-    return unscaled, [reshape(scale, ())]
+    return through_views(unscaled, views), [reshape(scale, ())]
 
 
 def _stretched(x: Node, shape: Shape) -> Node:
@@ -156,44 +60,32 @@ def _stretched(x: Node, shape: Shape) -> Node:
     return broadcast(reshape(x, padded), [1 if own == 1 else size for own, size in zip(padded, shape, strict=True)])
 
 
-def _shared_heads(x: Node) -> Node | None:
-    """If each of its heads is a repeat of one of fewer, the value as (..., groups, repeats, keys, size)."""
-    if x.op is not RESHAPE or (repeated := x.inputs[0]).op is not BROADCAST or x.rank < 3:
+def _grouped_batch(x: Node) -> Shape | None:
+    """If its heads are repeats of fewer, its batch with the heads as two axes: the groups, and the repeats."""
+    if x.op is not RESHAPE or (repeated := x.inputs[0]).op is not BROADCAST or not 3 <= x.rank == repeated.rank - 1:
         return None
-    is_merged = repeated.rank == x.rank + 1 and (repeated.shape[:-4], repeated.shape[-2:]) == (
-        x.shape[:-3],
-        x.shape[-2:],
+    *batch, groups, repeats, key_count, size = repeated.shape
+    is_merged = (
+        isinstance(groups, int) and isinstance(repeats, int) and x.shape == (*batch, groups * repeats, key_count, size)
     )
-    return repeated if is_merged and all(isinstance(size, int) for size in repeated.shape[-4:-2]) else None
+    return repeated.shape[:-2] if is_merged else None
 
 
 class _Builder:
-    """Makes one ATTEND. All its operands are brought to one batch shape: the finest that the scores take."""
+    """Makes one ATTEND. `current` gives each of the pattern's nodes on its rewritten operands."""
 
-    def __init__(self, found: _Found, product: Node, current: Callable[[Node], Node]) -> None:
+    def __init__(self, found: Pattern, product: Node, current: Callable[[Node], Node]) -> None:
         self.found, self.product, self.current = found, current(product), current
-        chain = [found.scores, *found.modifiers, found.softmax[-1], *reversed(found.after), product.inputs[0]]
+        chain = [found.scores, *found.modifiers, found.softmax[-1], *found.after]
         self.shapes = [current(node).shape for node in chain]
-        rank = max(map(len, self.shapes))
-        self.first, *_, self.space = [shape for shape in self.shapes if len(shape) == rank] * 2
-        self.batch = self.space[:-2]
+        finest = [shape for shape in self.shapes if len(shape) == max(map(len, self.shapes))]
+        self.first, self.space = finest[0], finest[-1]
+        """The shape of the scores once they are split into heads, and once they have been stretched too."""
         keys, self.scales = _without_scale(current(found.scores.inputs[1]))
         self.keys, self.values = swap_last_axes(keys), self.product.inputs[1]
-        shared = [_shared_heads(x) for x in (self.keys, self.values)]
-        if shared[0] is not None and shared[1] is not None and self.keys.shape[:-2] == self.batch:
-            self.batch = shared[0].shape[:-2]
-
-    def is_possible(self) -> bool:
-        """The scores may be split into heads and merged again, but only masks and biases need them split."""
-        reshapes = [self.current(node) for node in self.found.nodes() if node.op is RESHAPE]
-        changes = [node.rank - node.inputs[0].rank for node in reshapes]
-        before, after = self.shapes[0], self.shapes[-1]
-        expected = [change for change in (len(self.space) - len(before), len(after) - len(self.space)) if change]
-        if changes != expected or self.product.shape[:-2] != after[:-2]:
-            return False
-        inside = {*self.found.nodes()}
-        coarse = (node for node in (*self.found.modifiers, *self.found.after) if node.rank < len(self.space))
-        return all(x in inside or set(x.shape) <= {1} for node in coarse for x in node.inputs)
+        grouped = _grouped_batch(self.keys) if self.keys.shape[:-2] == self.space[:-2] else None
+        self.batch = grouped or self.space[:-2]
+        """That of all the operands."""
 
     def _regrouped(self, x: Node, own_batch: Shape, finer_batch: Shape) -> Node:
         if len(own_batch) == len(finer_batch):
@@ -259,12 +151,15 @@ def to_attention(outputs: Sequence[Node], can_print: Callable[[Node], bool]) -> 
 
     def rule(node: Node, original: Node) -> Node | None:
         current[original] = node
-        if node.op is not matmul or node.loops or not can_print(node) or not (found := _find(original, users)):
+        if node.op is not matmul or node.dtype != FLOAT32 or node.loops or not can_print(node):
             return None
-        if any(part in wanted or not can_print(part) for part in found.nodes()):
+        if not (found := attention_before(original, users)) or found.scores.dtype != FLOAT32:
             return None
-        if (builder := _Builder(found, original, current.__getitem__)).is_possible():
-            current[original] = builder.build()
+        head_sizes = found.scores.inputs[0].shape[-1], node.shape[-1]
+        if not all(isinstance(size, int) and size <= _LARGEST_HEAD for size in head_sizes):
+            return None
+        if all(part not in wanted and can_print(part) for part in found.nodes()):
+            current[original] = _Builder(found, original, current.__getitem__).build()
         return current[original]
 
     return rewrite(outputs, rule)
@@ -284,13 +179,11 @@ def computed_inside(attention: Node) -> set[Node]:
         return node.op is SCORE or node.op.elementwise or node.op in (RESHAPE, BROADCAST)
 
     def operands(node: Node) -> Sequence[Node]:
-        return (
-            ()
-            if node.op is SCORE
-            else [x for x in node.inputs if x.shape == attention.inputs[-1].shape or _is_matrix(x)]
-        )
+        large = [x for x in node.inputs if x.shape == modified.shape or _is_matrix(x)]
+        return () if node.op is SCORE else large
 
-    order = in_order(attention.inputs[-1:], is_pointwise, operands)
+    modified = attention.inputs[-1]
+    order = in_order([modified], is_pointwise, operands)
     inside: set[Node] = set()
     for node in order:
         if node.op is SCORE or any(x in inside for x in node.inputs):

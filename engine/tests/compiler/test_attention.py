@@ -155,3 +155,51 @@ def test_memory_grows_with_the_length_and_not_its_square():
         k = Transpose(x)  scores = MatMul(x, k)  weights = Softmax(scores)  y = MatMul(weights, x) }""")
     program = gm.compile(load(model), limits=gm.Limits(memory=4 << 20))
     assert program.run({"x": normal(4096, 8)})["y"].shape == (4096, 8)
+
+
+def random_attention(feeds):
+    """Operands that broadcast or lie in other orders, and a random chain of modifiers."""
+    random = feeds.random
+
+    def size(most):
+        count = int(random.integers(1, most + 1))
+        return feeds.size(count) if random.random() < 0.5 else count
+
+    batch, queries, keys = [size(3) for _ in range(random.integers(3))], size(14), size(40)
+    depth, columns = (int(count) for count in random.integers(1, 40, 2))
+
+    def operand(*matrix, whole=False):
+        shape = [*(extent if whole or random.random() < 0.7 else 1 for extent in batch), *matrix]
+        order = random.permutation(len(shape)) if random.random() < 0.5 else np.arange(len(shape))
+        x = transpose(feeds.uniform(*(shape[axis] for axis in order)), np.argsort(order).tolist())
+        return x * 0.5 if random.random() < 0.3 else x
+
+    def side():
+        return operand(*(extent if random.random() < 0.6 else 1 for extent in (queries, keys)))
+
+    modifiers = [
+        causal,
+        tanh,
+        lambda x: x * x + x,
+        lambda x: side() - x,
+        lambda x: select(side() > 0.6, -np.inf, x),
+        lambda x: x + operand(queries, 2) @ operand(2, keys),
+    ]
+    guards = [lambda x: x, zero_nans, lambda x: select(operand(queries, 1) > 0, 0, x)]
+
+    def modify(scores):
+        for number in random.integers(len(modifiers), size=random.integers(4)):
+            scores = modifiers[number](scores)
+        return scores
+
+    operands = operand(queries, depth, whole=True), operand(keys, depth), operand(keys, columns)
+    output = attend(*operands, modify, guards[random.integers(3)])
+    return transpose(output, random.permutation(output.rank).tolist()) + 1
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 150))])
+def test_random_forms(seed):
+    feeds = Feeds(seed, np.float32)
+    output = random_attention(feeds)
+    (found,) = run_plan(guarded_target(seed % 2, 2).plan(list(feeds), [output], Compilation()), feeds)
+    np.testing.assert_allclose(found, compute([output], feeds)[0], atol=1e-4, strict=True)

@@ -82,7 +82,8 @@ def test_sums_that_would_overflow_int32_stay_floats(device):
 def test_a_scale_along_the_sum_is_not_taken_out_of_it(axis, op, device):
     model = parse(
         f"""(uint8[n, 12] q) => (float[] y) {{
-            x = DequantizeLinear(q, step)  w = DequantizeLinear<axis = {axis}>(weights, steps, zeros)  y = {op}(x, w) }}""",
+            x = DequantizeLinear(q, step)  w = DequantizeLinear<axis = {axis}>(weights, steps, zeros)
+            y = {op}(x, w) }}""",
         step=np.float32(0.01),
         weights=levels("int8", 12, 12),
         steps=scales(12),

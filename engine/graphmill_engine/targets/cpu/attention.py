@@ -35,6 +35,15 @@ def _greater(left: Value, right: Value) -> Value:
     return left.function.select(right > left, right, left)
 
 
+def _load_or_zero(point: Point, access: Access) -> Value:
+    """With zeros outside the point's mask, even if the value is the same in every lane."""
+    assert point.axis is not None
+    value = point.load(access)
+    if point.mask is None or access.position.step(point.axis) != 0:
+        return value
+    return point.function.select(point.mask, value, 0.0)
+
+
 class _Attention:
     def __init__(self, kernel: Kernel, processor: Processor) -> None:
         function = self.function = KernelFunction()
@@ -139,7 +148,7 @@ class _Attention:
 
         def copy(here: Point) -> None:
             place = row * self.query_bytes + here.counters[self.depth_axis] * _FLOAT
-            function.store(self.queries + place, here.load(self.kernel.operands[0]))
+            function.store(self.queries + place, _load_or_zero(here, self.kernel.operands[0]))
 
         self.along_depth.at(outer | counters).along(0, self.depth, copy)
         result = self.results + row * self.result_bytes
@@ -151,7 +160,7 @@ class _Attention:
         """A square of the keys from `first` on. Past the end, the last key stands in."""
         last = self.shape[self.key_axis] - 1
         keys = (self.function.least(first + lane, last) for lane in range(self.lanes))
-        return [here.at({self.key_axis: key}).load(self.kernel.operands[1]) for key in keys]
+        return [_load_or_zero(here.at({self.key_axis: key}), self.kernel.operands[1]) for key in keys]
 
     def _pack(self, outer: dict[int, Integer], first: Integer, length: Integer) -> None:
         function, width = self.function, self.vectors * self.lanes
