@@ -17,6 +17,7 @@ from graphmill_engine.support.errors import ModelError
 Rule = Callable[..., "Node | Sequence[Node | None]"]
 
 
+@cache
 def is_float(dtype: DType) -> bool:
     """True for numpy's floats and for the narrow ones of ml_dtypes."""
     return dtype.kind == "f" or "float" in dtype.name

@@ -10,9 +10,9 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +20,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from graphmill_engine.support.bulk import remembered, remembered_answers
 from graphmill_engine.support.errors import ShapeError
 
 DType: TypeAlias = np.dtype[Any]
@@ -47,6 +48,7 @@ class Type(NamedTuple):
 class Op:
     """An op's rules. Each takes the operands, then the attributes by keyword.
 
+    `infer` may look only at the operands' dtypes and shapes, since its answer is used again for others like them.
     `kernel` gets the array module first, and integers in place of the size nodes among the attributes.
     `gradient(node, cotangent)` returns a cotangent, or None, for each operand.
     `simplify` may return an equivalent node, which is then used in place of a new one.
@@ -69,26 +71,50 @@ class Op:
 
     def __call__(self, *operands: Operand, **attributes: Any) -> Node:
         inputs = _as_nodes(operands)
-        attributes = {name: _plain(value) for name, value in attributes.items()}
-        if self.simplify and (simpler := self.simplify(*inputs, **attributes)) is not None:
-            return simpler
-        key = (self, tuple(map(id, inputs)), *sorted(attributes.items()))
+        for name, value in attributes.items():
+            attributes[name] = _plain(value)
+        return self.make(inputs, MappingProxyType(attributes) if attributes else _NO_ATTRIBUTES)
+
+    def make(self, inputs: tuple[Node, ...], attributes: Mapping[str, Any], like: Node | None = None) -> Node:
+        """Call it with nodes, and another node's attributes. `like` is known to have the same type and checks."""
+        if self.simplify:
+            simpler = self.simplify(*inputs, **attributes) if attributes else self.simplify(*inputs)
+            if simpler is not None:
+                return simpler
+        listed = tuple(sorted(attributes.items())) if attributes else ()
+        key = (self, listed, *map(id, inputs))
         if (node := _interned.get(key)) is not None:
             return node
-        try:
-            node = Node(self, inputs, attributes, self.infer(*inputs, **attributes))
-        except ShapeError as error:
-            error.core_op = self.name
-            raise
-        if _folds(node):
+        if like is not None:
+            node = Node(self, inputs, attributes, like, like.needs[len(inputs) :])
+        elif (answers := remembered_answers()) is None:
+            node = Node(self, inputs, attributes, *self._infer(inputs, attributes))
+        else:
+            question = (self, listed, *map(type_of, inputs))
+            if (found := answers.get(question)) is None:
+                found = answers[question] = self._infer(inputs, attributes)
+            node = Node(self, inputs, attributes, *found)
+        if node.fixed and _folds(node):
             with np.errstate(all="ignore"):
                 return constant(self.kernel(np, *(operand.value for operand in inputs), **attributes), node.dtype)
         return _intern(key, node)
 
+    def _infer(self, inputs: Sequence[Node], attributes: Mapping[str, Any]) -> tuple[Type, tuple[Node, ...]]:
+        """A node's type, and the sizes and checks that it needs."""
+        try:
+            dtype, shape, checks = self.infer(*inputs, **attributes)
+        except ShapeError as error:
+            error.core_op = self.name
+            raise
+        shape = _plain(shape)
+        return Type(dtype, shape), tuple(dict.fromkeys(nodes_in((*attributes.values(), shape, checks))))
+
 
 OPS: dict[str, Op] = {}
+type_of = attrgetter("dtype", "shape")
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+_NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
 _origin: ContextVar[str] = ContextVar("origin", default="")
 _NO_LOOPS: frozenset[object] = frozenset()
 _VARYING = ("placeholder", "state", "distinct")
@@ -100,20 +126,31 @@ class Node:
     __slots__ = ("__weakref__", "attributes", "dtype", "fixed", "inputs", "loops", "needs", "op", "origin", "shape")
     __array_ufunc__ = None  # So that `numpy_scalar * node` comes to us.
 
-    def __init__(self, op: Op, inputs: tuple[Node, ...], attributes: dict[str, Any], found: Type) -> None:
+    def __init__(
+        self,
+        op: Op,
+        inputs: tuple[Node, ...],
+        attributes: Mapping[str, Any],
+        typed: Type | Node,
+        sizes: tuple[Node, ...] = (),
+    ) -> None:
         self.op = op
         self.inputs = inputs
-        self.attributes: Mapping[str, Any] = MappingProxyType(attributes)
-        self.dtype = found.dtype
-        self.shape: Shape = _plain(found.shape)
-        sizes = dict.fromkeys(nodes_in((*attributes.values(), self.shape, found.checks)))
-        self.needs: tuple[Node, ...] = (*inputs, *sizes)
+        self.attributes = attributes
+        self.dtype: DType = typed.dtype
+        self.shape: Shape = typed.shape
+        self.needs = needs = inputs + sizes
         """What must be evaluated first: the operands, then sizes and checks."""
-        self.fixed: bool = op.name not in _VARYING and all(need.fixed for need in self.needs)
+        fixed, loops = op.name not in _VARYING, _NO_LOOPS
+        for need in needs:
+            if not need.fixed:
+                fixed = False
+                if need.loops:
+                    loops |= need.loops
+        self.fixed: bool = fixed
         """Whether it is computed from constants alone."""
         self.origin = "" if self.fixed else _origin.get()  # Fixed nodes may be shared with other graphs.
         """The user's name for the node that this one was made for."""
-        loops = _NO_LOOPS.union(*(need.loops for need in self.needs if need.loops))
         if op.name == "state":
             loops |= {attributes["loop"]}
         elif op.name == "scan":
@@ -147,22 +184,22 @@ class Node:
         return OPS["negate"](self)
 
     def __add__(self, other: Operand) -> Node:
-        return OPS["add"](self, other)
+        return _arithmetic("add", self, other)
 
     def __radd__(self, other: Operand) -> Node:
-        return OPS["add"](other, self)
+        return _arithmetic("add", other, self)
 
     def __sub__(self, other: Operand) -> Node:
-        return OPS["subtract"](self, other)
+        return _arithmetic("subtract", self, other)
 
     def __rsub__(self, other: Operand) -> Node:
-        return OPS["subtract"](other, self)
+        return _arithmetic("subtract", other, self)
 
     def __mul__(self, other: Operand) -> Node:
-        return OPS["multiply"](self, other)
+        return _arithmetic("multiply", self, other)
 
     def __rmul__(self, other: Operand) -> Node:
-        return OPS["multiply"](other, self)
+        return _arithmetic("multiply", other, self)
 
     def __truediv__(self, other: Operand) -> Node:
         return OPS["divide"](self, other)
@@ -171,31 +208,31 @@ class Node:
         return OPS["divide"](other, self)
 
     def __floordiv__(self, other: Operand) -> Node:
-        return OPS["floor_divide"](self, other)
+        return _arithmetic("floor_divide", self, other)
 
     def __rfloordiv__(self, other: Operand) -> Node:
-        return OPS["floor_divide"](other, self)
+        return _arithmetic("floor_divide", other, self)
 
     def __mod__(self, other: Operand) -> Node:
-        return OPS["remainder"](self, other)
+        return _arithmetic("remainder", self, other)
 
     def __rmod__(self, other: Operand) -> Node:
-        return OPS["remainder"](other, self)
+        return _arithmetic("remainder", other, self)
 
     def __matmul__(self, other: Node) -> Node:
         return OPS["matmul"](self, other)
 
     def __lt__(self, other: Operand) -> Node:
-        return OPS["less"](self, other)
+        return _arithmetic("less", self, other)
 
     def __le__(self, other: Operand) -> Node:
-        return OPS["less_equal"](self, other)
+        return _arithmetic("less_equal", self, other)
 
     def __gt__(self, other: Operand) -> Node:
-        return OPS["less"](other, self)
+        return _arithmetic("less", other, self)
 
     def __ge__(self, other: Operand) -> Node:
-        return OPS["less_equal"](other, self)
+        return _arithmetic("less_equal", other, self)
 
     def __and__(self, other: Operand) -> Node:
         return OPS["bitwise_and"](self, other)
@@ -239,7 +276,7 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
     if (node := _interned.get(key)) is not None:
         return node
     held = Held(array.copy() if array.size <= SMALL else array)
-    return _intern(key, Node(CONSTANT, (), {"held": held}, CONSTANT.infer(held)))
+    return _intern(key, Node(CONSTANT, (), MappingProxyType({"held": held}), CONSTANT.infer(held)))
 
 
 def placeholder(dtype: DTypeLike, shape: Sequence[Size]) -> Node:
@@ -249,6 +286,8 @@ def placeholder(dtype: DTypeLike, shape: Sequence[Size]) -> Node:
 
 def as_size(size: Size) -> Size:
     """The integer that a size stands for, where that is known."""
+    if type(size) is int or (type(size) is Node and size.op is not CONSTANT):
+        return size
     return _plain(size)  # type: ignore[no-any-return]
 
 
@@ -271,7 +310,9 @@ def nodes_in(value: Any) -> Iterator[Node]:
         yield value
     elif type(value) is tuple:
         for item in value:
-            if type(item) is not int:
+            if type(item) is Node:
+                yield item
+            elif type(item) is tuple:
                 yield from nodes_in(item)
 
 
@@ -282,14 +323,22 @@ def map_nodes(value: Any, function: Callable[[Node], Any]) -> Any:
     return tuple([map_nodes(item, function) for item in value]) if type(value) is tuple else value
 
 
-@contextmanager
-def made_for(origin: str) -> Iterator[None]:
-    """Attribute the nodes made in this block to the user's node of that name."""
-    token = _origin.set(origin)
-    try:
-        yield
-    finally:
-        _origin.reset(token)
+class made_for:
+    """Attribute the nodes made in this block to the user's node of that name.
+
+    It is entered for every node of every pass, for which `contextmanager` is too slow.
+    """
+
+    __slots__ = ("_origin", "_token")
+
+    def __init__(self, origin: str) -> None:
+        self._origin = origin
+
+    def __enter__(self) -> None:
+        self._token = _origin.set(self._origin)
+
+    def __exit__(self, *error: object) -> None:
+        _origin.reset(self._token)
 
 
 def _intern(key: Hashable, node: Node) -> Node:
@@ -299,28 +348,51 @@ def _intern(key: Hashable, node: Node) -> Node:
 
 def _plain(value: Any) -> Any:
     """The one spelling of an attribute: tuples for lists, and Python integers for known sizes."""
-    if type(value) in (tuple, list, range):
-        return tuple([item if type(item) is int else _plain(item) for item in value])
-    if isinstance(value, Node):
-        return int(value.value) if value.is_constant and not value.shape and value.dtype == INT64 else value
+    kind = type(value)
+    if kind is tuple or kind is list or kind is range:
+        items = list(value)
+        for index, item in enumerate(items):
+            if type(item) is not int and (type(item) is not Node or item.op is CONSTANT):
+                items[index] = _plain(item)
+        return tuple(items)
+    if kind is Node:
+        return int(value.value) if value.op is CONSTANT and not value.shape and value.dtype == INT64 else value
     return int(value) if isinstance(value, np.integer) else value
 
 
-def _as_nodes(operands: Sequence[Operand]) -> tuple[Node, ...]:
+def _as_nodes(operands: tuple[Operand, ...]) -> tuple[Node, ...]:
     """Python numbers take the dtype of the last node that is not boolean, or else numpy's default."""
+    for operand in operands:
+        if type(operand) is not Node:
+            break
+    else:
+        return operands  # type: ignore[return-value]
     nodes = [operand for operand in operands if isinstance(operand, Node)]
-    if len(nodes) == len(operands):
-        return tuple(nodes)
     dtype = next((node.dtype for node in reversed(nodes) if node.dtype != BOOL), None)
     with np.errstate(over="ignore"):  # Too large a number is infinite, as a result would be.
-        return tuple(operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands)
+        return tuple([operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands])
+
+
+def _arithmetic(name: str, left: Operand, right: Operand) -> Node:
+    if _may_be_size(left) and _may_be_size(right):
+        return _arithmetic_on_sizes(name, left, right)
+    return OPS[name](left, right)
+
+
+def _may_be_size(operand: Operand) -> bool:
+    return type(operand) is int or (type(operand) is Node and not operand.shape)
+
+
+@remembered
+def _arithmetic_on_sizes(name: str, left: Operand, right: Operand) -> Node:
+    return OPS[name](left, right)
 
 
 def _folds(node: Node) -> bool:
     """Shape arithmetic folds at once. Floats wait for the optimiser, so that they can be differentiated."""
     if node.dtype.kind not in "iub" or not all(need.is_constant for need in node.needs):
         return False
-    if not node.fixed or any(operand.value.size > SMALL for operand in node.inputs):
+    if any(operand.value.size > SMALL for operand in node.inputs):
         return False
     count = 1
     for size in node.shape:

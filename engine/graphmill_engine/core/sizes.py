@@ -26,6 +26,7 @@ from graphmill_engine.core.node import (
     as_size,
     show_shape,
 )
+from graphmill_engine.support.bulk import remembered
 from graphmill_engine.support.errors import InputError, ShapeError, SizeError
 
 Terms: TypeAlias = dict[tuple[Node, ...], int]
@@ -100,6 +101,7 @@ def _from_terms(terms: Terms) -> Node | None:
     return POLYNOMIAL(*factors, terms=listed)
 
 
+@remembered
 def add_sizes(left: Node, right: Node, sign: int = 1) -> Node | None:
     terms = terms_of(left)
     for factors, coefficient in terms_of(right).items():
@@ -107,6 +109,7 @@ def add_sizes(left: Node, right: Node, sign: int = 1) -> Node | None:
     return _from_terms(terms)
 
 
+@remembered
 def multiply_sizes(left: Node, right: Node) -> Node | None:
     terms: Terms = {}
     for left_factors, left_coefficient in terms_of(left).items():
@@ -116,6 +119,7 @@ def multiply_sizes(left: Node, right: Node) -> Node | None:
     return _from_terms(terms)
 
 
+@remembered
 def exact_quotient(dividend: Size, divisor: Size) -> "Size | None":
     """The quotient, if the divisor is a single term that divides every term of the dividend."""
     if as_size(dividend) is as_size(divisor) and isinstance(as_size(divisor), Node):
@@ -135,6 +139,11 @@ def exact_quotient(dividend: Size, divisor: Size) -> "Size | None":
 
 
 def product(sizes: Iterable[Size]) -> Size:
+    return _product(*sizes)
+
+
+@remembered
+def _product(*sizes: Size) -> Size:
     result: Size = 1
     for size in sizes:
         result = result * size
@@ -223,7 +232,7 @@ def require(condition: "Node | bool", message: str, *shown: "Size | Shape") -> t
     """
     if isinstance(condition, Node) and not condition.is_constant:
         return (REQUIRE(condition, message=message, shown=shown),)
-    if not np.all(condition.value if isinstance(condition, Node) else condition):
+    if condition is not True and not np.all(condition.value if isinstance(condition, Node) else condition):
         raise ShapeError(_fill(message, shown), [item for item in shown if isinstance(item, tuple)])
     return ()
 
@@ -266,7 +275,7 @@ def unify(left: Size, right: Size, checks: list[Node], message: str, *shown: "Si
 
 def broadcast_shapes(shapes: Sequence[Shape], checks: list[Node]) -> Shape:
     """As in numpy, except that only a dimension known to be 1 stretches."""
-    if all(shape == shapes[0] for shape in shapes):
+    if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
     rank = max(map(len, shapes))
     result: list[Size] = [1] * rank

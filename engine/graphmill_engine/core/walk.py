@@ -2,36 +2,54 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 import numpy as np
 
 from graphmill_engine.core.footprint import check_shape, is_view
-from graphmill_engine.core.node import Array, Node, made_for, map_nodes, show_shape
+from graphmill_engine.core.node import Array, Node, made_for, map_nodes, show_shape, type_of
 from graphmill_engine.support.budget import require_room, reservations, reserve
+from graphmill_engine.support.bulk import remembered_answers
 
 CONSTANTS = "the values that follow from its constants"
+_all_needs = attrgetter("needs")
 
 
 def in_order(
     outputs: Iterable[Node],
     within: Callable[[Node], bool] | None = None,
-    needs: Callable[[Node], Sequence[Node]] = attrgetter("needs"),
+    needs: Callable[[Node], Sequence[Node]] = _all_needs,
 ) -> list[Node]:
     """The outputs and all that they need, each after its needs. Nodes that `within` refuses are not entered."""
+    if within is not None or needs is not _all_needs or (answers := remembered_answers()) is None:
+        return _walk(outputs, within, needs)
+    # Most passes change nothing, so the next one walks the same graph.
+    outputs, (walked, order) = list(outputs), answers.get(in_order, (None, None))
+    if outputs != walked:
+        answers[in_order] = outputs, (order := _walk(outputs, within, needs))
+    return list(order)
+
+
+def _walk(
+    outputs: Iterable[Node], within: Callable[[Node], bool] | None, needs: Callable[[Node], Sequence[Node]]
+) -> list[Node]:
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(list(outputs))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
+    path: list[tuple[Node, Iterator[Node]]] = []  # Each node that has been entered, and those that come after it.
+    waiting = iter(list(outputs))
+    while True:
+        for node in waiting:
+            if node not in seen and (within is None or within(node)):
+                seen.add(node)
+                path.append((node, waiting))
+                waiting = iter(needs(node))
+                break
+        else:
+            if not path:
+                return order
+            node, waiting = path.pop()
             order.append(node)
-        elif node not in seen and (within is None or within(node)):
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(need, False) for need in reversed(needs(node)) if need not in seen]
-    return order
 
 
 def users_of(order: Iterable[Node]) -> defaultdict[Node, list[Node]]:
@@ -45,15 +63,21 @@ def users_of(order: Iterable[Node]) -> defaultdict[Node, list[Node]]:
 
 def rebuild(node: Node, replaced: Mapping[Node, Node]) -> Node:
     """The node, made again on the replacements of its operands and sizes."""
-    if all(replaced.get(need, need) is need for need in node.needs):
+    needs = tuple(map(replaced.get, node.needs, node.needs))
+    if needs == node.needs:
         return node
-
-    def current(old: Node) -> Node:
-        return replaced.get(old, old)
-
-    attributes = {name: map_nodes(value, current) for name, value in node.attributes.items()}
     with made_for(node.origin):
-        return node.op(*map(current, node.inputs), **attributes)
+        return _made_on(needs, node, replaced)
+
+
+def _made_on(needs: tuple[Node, ...], node: Node, replaced: Mapping[Node, Node]) -> Node:
+    count = len(node.inputs)
+    inputs = needs[:count]
+    if needs[count:] != node.needs[count:]:
+        attributes = {name: map_nodes(value, lambda x: replaced.get(x, x)) for name, value in node.attributes.items()}
+        return node.op(*inputs, **attributes)
+    has_same_types = list(map(type_of, inputs)) == list(map(type_of, node.inputs))
+    return node.op.make(inputs, node.attributes, like=node if has_same_types else None)
 
 
 def substitute(
@@ -73,11 +97,15 @@ def rewrite(outputs: Sequence[Node], rule: Callable[[Node, Node], Node | None]) 
     """
     replaced: dict[Node, Node] = {}
     for original in in_order(outputs):
-        node = rebuild(original, replaced)
         with made_for(original.origin):
-            replacement = rule(node, original)
-        replaced[original] = node if replacement is None else replacement
-    return [replaced[output] for output in outputs]
+            node, needs = original, original.needs
+            if replaced and (needs := tuple(map(replaced.get, needs, needs))) != original.needs:
+                node = _made_on(needs, original, replaced)
+            if (replacement := rule(node, original)) is not None:
+                node = replacement
+        if node is not original:
+            replaced[original] = node
+    return [replaced.get(output, output) for output in outputs]
 
 
 def apply(node: Node, value_of: Callable[[Node], Array]) -> tuple[Array, int]:

@@ -13,10 +13,12 @@ from graphmill_engine.formats.json.reading import read_graph
 from graphmill_engine.formats.json.text import looks_like_json
 from graphmill_engine.formats.onnx.protobuf import is_onnx
 from graphmill_engine.graph.graph import Graph
+from graphmill_engine.support.bulk import bulk_work
 from graphmill_engine.support.errors import ModelError
 from graphmill_engine.support.limits import Limits
 
 
+@bulk_work()
 def load(source: str | os.PathLike[str] | bytes | Mapping[str, Any], *, limits: Limits | None = None) -> Graph:
     """Open a CNTK model, an ONNX model or graph JSON, from a path, from bytes or from parsed JSON.
 

@@ -30,6 +30,7 @@ from graphmill_engine.graph.variables import (
     set_provenance,
     take_type,
 )
+from graphmill_engine.support.bulk import bulk_work
 from graphmill_engine.support.errors import InputError, ModelError, UnavailableError, listing, suggestion
 from graphmill_engine.support.limits import Limits
 
@@ -85,6 +86,7 @@ class Graph:
 
     functions: tuple[Function, ...] = ()
 
+    @bulk_work()
     def __init__(
         self,
         outputs: Variable | Function | Sequence[Variable | Function],
@@ -180,6 +182,7 @@ class Graph:
         """Write it as graph JSON that evaluates the same. The file appears whole or not at all."""
         hooks.save_graph(self, path)
 
+    @bulk_work()
     def _lower(self, mode: Mode) -> Lowering:
         guesses = Guesses(dict(mode.outcomes))
 

@@ -21,6 +21,7 @@ from graphmill_engine.runtime.query import Query, Question
 from graphmill_engine.runtime.request import Request, Result
 from graphmill_engine.runtime.shortcuts import Shortcuts
 from graphmill_engine.runtime.state import bind_state
+from graphmill_engine.support.bulk import bulk_work
 from graphmill_engine.support.caching import Recent
 from graphmill_engine.support.errors import InputError, SizeError
 
@@ -54,8 +55,9 @@ class Evaluator:
     def planned(self, prepared: Prepared, forms: Forms, run: Run) -> tuple[Computation, Plan]:
         if planned := prepared.plans.get(forms):
             return planned
-        computation = computation_for(prepared.query, forms)
-        return prepared.plans.remember(forms, (computation, self._plan(prepared.query, computation, run)))
+        with bulk_work():
+            computation = computation_for(prepared.query, forms)
+            return prepared.plans.remember(forms, (computation, self._plan(prepared.query, computation, run)))
 
     def evaluate(self, first: Prepared, request: Request, run: Run) -> Result:
         """Each run that finds a condition guessed wrong settles one more."""
