@@ -27,9 +27,10 @@ from graphmill_engine.passes.branches import select_cheap_branches
 from graphmill_engine.passes.loops import LOOP
 from graphmill_engine.support.machine import host_cores
 from graphmill_engine.targets.cpu import jit, operations
+from graphmill_engine.targets.cpu.alike import write_alike_once
 from graphmill_engine.targets.cpu.attention import write_attention
 from graphmill_engine.targets.cpu.block_products import QUANTISE_RUNS, use_block_products, write_quantising
-from graphmill_engine.targets.cpu.frame import Argument
+from graphmill_engine.targets.cpu.frame import Argument, Source
 from graphmill_engine.targets.cpu.instructions import choose_multiplication
 from graphmill_engine.targets.cpu.lengths import RememberedSteps, work_on_lengths
 from graphmill_engine.targets.cpu.line_kernels import LINE_WRITERS, use_line_kernels
@@ -97,27 +98,31 @@ class CpuTarget(CompiledTarget):
 
     def native_work(self, schedule: Schedule, compilation: Compilation) -> dict[Node, NativeWork]:
         """The printed kernels and loops, by the node that they are for."""
-        found = {}
+        cells = [Cell(kernel, []) for node in schedule.order for kernel in schedule.kernels.get(node, ())]
+        rows, found = iter(self._rows(cells, compilation)), {}
         for node in schedule.order:
-            compilation.check()
             if kernels := schedule.kernels.get(node):
-                found[node] = NativeWork([self._row(Cell(kernel, [])) for kernel in kernels], schedule.needs(node))
-            elif node.op is LOOP and (loop := self._native_loop(node)):
+                found[node] = NativeWork([next(rows) for _ in kernels], schedule.needs(node))
+            elif node.op is LOOP and (loop := self._native_loop(node, compilation)):
                 found[node] = loop
         return found
 
-    def _row(self, cell: Cell) -> Row:
+    def _rows(self, cells: Sequence[Cell], compilation: Compilation) -> list[Row]:
+        compilation.check()
+        return list(map(kernel_row, cells, write_alike_once(cells, self._write, compilation.check)))
+
+    def _write(self, cell: Cell) -> Source:
         kernel = cell.first
         if kernel.anchor is None:
             write = write_nest if reading_axis(kernel) is None else write_transposing
-            return kernel_row(cell, write(kernel, self.processor))
+            return write(kernel, self.processor)
         if kernel.anchor.op is ATTEND:
-            return kernel_row(cell, write_attention(kernel, self.processor))
+            return write_attention(kernel, self.processor)
         if kernel.anchor.op is CONTRACT:
-            return kernel_row(cell, write_product(cell, self.processor))
-        return kernel_row(cell, _OWN_WRITERS[kernel.anchor.op](kernel, self.processor))
+            return write_product(cell, self.processor)
+        return _OWN_WRITERS[kernel.anchor.op](kernel, self.processor)
 
-    def _native_loop(self, loop: Node) -> NativeWork | None:
+    def _native_loop(self, loop: Node, compilation: Compilation) -> NativeWork | None:
         """None if some part of the body needs the host. The loop then runs there, around a compiled body."""
         body = loop["body"]
         if not all(map(self.can_print, body.outputs)):
@@ -126,7 +131,7 @@ class CpuTarget(CompiledTarget):
         schedule = self.schedule(outputs)
         if (cells := schedule.as_cells()) is None:
             return None
-        rows = [self._row(cell) for cell in cells]
+        rows = self._rows(cells, compilation)
         # The frame has a slot for each of the body's parameters, but no room for a size that is used as a number.
         numbers = [body.parameters[0], *(node for node in schedule.order if node.op is sizes.POLYNOMIAL)]
         for kind, subject in (argument for row in rows for argument in row.arguments):
