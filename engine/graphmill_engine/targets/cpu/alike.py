@@ -12,7 +12,8 @@ from operator import attrgetter
 from graphmill_engine.compiler.cells import Cell
 from graphmill_engine.compiler.forms import compiled_op
 from graphmill_engine.compiler.kernels import Access, Index, Kernel, Term
-from graphmill_engine.core.node import PLACEHOLDER, Node, constant
+from graphmill_engine.core.node import PLACEHOLDER, DType, Node, Shape, Type, constant
+from graphmill_engine.support.bulk import bulk_work, remembered
 from graphmill_engine.targets.cpu.frame import Argument, Source
 
 _FIXED_STAND_IN = compiled_op("stand_in")
@@ -24,6 +25,12 @@ _contents = attrgetter(*(field.name for field in fields(Kernel)))
 
 Place = tuple[int, int]
 """The number of a kernel in its cell, and that of a term."""
+
+
+@remembered
+def _stand_in(number: int, fixed: bool, dtype: DType, shape: Shape) -> Node:
+    """It is not made by calling its op, which would try to compute a small fixed one."""
+    return Node(_FIXED_STAND_IN if fixed else PLACEHOLDER, (), {"key": number}, Type(dtype, shape))
 
 
 class _Pattern:
@@ -58,8 +65,7 @@ class _Pattern:
 
     def _stand_in(self, node: Node) -> Node:
         if node not in self._stand_ins:
-            make = _FIXED_STAND_IN if node.fixed else PLACEHOLDER
-            self._stand_ins[node] = make(key=len(self._stand_ins), dtype=node.dtype, shape=node.shape)
+            self._stand_ins[node] = _stand_in(len(self._stand_ins), node.fixed, node.dtype, node.shape)
         return self._stand_ins[node]
 
     def _form(self, kernel: Kernel, number: int) -> Hashable:
@@ -93,6 +99,7 @@ def _places_to_load(family: Sequence[_Pattern]) -> set[Place]:
     return {place for pattern in family for place, text in pattern.numbers.items() if text != family[0].numbers[place]}
 
 
+@bulk_work()
 def write_alike_once(cells: Sequence[Cell], write: Callable[[Cell], Source], check: Callable[[], None]) -> list[Source]:
     """Each cell's source. Only the first of those that are alike is given to `write`. `check` may raise."""
     patterns = list(map(_Pattern, cells))
