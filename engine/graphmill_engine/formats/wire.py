@@ -8,6 +8,7 @@ from typing import Any
 
 VARINT, DELIMITED = 0, 2
 """Wire types. A field's tag is its number, shifted left by three bits, and one of these."""
+LONGEST_HEADER = 20
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
@@ -38,15 +39,21 @@ def varints(data: memoryview) -> Iterator[int]:
         yield value
 
 
+def field_header(data: memoryview, position: int) -> tuple[int, int, int]:
+    """The tag of the field that starts there, its integer or else the number of its bytes, and where those start."""
+    tag, position = _varint(data, position)
+    if tag & 7 in (VARINT, DELIMITED):
+        return tag, *_varint(data, position)
+    if tag & 7 not in _FIXED_WIDTHS:
+        raise WireError(f"a field has the unknown wire type {tag & 7}")
+    return tag, _FIXED_WIDTHS[tag & 7], position
+
+
 def fields(message: memoryview) -> Iterator[tuple[int, Any, int]]:
     """Each field's tag, its integer or its bytes, and where it ends."""
     position = 0
     while position < len(message):
-        tag, position = _varint(message, position)
-        if tag & 7 in (VARINT, DELIMITED):
-            size, position = _varint(message, position)
-        elif not (size := _FIXED_WIDTHS.get(tag & 7, 0)):
-            raise WireError(f"a field has the unknown wire type {tag & 7}")
+        tag, size, position = field_header(message, position)
         if tag & 7 == VARINT:
             yield tag, size, position
             continue

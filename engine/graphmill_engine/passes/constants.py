@@ -3,16 +3,19 @@
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from graphmill_engine.core.calls import Body
 from graphmill_engine.core.footprint import check_shape, freed_after
+from graphmill_engine.core.movement import RESHAPE
 from graphmill_engine.core.node import SEVERAL, Array, Node, constant
 from graphmill_engine.core.sizes import known_count
 from graphmill_engine.core.walk import CONSTANTS, apply, in_order, substitute
 from graphmill_engine.support.budget import checkpoint, release, reservations, reserve, room
-from graphmill_engine.support.buffers import carve
+from graphmill_engine.support.buffers import carve, copy_into
+from graphmill_engine.support.mapping import MappedPages
 
 _FREE_ELEMENTS = 1 << 16
 _MOST_GROWTH = 16
@@ -64,13 +67,20 @@ class ConstantFolder:
         return substitute(outputs, found | computed)
 
 
+def _bytes_of(node: Node) -> int:
+    return (known_count(node.shape) or 0) * node.dtype.itemsize
+
+
 def _compute(wanted: Sequence[Node]) -> dict[Node, Node]:
-    order = in_order(wanted)
+    # The largest first: their temporaries are then gone before most of the results take up any memory.
+    order = in_order(sorted(wanted, key=_bytes_of, reverse=True))
+    originals = MappedPages(node.value for node in order if node.is_constant)
+    originals.drop()  # Passes may have read them.
     weights = sum(node.value.size * max(node.dtype.itemsize, 4) for node in order if node.is_constant)
     release(max(_ROOM_FOR_WEIGHTS * weights - room(), 0))
     for node in wanted:
         check_shape(node.shape)
-    counts = [(known_count(node.shape) or 0) * node.dtype.itemsize for node in wanted]
+    counts = list(map(_bytes_of, wanted))
     reserve(sum(counts), CONSTANTS)
     memory = dict(zip(wanted, carve(counts, huge=True), strict=True))
     last_uses = {need: number for number, node in enumerate(order) for need in (node, *node.needs)}
@@ -80,11 +90,17 @@ def _compute(wanted: Sequence[Node]) -> dict[Node, Node]:
     results = {}
     for number, node in enumerate(order):
         checkpoint()
-        with np.errstate(all="ignore"):
-            values[node], count = apply(node, values.__getitem__)
+        if node in memory and node.op is RESHAPE:  # Storing it makes the one copy that is needed.
+            values[node], count = values[node.inputs[0]], 0
+        else:
+            with np.errstate(all="ignore"):
+                values[node], count = apply(node, values.__getitem__)
+        if count:
+            originals.drop()
         if node in memory:
-            array = memory[node].view(node.dtype).reshape(np.shape(values[node]))
-            array[...] = values[node]
+            array = memory[node].view(node.dtype).reshape(cast(tuple[int, ...], node.shape))
+            copy_into(array.reshape(np.shape(values[node])), np.asarray(values[node]))
+            originals.drop()
             values[node], results[node] = array, constant(array)
         else:
             temporary[node] = count

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
+_SHORT_AXIS = 4
 
 
 def lay_out(counts: Sequence[int]) -> list[int]:
@@ -26,3 +28,12 @@ def carve(counts: Sequence[int], *, huge: bool = False) -> list[NDArray[np.uint8
     block = np.empty(offsets[-1] + -offsets[-1] % alignment + alignment, np.uint8)
     start = -block.ctypes.data % alignment
     return [block[start + offset : start + offset + count] for offset, count in zip(offsets, counts, strict=False)]
+
+
+def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """`target[...] = source`, for arrays of one shape. numpy is slow where the last axis is short, as in packing."""
+    if source.ndim > 1 and source.shape[-1] <= _SHORT_AXIS and not source.flags.c_contiguous:
+        for index in range(source.shape[-1]):
+            target[..., index] = source[..., index]
+    else:
+        target[...] = source

@@ -1,8 +1,10 @@
+import tracemalloc
+
 import numpy as np
 
 from core_helpers import compute
 from graphmill_engine.core.elementwise import tanh
-from graphmill_engine.core.movement import broadcast, swap_last_axes
+from graphmill_engine.core.movement import broadcast, reshape, swap_last_axes
 from graphmill_engine.core.node import constant
 from graphmill_engine.passes.constants import ConstantFolder
 from pass_helpers import rewritten
@@ -20,3 +22,16 @@ def test_what_is_fixed_is_computed_once_for_every_plan(feeds):
 def test_a_few_numbers_are_not_blown_up_into_many(feeds):
     spread = broadcast(constant([1.0, 2.0]), (100_000, 2))
     assert rewritten(ConstantFolder().fold, spread, feeds) is spread
+
+
+def test_a_rearranged_weight_is_copied_once(feeds):
+    weights = feeds.array(512, 1024)
+    interleaved = reshape(swap_last_axes(reshape(constant(weights), (256, 2, 1024))), (256, 2048))
+    tracemalloc.start()
+    try:
+        (folded,) = ConstantFolder().fold([interleaved])
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak - kept < weights.nbytes / 8
+    np.testing.assert_array_equal(folded.value, weights.reshape(256, 2, 1024).swapaxes(1, 2).reshape(256, 2048))

@@ -1,13 +1,13 @@
 """From an ONNX file to a Graph. Every value's name is both its uid and its name."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 from numpy.typing import NDArray
 
 from graphmill_engine.core.calls import host
@@ -50,6 +50,7 @@ from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.variables import Definition, Function, Provenance, Variable, stored_variable
 from graphmill_engine.support.errors import ModelError, UnsupportedError, about
 from graphmill_engine.support.limits import Limits
+from graphmill_engine.support.mapping import Copier, Span
 
 _PROVENANCE = Provenance("onnx", batch_first=True)
 _NAMES_OF_NO_DIMENSION = {"?", "*", "-1", "none", "null", "unk", "unknown", "dynamic", "any"}
@@ -59,9 +60,8 @@ _DOMAINS_OF_ONE_MACHINE = ("com.microsoft.nchwc.", "com.ms.internal.nhwc.")
 
 def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) -> Graph:
     """`folder` is that of the model's file, if it came from one."""
-    # numpy asks for huge pages, so it fills a large buffer several times faster than `read_bytes` does.
-    content = np.fromfile(source, np.uint8) if isinstance(source, Path) else np.frombuffer(source, np.uint8).copy()
-    model = read_model(content.data, TensorReader(limits, folder))
+    with source.open("rb") if isinstance(source, Path) else BytesIO(source) as file, closing(Copier()) as copier:
+        model = read_model(Span.whole(file), TensorReader(limits, folder, copier))
     _check_support(model)
     graph = model.graph
     variables: dict[str, Variable] = {}

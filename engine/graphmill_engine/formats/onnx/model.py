@@ -17,6 +17,7 @@ from graphmill_engine.formats.onnx import protobuf
 from graphmill_engine.formats.onnx.tensors import TensorReader
 from graphmill_engine.support.errors import ModelError, UnsupportedError
 from graphmill_engine.support.limits import Limits
+from graphmill_engine.support.mapping import Span
 
 M = TypeVar("M", onnx.ModelProto, onnx.GraphProto, onnx.TensorProto)
 _FIELDS_PER_NODE = 40
@@ -124,8 +125,7 @@ def _merge(message: M, content: bytes, limits: Limits) -> M:
     return message
 
 
-def read_model(content: memoryview, tensors: TensorReader) -> Model:
-    """`content` is rearranged, and becomes the memory of the weights."""
+def read_model(content: Span, tensors: TensorReader) -> Model:
     try:
         rest, graphs = protobuf.extract(content, protobuf.MODEL_GRAPH, 1000)
         model = _merge(onnx.ModelProto(), rest, tensors.limits)
@@ -137,9 +137,7 @@ def read_model(content: memoryview, tensors: TensorReader) -> Model:
             for initializer in initializers:
                 rest, raw = protobuf.extract(initializer, protobuf.TENSOR_RAW_DATA, 64)
                 tensor = _merge(onnx.TensorProto(), rest, tensors.limits)
-                weights[_text(tensor.name)] = tensors.dense(
-                    tensor, protobuf.aligned(initializer, raw[-1]) if raw else None
-                )
+                weights[_text(tensor.name)] = tensors.dense(tensor, raw[-1] if raw else None)
     except DecodeError:
         raise ModelError("The ONNX model is damaged or cut short: it is not a valid protobuf message.") from None
     reader = Reader(tensors)

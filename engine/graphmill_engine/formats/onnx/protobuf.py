@@ -1,19 +1,17 @@
 """Recognising a model, and keeping its weights away from the protobuf parser.
 
-The parser would copy every weight twice: once into its own memory, and once more out of it. Instead, the weights
-are views of the one buffer that the file was read into.
+The parser would copy every weight twice: once into its own memory, and once more out of it. Instead, they are
+left in the file until the rest has been parsed.
 """
 
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from graphmill_engine.formats.wire import DELIMITED, VARINT, WireError, fields
+from graphmill_engine.formats.wire import DELIMITED, LONGEST_HEADER, VARINT, WireError, field_header, fields
+from graphmill_engine.support.mapping import Span
 
 MODEL_GRAPH, GRAPH_INITIALIZER, TENSOR_RAW_DATA = 7, 5, 9
-_ALIGNMENT = 8
 
 
 def _fields(message: memoryview, most: int) -> Iterator[tuple[int, Any, int]]:
@@ -44,25 +42,26 @@ def count_fields(message: memoryview, descriptor: Any, most: int) -> int:
     return count
 
 
-def aligned(message: memoryview, content: memoryview) -> memoryview:
-    """A field's content on an address that suits any dtype: moved over the start of its message, if there is room."""
-    first, start = (np.frombuffer(part, np.uint8).ctypes.data for part in (message, content))
-    offset = start - start % _ALIGNMENT - first
-    if offset < 0 or not content:
-        return np.frombuffer(content, np.uint8).copy().data
-    moved = message[offset : offset + len(content)]
-    if start % _ALIGNMENT:
-        moved[:] = content
-    return moved
+def extract(message: Span, number: int, most: int) -> tuple[bytes, list[Span]]:
+    """The message without the fields of this number, and their contents.
 
-
-def extract(message: memoryview, number: int, most: int) -> tuple[bytes, list[memoryview]]:
-    """The message without the fields of this number, and their contents. Only the first `most` fields are seen."""
-    rest, found, kept_from, start = [], [], 0, 0
-    for tag, content, end in _fields(message, most):
-        if tag == number << 3 | DELIMITED and content is not None:
-            rest.append(message[kept_from:start])
+    Only the first `most` fields are seen, and none after any damage, which is the parser's to report.
+    """
+    file, position, end = message.file, message.start, message.start + message.size
+    rest, found, kept_from = [], [], position
+    for _ in range(most):
+        try:
+            header = Span(file, position, min(LONGEST_HEADER, end - position)).read()
+            tag, size, length = field_header(memoryview(header), 0)
+        except WireError:  # Or the message has ended.
+            break
+        content = Span(file, position + length, 0 if tag & 7 == VARINT else size)
+        if (following := content.start + content.size) > end:
+            break
+        if tag == number << 3 | DELIMITED:
+            rest.append(Span(file, kept_from, position - kept_from))
             found.append(content)
-            kept_from = end
-        start = end
-    return b"".join([*rest, message[kept_from:]]), found
+            kept_from = following
+        position = following
+    rest.append(Span(file, kept_from, end - kept_from))
+    return b"".join([span.read() for span in rest if span.size]), found

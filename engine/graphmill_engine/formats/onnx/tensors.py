@@ -4,7 +4,7 @@ import math
 import os
 import stat
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from graphmill_engine.core.node import DType
 from graphmill_engine.support.errors import ModelError, UnsupportedError
 from graphmill_engine.support.limits import Limits
+from graphmill_engine.support.mapping import Copier, Span
 
 _NAMES = {code: name for name, code in TensorProto.DataType.items()}
 _REFUSED = ("UNDEFINED", "STRING", "COMPLEX64", "COMPLEX128")
@@ -39,9 +40,10 @@ class TensorReader:
 
     limits: Limits
     folder: Path | None = None
+    copier: Copier = field(default_factory=Copier)
     _unstored_bytes: int = 0
 
-    def dense(self, tensor: TensorProto, raw: memoryview | None = None) -> NDArray[Any]:
+    def dense(self, tensor: TensorProto, raw: Span | None = None) -> NDArray[Any]:
         """`raw` stands in for the tensor's raw data, which has been kept from the parser."""
         dtype, shape = dtype_of(tensor.data_type), self._shape(tensor.dims, tensor.name)
         bits = _PACKED_BITS.get(_NAMES[tensor.data_type], 8 * dtype.itemsize)
@@ -49,7 +51,7 @@ class TensorReader:
         if tensor.data_location == TensorProto.EXTERNAL:
             content = self._external(tensor, expected)
         elif raw is not None:
-            content = np.frombuffer(raw, np.uint8)
+            content = self.copier.copy(raw)
         elif tensor.HasField("raw_data"):
             content = np.frombuffer(tensor.raw_data, np.uint8)
         else:
@@ -109,6 +111,7 @@ class TensorReader:
                 found = f"{length} at offset {offset} of its {status.st_size}"
                 raise ModelError(f"{about}. It needs {size} bytes, but points to {found}.")
             self._claim(size)
-            return np.fromfile(path, np.uint8, size, offset=offset)
+            with path.open("rb") as file:
+                return self.copier.copy(Span(file, offset, size))
         except (OSError, ValueError, TypeError) as error:
             raise ModelError(f"{about}, which cannot be read: {getattr(error, 'strerror', error)}.") from None
