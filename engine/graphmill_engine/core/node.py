@@ -90,7 +90,7 @@ class Op:
         elif (answers := remembered_answers()) is None:
             node = Node(self, inputs, attributes, *self._infer(inputs, attributes))
         else:
-            question = (self, listed, *map(type_of, inputs))
+            question = (self, listed, *map(_type_of, inputs))
             if (found := answers.get(question)) is None:
                 found = answers[question] = self._infer(inputs, attributes)
             node = Node(self, inputs, attributes, *found)
@@ -111,7 +111,7 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
-type_of = attrgetter("dtype", "shape")
+_type_of = attrgetter("dtype", "shape")
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
 _NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
@@ -326,7 +326,7 @@ def map_nodes(value: Any, function: Callable[[Node], Any]) -> Any:
 class made_for:
     """Attribute the nodes made in this block to the user's node of that name.
 
-    It is entered for every node of every pass, for which `contextmanager` is too slow.
+    It is entered for every node of a model, for which `contextmanager` is too slow.
     """
 
     __slots__ = ("_origin", "_token")
@@ -339,6 +339,10 @@ class made_for:
 
     def __exit__(self, *error: object) -> None:
         _origin.reset(self._token)
+
+
+set_origin = _origin.set
+"""Inside a `made_for` block: go on to another of the user's nodes."""
 
 
 def _intern(key: Hashable, node: Node) -> Node:

@@ -8,7 +8,7 @@ from operator import attrgetter
 import numpy as np
 
 from graphmill_engine.core.footprint import check_shape, is_view
-from graphmill_engine.core.node import Array, Node, made_for, map_nodes, show_shape, type_of
+from graphmill_engine.core.node import Array, Node, made_for, map_nodes, set_origin, show_shape
 from graphmill_engine.support.budget import require_room, reservations, reserve
 from graphmill_engine.support.bulk import remembered_answers
 
@@ -76,8 +76,10 @@ def _made_on(needs: tuple[Node, ...], node: Node, replaced: Mapping[Node, Node])
     if needs[count:] != node.needs[count:]:
         attributes = {name: map_nodes(value, lambda x: replaced.get(x, x)) for name, value in node.attributes.items()}
         return node.op(*inputs, **attributes)
-    has_same_types = list(map(type_of, inputs)) == list(map(type_of, node.inputs))
-    return node.op.make(inputs, node.attributes, like=node if has_same_types else None)
+    for new, old in zip(inputs, node.inputs):  # noqa: B905 (the keyword is slow, and they are equally long)
+        if new.shape != old.shape or new.dtype != old.dtype:
+            return node.op.make(inputs, node.attributes)
+    return node.op.make(inputs, node.attributes, like=node)
 
 
 def substitute(
@@ -96,15 +98,16 @@ def rewrite(outputs: Sequence[Node], rule: Callable[[Node, Node], Node | None]) 
     `rule(node, original)` sees each node on its rewritten operands, and returns a replacement or None.
     """
     replaced: dict[Node, Node] = {}
-    for original in in_order(outputs):
-        with made_for(original.origin):
+    with made_for(""):
+        for original in in_order(outputs):
+            set_origin(original.origin)
             node, needs = original, original.needs
             if replaced and (needs := tuple(map(replaced.get, needs, needs))) != original.needs:
                 node = _made_on(needs, original, replaced)
             if (replacement := rule(node, original)) is not None:
                 node = replacement
-        if node is not original:
-            replaced[original] = node
+            if node is not original:
+                replaced[original] = node
     return [replaced.get(output, output) for output in outputs]
 
 

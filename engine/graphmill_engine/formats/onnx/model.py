@@ -57,13 +57,15 @@ class Operation:
         return self.name or next(filter(None, self.outputs), self.op)
 
     @property
-    def subgraphs(self) -> Iterator[Subgraph]:
-        return (attribute.value for attribute in self.attributes.values() if isinstance(attribute.value, Subgraph))
+    def subgraphs(self) -> list[Subgraph]:
+        return [value for _, value, _ in self.attributes.values() if isinstance(value, Subgraph)]
 
     @property
     def captures(self) -> tuple[str, ...]:
         """The values that its subgraphs take from outside."""
-        return tuple(dict.fromkeys(name for subgraph in self.subgraphs for name in subgraph.captures))
+        if not (subgraphs := self.subgraphs):
+            return ()
+        return tuple(dict.fromkeys(name for subgraph in subgraphs for name in subgraph.captures))
 
     def arrays(self) -> Iterator[NDArray[Any]]:
         """Those among its attributes, and inside its subgraphs."""

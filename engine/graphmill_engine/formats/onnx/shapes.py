@@ -6,11 +6,11 @@ is left for run time.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import reduce as fold_left
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,10 +61,12 @@ from graphmill_engine.core.node import (
 from graphmill_engine.core.reductions import COMBINERS, REDUCE
 from graphmill_engine.core.sizes import known_count
 from graphmill_engine.core.walk import evaluate, in_order
+from graphmill_engine.support.bulk import remembered_answers
 from graphmill_engine.support.errors import ModelError, UnsupportedError
 
 Integers: TypeAlias = Node | Sequence[int]
 """An operand that older opsets give as an attribute."""
+T = TypeVar("T")
 
 _MOVES = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, CONCATENATE)
 _MOST_SETTLED = 16
@@ -82,6 +84,21 @@ def noting_dimensions(seen: set[Node] | None = None) -> Iterator[None]:
         yield
     finally:
         _dimensions.reset(token)
+
+
+def _remembered(function: Callable[[Node], T]) -> Callable[[Node], T]:
+    """Each layer of a model takes the same shapes apart. An answer holds until another dimension is noted."""
+
+    def recall(node: Node) -> T:
+        if (answers := remembered_answers()) is None:
+            return function(node)
+        seen = _dimensions.get()
+        if (question := (function, node, id(seen), len(seen))) not in answers:
+            answers[question] = function(node), seen  # Keeping the set keeps its id from being given to another.
+        found: T = answers[question][0]
+        return found
+
+    return recall
 
 
 def note_dimensions(shape: Shape) -> None:
@@ -209,8 +226,11 @@ def _trace(node: Node, through_data: bool) -> list[Node] | None:
 
 def settled(node: Node) -> Node:
     """A small integer tensor in its plainest form: a constant, or sizes side by side. Any other as it is."""
-    if node.is_constant or not _is_small(node):
-        return node
+    return node if node.is_constant or not _is_small(node) else _plainest(node)
+
+
+@_remembered
+def _plainest(node: Node) -> Node:
     if (value := known(node)) is not None:
         return constant(value)
     items = _trace(node, through_data=False) if (known_count(node.shape) or 0) <= _MOST_SETTLED else None
@@ -237,6 +257,11 @@ def sizes_of(value: Integers, name: str) -> list[Size]:
     node = settled(cast(value, INT64))
     if node.is_constant:
         return list(node.value.ravel().tolist())
+    return list(_elements(node))
+
+
+@_remembered
+def _elements(node: Node) -> list[Size]:
     return [as_size(item) for item in _trace(node, through_data=True) or ()]
 
 
