@@ -130,7 +130,7 @@ class Fusion:
         """No kernel computes it: it is a leaf, an op that is not compiled, or a reshape of a stored node."""
         self._stored.update(node.inputs)
         for use in self._uses.pop(node, ()):
-            if node.is_constant and node.value.size == 1 and not use.guards and not use.direct:
+            if node.is_constant and set(node.shape) <= {1} and not use.guards and not use.direct:
                 use.group.recipes[use] = _literal(node), ()
             else:
                 _load(use)

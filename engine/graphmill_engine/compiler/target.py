@@ -101,6 +101,8 @@ class CompiledTarget(Target):
 
     own_ops: Collection[Op] = ()
     """Ops that its rewrites make, and for which it has hand-written kernels that take an epilogue."""
+    folds_later = False
+    """Whether `steps` finishes the folding of large constants, so as to do that while its kernels compile."""
     attends = False
     """Whether it has a kernel for attention."""
 
@@ -131,7 +133,7 @@ class CompiledTarget(Target):
         if compilation.options.precision == "bfloat16":
             outputs = allow_rounding(outputs, BFLOAT16)
         outputs = self.restructure(outputs, compilation)
-        outputs = self.constants.fold(close_loops(self.lower(outputs)))
+        outputs = self.constants.fold(close_loops(self.lower(outputs)), later=self.folds_later)
         # What no kernel writes is copied by the plan. What one does write must not be shared between outputs.
         written = [node for node in outputs if self.has_kernel(buffer_of(node))]
         owned = iter(with_own_buffers(written, self.has_kernel))

@@ -169,7 +169,7 @@ class Node:
     @property
     def value(self) -> Array:
         """A constant's array."""
-        return self.attributes["held"].array
+        return self.attributes["held"].read()
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -254,10 +254,17 @@ class Held:
     """An array as an attribute: compared by identity."""
 
     array: Array
+    fill: Callable[[], None] | None = None
+    """If the array's values are computed only once they are needed: does that, unless it has been done."""
+
+    def read(self) -> Array:
+        if self.fill:
+            self.fill()
+        return self.array
 
 
 CONSTANT = Op(
-    "constant", lambda held: Type(held.array.dtype, held.array.shape), lambda xp, held: xp.asarray(held.array)
+    "constant", lambda held: Type(held.array.dtype, held.array.shape), lambda xp, held: xp.asarray(held.read())
 )
 
 
@@ -279,6 +286,13 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
     return _intern(key, Node(CONSTANT, (), MappingProxyType({"held": held}), CONSTANT.infer(held)))
 
 
+def promised_constant(array: Array, fill: Callable[[], None]) -> Node:
+    """A node for a large, new array. `fill` writes its values, and is called whenever they are asked for."""
+    held = Held(array, fill)
+    node = Node(CONSTANT, (), MappingProxyType({"held": held}), CONSTANT.infer(held))
+    return _intern((array.dtype, array.shape, id(array)), node)
+
+
 def placeholder(dtype: DTypeLike, shape: Sequence[Size]) -> Node:
     """A new value that is supplied for each run."""
     return PLACEHOLDER(key=object(), dtype=np.dtype(dtype), shape=shape)
@@ -297,7 +311,7 @@ def as_node(size: Size) -> Node:
 
 def is_scalar(node: Node, value: float) -> bool:
     """Whether the node is a constant of one element with this value."""
-    return node.is_constant and node.value.size == 1 and bool(node.value.item() == value)
+    return node.is_constant and node["held"].array.size == 1 and bool(node.value.item() == value)
 
 
 def show_shape(shape: Sequence[Size | None]) -> str:

@@ -3,7 +3,8 @@
 import hashlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,6 +15,9 @@ from cachetools import LRUCache
 from graphmill_engine.targets.cpu import object_cache
 from graphmill_engine.targets.cpu.ir import FUNCTION_NAME
 from graphmill_engine.targets.cpu.processor import Processor
+
+Objects = dict[str, bytes]
+"""Object files, by the names of their functions."""
 
 _RECENT_KERNELS = 256
 
@@ -53,21 +57,59 @@ def compile_object(source: str, name: str, processor: Processor) -> bytes:
         return bytes(_machine(processor).emit_object(module))
 
 
-def load(sources: Iterable[str], processor: Processor, check: Callable[[], None] = lambda: None) -> dict[str, Code]:
-    """The code for each source: from memory, from the disk cache, or compiled. `check` runs between kernels."""
+def _object_for(source: str, name: str, processor: Processor) -> bytes:
+    if (compiled := object_cache.read(name)) is None:
+        compiled = compile_object(source, name, processor)
+        object_cache.write(name, compiled)
+    return compiled
+
+
+def _compile_during(work: Sequence[Callable[[], None]], sources: dict[str, str], processor: Processor) -> Objects:
+    """Those that another thread compiles while this one does the work. llvmlite lets only one compile at a time."""
+    objects: Objects = {}
+    finished = threading.Event()
+
+    def compile_ahead() -> None:
+        with suppress(Exception):  # The caller will meet the same error when it compiles the rest.
+            for name, source in sources.items():
+                if not finished.is_set():
+                    objects[name] = _object_for(source, name, processor)
+
+    helper = threading.Thread(target=compile_ahead, name="graphmill-compiler")
+    if work and sources:
+        with suppress(RuntimeError):  # There may be no thread to be had.
+            helper.start()
+    try:
+        for call in work:
+            call()
+    finally:
+        finished.set()
+        if helper.is_alive():
+            helper.join()
+    return objects
+
+
+def load(
+    sources: Iterable[str],
+    processor: Processor,
+    check: Callable[[], None] = lambda: None,
+    meanwhile: Sequence[Callable[[], None]] = (),
+) -> dict[str, Code]:
+    """The code for each source: from memory, from the disk cache, or compiled. `check` runs between kernels.
+
+    `meanwhile` is other work to do, which mostly releases the GIL.
+    """
     names = {
         source: "k" + hashlib.sha256(f"{processor}{llvm.llvm_version_info}{source}".encode()).hexdigest()[:40]
-        for source in sources
+        for source in dict.fromkeys(sources)
     }
     found = {name: code for name in names.values() if (code := _loaded.get(name))}
-    objects = {}
-    for source, name in names.items():
-        if name not in found:
+    missing = {name: source for source, name in names.items() if name not in found}
+    objects = _compile_during(meanwhile, missing, processor)
+    for name, source in missing.items():
+        if name not in objects:
             check()
-            if (compiled := object_cache.read(name)) is None:
-                compiled = compile_object(source, name, processor)
-                object_cache.write(name, compiled)
-            objects[name] = compiled
+            objects[name] = _object_for(source, name, processor)
     with _lock:
         if objects:
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(processor))

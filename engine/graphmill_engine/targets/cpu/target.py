@@ -24,6 +24,7 @@ from graphmill_engine.core.products import convolution, matmul
 from graphmill_engine.core.reductions import REDUCE, argreduce
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.passes.branches import select_cheap_branches
+from graphmill_engine.passes.constants import unfinished_folding
 from graphmill_engine.passes.loops import LOOP
 from graphmill_engine.support.machine import host_cores
 from graphmill_engine.targets.cpu import jit, operations
@@ -64,6 +65,7 @@ class CpuTarget(CompiledTarget):
     name = "cpu"
     own_ops = _OWN_WRITERS
     attends = True
+    folds_later = True
     allocator = Allocator
 
     def __init__(self, threads: int | None, processor: Processor | None = None) -> None:
@@ -146,7 +148,7 @@ class CpuTarget(CompiledTarget):
         native, picks = self.native_work(schedule, compilation), picks_of(schedule.order)
         picked = {pick for nodes in picks.values() for pick in nodes}
         texts = [text for work in native.values() for row in work.rows for text in row.texts()]
-        code = jit.load(texts, self.processor, compilation.check)
+        code = jit.load(texts, self.processor, compilation.check, meanwhile=unfinished_folding(outputs))
 
         def needs(node: Node) -> Sequence[Node]:
             if node in picks:
