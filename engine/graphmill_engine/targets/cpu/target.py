@@ -148,7 +148,7 @@ class CpuTarget(CompiledTarget):
         native, picks = self.native_work(schedule, compilation), picks_of(schedule.order)
         picked = {pick for nodes in picks.values() for pick in nodes}
         texts = [text for work in native.values() for row in work.rows for text in row.texts()]
-        code = jit.load(texts, self.processor, compilation.check, meanwhile=unfinished_folding(outputs))
+        code = jit.load(texts, self.processor, compilation.check, unfinished_folding(outputs))
 
         def needs(node: Node) -> Sequence[Node]:
             if node in picks:
