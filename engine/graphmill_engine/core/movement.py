@@ -11,6 +11,7 @@ from graphmill_engine.core.footprint import check_shape, possible
 from graphmill_engine.core.node import INT64, OPS, Array, Node, Op, Shape, Size, Type, as_node, as_size, constant
 from graphmill_engine.core.sizes import at_least, equal_sizes, require, require_shape, unify
 from graphmill_engine.support.budget import reserve
+from graphmill_engine.support.buffers import copy_into, has_short_rows
 from graphmill_engine.support.errors import ModelError
 
 iota = Op(
@@ -28,6 +29,9 @@ def _infer_reshape(x: Node, shape: Shape) -> Type:
 def _reshape(xp: Any, x: Array, shape: tuple[int, ...]) -> Array:
     if not x.flags.c_contiguous and [size for size in x.shape if size != 1] != [size for size in shape if size != 1]:
         reserve(x.nbytes, "a copy in another order")
+        if isinstance(x, np.ndarray) and has_short_rows(x) and shape[-1] > x.shape[-1]:
+            copy_into(copy := np.empty(x.shape, x.dtype), x)
+            x = copy
     return xp.reshape(x, shape)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
-_SHORT_AXIS = 4
+_SHORT_ROW, _FEW = 4, 1024
 
 
 def lay_out(counts: Sequence[int]) -> list[int]:
@@ -30,10 +30,17 @@ def carve(counts: Sequence[int], *, huge: bool = False) -> list[NDArray[np.uint8
     return [block[start + offset : start + offset + count] for offset, count in zip(offsets, counts, strict=False)]
 
 
+def has_short_rows(array: NDArray[Any]) -> bool:
+    """Whether numpy would be slow to copy it: it spends some nanoseconds on each row, however short."""
+    return array.ndim > 1 and 1 < array.shape[-1] <= _SHORT_ROW and array.size > _FEW and not array.flags.c_contiguous
+
+
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
-    """`target[...] = source`, for arrays of one shape. numpy is slow where the last axis is short, as in packing."""
-    if source.ndim > 1 and source.shape[-1] <= _SHORT_AXIS and not source.flags.c_contiguous:
+    """`target[...] = source`, for a contiguous target of the source's shape. Packed weights often have short rows."""
+    if not has_short_rows(source) or source.dtype != target.dtype:
+        target[...] = source
+    elif source.strides[-1] == source.itemsize and (row_bytes := source.shape[-1] * source.itemsize) in (2, 4, 8):
+        target.view(f"u{row_bytes}")[...] = source.view(f"u{row_bytes}")
+    else:
         for index in range(source.shape[-1]):
             target[..., index] = source[..., index]
-    else:
-        target[...] = source
