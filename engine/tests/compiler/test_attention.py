@@ -41,7 +41,7 @@ def checked_steps(outputs, feeds, at_end=True, threads=1, processor=None):
 
 
 @pytest.mark.parametrize(
-    ("depth", "columns", "at_end"), [(64, 64, True), (5, 77, True), (21, 1, False), (256, 40, False)]
+    ("depth", "columns", "at_end"), [(64, 64, True), (5, 77, True), (21, 1, False), (1, 3, True), (256, 40, False)]
 )
 def test_any_count_of_queries_and_keys(feeds, depth, columns, at_end):
     queries, keys = feeds.size(1), feeds.size(1)
@@ -166,7 +166,7 @@ def random_attention(feeds):
         return feeds.size(count) if random.random() < 0.5 else count
 
     batch, queries, keys = [size(3) for _ in range(random.integers(3))], size(14), size(40)
-    depth, columns = (int(count) for count in random.integers(1, 40, 2))
+    depth, columns = (int(count) for count in random.choice([1, 2, 7, 8, 19, 32, 37], 2))
 
     def operand(*matrix, whole=False):
         shape = [*(extent if whole or random.random() < 0.7 else 1 for extent in batch), *matrix]

@@ -8,7 +8,7 @@ With few, as in a decoder's step, packing would cost more than it saves, and the
 import math
 from collections.abc import Callable, Sequence
 
-from graphmill_engine.compiler.kernels import Kernel
+from graphmill_engine.compiler.kernels import Access, Kernel
 from graphmill_engine.targets.cpu.frame import KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.targets.cpu.ir import CACHE_LINE, WORD_BYTES, Integer, Type, Value
 from graphmill_engine.targets.cpu.processor import Processor
