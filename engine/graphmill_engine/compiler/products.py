@@ -8,12 +8,23 @@ biases and activations stay elementwise nodes, which grouping then makes the ker
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from graphmill_engine.compiler.forms import COPY, checks_of, compiled_op
-from graphmill_engine.compiler.operands import Centred, beneath_views, centred, holds, narrowed, narrowest_type, shifted
+from graphmill_engine.compiler.operands import (
+    Centred,
+    beneath_views,
+    centred,
+    holds,
+    is_integer,
+    narrowed,
+    narrowest_type,
+    shifted,
+)
 from graphmill_engine.compiler.views import step_along
-from graphmill_engine.core.elementwise import cast, checked
+from graphmill_engine.core.elementwise import CAST, cast, checked
 from graphmill_engine.core.movement import drop_axes, expand_axes, move_axis, pad_axis, reshape, swap_last_axes, windows
-from graphmill_engine.core.node import FLOAT32, INT32, DType, Node, Shape
+from graphmill_engine.core.node import FLOAT32, INT16, INT32, DType, Node, Shape
 from graphmill_engine.core.products import convolution, matmul
 from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.walk import rewrite
@@ -175,10 +186,13 @@ class _Contractor:
             self.stored_as.setdefault(as_bytes.widened, (dtype, shift))
         return as_bytes.as_bytes(dtype)
 
+    def note_narrowing(self, x: Node, dtype: DType) -> None:
+        if np.can_cast(x.dtype, INT32) and holds(dtype, x) and (wide := cast(x, INT32)).op.elementwise:
+            self.stored_as.setdefault(wide, (dtype, 0))
+
     def _narrowed(self, x: Node, dtype: DType) -> Node:
-        _, source = beneath_views(x)
-        if x.dtype == INT32 and dtype != INT32 and source.op.elementwise and not x.fixed:
-            self.stored_as.setdefault(source, (dtype, 0))
+        if x.dtype == INT32 != dtype and not x.fixed:
+            self.note_narrowing(beneath_views(x)[1], dtype)
         return narrowed(x, dtype)
 
 
@@ -203,6 +217,8 @@ def to_contractions(
     contractor = _Contractor(choose)
 
     def rule(node: Node, original: Node) -> Node | None:
+        if node.op is CAST and node.dtype == INT16 and not node.fixed and is_integer(node.inputs[0].dtype):
+            contractor.note_narrowing(node.inputs[0], INT16)  # A target's own algorithm has done it.
         is_compiled = node.op in (matmul, convolution) and not node.fixed and can_print(node)
         return contractor.contraction(node) if is_compiled else None
 

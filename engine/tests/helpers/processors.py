@@ -100,6 +100,7 @@ def _spelled_out(source):
         )
 
     defined = re.sub(r"declare (<.*?>) @llvm\.((?:x86|aarch64)\.[\w.]+)\((.*)\)", define, source)
+    defined = re.sub(r'call (<.*?>) asm sideeffect "", "=x,0"\((.*)\)', r"bitcast \2 to \1", defined)
     return re.sub(r"@llvm\.(x86|aarch64)\.", r"@plain.\1.", defined)
 
 

@@ -26,7 +26,7 @@ from graphmill_engine.core.products import matmul
 from graphmill_engine.core.walk import evaluate, rewrite
 from graphmill_engine.targets.cpu import ir
 from graphmill_engine.targets.cpu.frame import KernelFunction, Source
-from graphmill_engine.targets.cpu.instructions import add_byte_products, bitcast, paired_bytes, paired_products
+from graphmill_engine.targets.cpu.instructions import add_byte_products, bitcast, paired_bytes, paired_products, settled
 from graphmill_engine.targets.cpu.ir import Integer, Value
 from graphmill_engine.targets.cpu.micro_kernel import MicroKernel, Variant
 from graphmill_engine.targets.cpu.processor import Processor
@@ -224,7 +224,7 @@ class _BlockKernel(MicroKernel):
                         levels = self._repeated("i32", start + (word * planes + plane) * _WORD)
                         levels = bitcast(levels, "i8", _WORD * self.lanes)
                         totals[:] = [
-                            total + paired_bytes(weight, levels)
+                            settled(total + paired_bytes(weight, levels))
                             if in_pairs
                             else add_byte_products(total, weight, levels, instruction == "vnni")
                             for total, weight in zip(totals, weights, strict=True)

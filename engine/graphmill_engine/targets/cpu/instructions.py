@@ -75,6 +75,13 @@ def paired_products(left: Value, right: Value) -> Value:
     return left.function.call(sums, _PAIRED_PRODUCTS[sums.lanes], left, right)
 
 
+def settled(total: Value) -> Value:
+    """The same value, as of now. LLVM would otherwise regroup integer sums until AVX2's registers overflow."""
+    if total.type.lanes * int(total.type.element[1:]) != 256:
+        return total
+    return total.function.emit(total.type, f'call {total.type} asm sideeffect "", "=x,0"({total})')
+
+
 def multiply_add(left: Value, right: Value, total: Value, how: Multiplication, sums: DType) -> Value:
     function = total.function
     if how.group == 4:
@@ -83,5 +90,5 @@ def multiply_add(left: Value, right: Value, total: Value, how: Multiplication, s
         pairs = (x.convert("bitcast", "bfloat") for x in (left, right))
         return function.call(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
     if how.group == 2:
-        return total + paired_products(left, right)
+        return settled(total + paired_products(left, right))
     return function.fma(left, right, total) if sums.kind == "f" else total + left * right

@@ -43,10 +43,22 @@ def _vector_axis(kernel: Kernel) -> int | None:
     return max(range(max(first, 0), len(kernel.shape)), key=score, default=None)
 
 
+def _lanes(kernel: Kernel, axis: int | None, processor: Processor) -> int:
+    """Work on narrow values alone fills whole vectors, unless it needs masks: few processors have them for bytes."""
+    many = processor.vector_bytes // max(term.dtype.itemsize for term in kernel.terms)
+    if axis is not None and isinstance(size := kernel.shape[axis], int) and size % many == 0:
+        accesses = [*kernel.reads(), kernel.store]
+        is_guarded = any(index.step(axis) != 0 for access in accesses for index, _ in access.guards)
+        if not is_guarded and all(access.position.step(axis) == 1 for access in accesses):
+            return max(many, lanes_for(kernel, processor))
+    return lanes_for(kernel, processor)
+
+
 class _Nest:
     def __init__(self, kernel: Kernel, processor: Processor) -> None:
         self.kernel, self.function = kernel, KernelFunction()
-        axis, lanes = _vector_axis(kernel), lanes_for(kernel, processor)
+        axis = _vector_axis(kernel)
+        lanes = _lanes(kernel, axis, processor)
         varying = kernel.axes_of_terms()
         steps = kernel.store.position.steps
         if kernel.combine and axis is not None:  # Two lanes must not combine into one element.

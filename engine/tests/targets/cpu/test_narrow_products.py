@@ -211,3 +211,14 @@ def test_a_transposed_input_is_read_where_it_lies(kind, dtype):
     for feeds[rows], feeds[columns], feeds[depth] in (1, 1, 1), (1, 131, 77), (11, 6, 64), (2, 3, 0), (4, 0, 5):
         feeds.update({operand: feeds.array(*operand.shape) for operand in (x, y)})
         np.testing.assert_allclose(run_plan(plan, feeds)[0], feeds[x] @ feeds[y].T, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(("kind", "at_end"), [("avx2", True), ("avx2", False), ("avx512", True), ("sse", True)])
+def test_winograd_on_integers_is_exact(feeds, kind, at_end):
+    image = centre(feeds.given(whole(feeds, UINT8, 2, 13, 15, 32)), constant(np.uint8(0)))
+    weights = centre(constant(whole(feeds, UINT8, 3, 3, 32, 32)), constant(whole(feeds, UINT8, 32)))
+    padded = pad(image, (0, 1, 1, 0), (0, 1, 1, 0))
+    output = convolution(padded, weights, strides=(1, 1), dilations=(1, 1), groups=1) + image
+    (found,), _, memory = run_on(kind, [output], feeds, at_end)
+    np.testing.assert_array_equal(found, compute([output], feeds)[0], strict=True)
+    assert memory == 16 * 32 * 32 * INT16.itemsize
