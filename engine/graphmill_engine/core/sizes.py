@@ -69,6 +69,10 @@ def symbol() -> Node:
     return PLACEHOLDER(key=_Extent(), dtype=INT64, shape=())
 
 
+def is_symbol(size: Node) -> bool:
+    return size.op is PLACEHOLDER and isinstance(size["key"], _Extent)
+
+
 def distinct(size: Size, subject: Node) -> Node:
     """A size equal to `size` (not negative), which can be told apart from it. There is one for each subject."""
     return DISTINCT(as_node(size), key=_Extent(subject))

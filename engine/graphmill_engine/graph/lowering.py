@@ -14,6 +14,7 @@ from graphmill_engine.core.elementwise import checked, equal, with_gradient
 from graphmill_engine.core.movement import pad_axis
 from graphmill_engine.core.node import (
     INT64,
+    PLACEHOLDER,
     DType,
     Node,
     Shape,
@@ -25,14 +26,17 @@ from graphmill_engine.core.node import (
     show_shape,
 )
 from graphmill_engine.core.sequences import Packing
-from graphmill_engine.core.sizes import larger, require, symbol
+from graphmill_engine.core.sizes import is_symbol, larger, require, symbol
 from graphmill_engine.core.tensor import SequenceAxis, Tensor
-from graphmill_engine.graph.dimensions import InputShapes, declared_dimensions
+from graphmill_engine.graph.dimensions import Dimensions, InputShapes, declared_dimensions
 from graphmill_engine.graph.guesses import Guesses
 from graphmill_engine.graph.ordering import cycle_without_delay, is_cycle
 from graphmill_engine.graph.variables import Function, Variable, definition_of, provenance_of
 from graphmill_engine.support.errors import InputError, ModelError, RankError, ShapeError, UnavailableError
 from graphmill_engine.support.limits import Limits
+
+Literals = frozenset[tuple[Variable, Node]]
+"""Given variables, each with the constant that takes its place."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,10 @@ class Mode:
     shapes: InputShapes = frozenset()
     outcomes: frozenset[tuple[Hashable, bool]] = frozenset()
     """Those of conditions that were guessed wrong before."""
+    given: frozenset[Variable] = frozenset()
+    """The nodes, parameters and constants whose values come with the request. They are lowered as inputs."""
+    literals: Literals = frozenset()
+    """Those of them whose values are compiled in."""
 
 
 @dataclass(eq=False)
@@ -88,6 +96,8 @@ class Lowering:
     _tensors: dict[Variable, Tensor | UnavailableError] = field(default_factory=dict)
     _sequences: dict[str, SequenceAxis] = field(default_factory=dict)
     _dimensions: dict[str, Node] = field(default_factory=dict)
+    _given_sizes: dict[Node, Node] = field(default_factory=dict)
+    _given_packings: dict[Packing, Packing] = field(default_factory=dict)
     _spent: float = 0
 
     def __post_init__(self) -> None:
@@ -102,9 +112,17 @@ class Lowering:
         for function in self.functions:
             if prepare := definition_of(function).prepare:
                 prepare(self, function)
+        for variable in self.mode.given:
+            if not variable.owner:
+                self._give(variable)
 
     def lower_component(self, component: list[Function]) -> None:
         """One function, or all those of a cycle."""
+        self._lower_functions(component)
+        for output in (output for function in component for output in function.outputs if output in self.mode.given):
+            self._give(output)
+
+    def _lower_functions(self, component: list[Function]) -> None:
         try:
             if is_cycle(component):
                 return self._lower_cycle(component)
@@ -164,6 +182,8 @@ class Lowering:
 
     def tensor(self, variable: Variable) -> Tensor:
         """A variable's value. Raises UnavailableError if it depends on a node without a kernel."""
+        if variable not in self._tensors and variable in self.mode.given:
+            self._give(variable)
         if variable not in self._tensors:
             assert variable.owner is None, f"{variable} has not been lowered."
             with made_for(variable.label):
@@ -204,6 +224,9 @@ class Lowering:
         if variable.kind in ("parameter", "constant"):
             self.limits.check("rank", len(variable.shape or ()), f"The rank of {variable.label!r}")
             return Tensor(constant(self.initial_value(variable)))
+        return self._input(variable)
+
+    def _input(self, variable: Variable) -> Tensor:
         dimensions = self._shapes.get(variable, declared_dimensions(variable))
         if dimensions is None:
             raise RankError(f"The input {variable.label!r} has no declared rank, so only a request can give it one.")
@@ -214,6 +237,38 @@ class Lowering:
             shape.insert(0, sequence.packing.rows if sequence else self.batch)
         self.inputs[variable] = Tensor(placeholder(variable.dtype, shape), bool(variable.dynamic_axes), sequence)
         return self.inputs[variable]
+
+    def _give(self, variable: Variable) -> None:
+        """Put the request's value in the place of the one that has been lowered, if one could be."""
+        computed = self._tensors.get(variable)
+        with made_for(variable.label):
+            if (literal := dict(self.mode.literals).get(variable)) is not None:
+                tensor = Tensor(literal)
+            elif not isinstance(computed, Tensor):
+                tensor = self._input(variable)
+            elif type(computed) is Tensor:
+                tensor = self.inputs[variable] = self._input_like(computed, self._shapes.get(variable, ()))
+            else:
+                raise InputError(f"{variable.label!r} cannot be given: it is a list of tensors or an empty optional.")
+            self.bind(variable, self.probe(variable, tensor))
+
+    def _input_like(self, computed: Tensor, declared: Dimensions) -> Tensor:
+        """A placeholder with the sizes of a computed value, but for those that are `declared` otherwise."""
+        shape = [self._given_size(size) for size in computed.node.shape]
+        for axis, size in zip(range(computed.batched, len(shape)), declared, strict=False):
+            if size is not None:
+                shape[axis] = size if isinstance(size, int) else self._dimension(size)
+        sequence = computed.sequence
+        if sequence and not (sequence.packing.lengths.op is PLACEHOLDER and is_symbol(sequence.packing.rows)):
+            own = Packing(placeholder(INT64, (self._given_size(sequence.packing.batch),)), symbol())
+            sequence = SequenceAxis(sequence.name, self._given_packings.setdefault(sequence.packing, own))
+        if sequence:
+            shape[0] = sequence.packing.rows
+        return Tensor(placeholder(computed.node.dtype, shape), computed.batched, sequence)
+
+    def _given_size(self, size: Size) -> Size:
+        """An input's own size is shared with it. One that was computed now comes with the request."""
+        return size if isinstance(size, int) or is_symbol(size) else self._given_sizes.setdefault(size, symbol())
 
     def _dimension(self, name: str | None) -> Node:
         return self._dimensions.setdefault(name, symbol()) if name else symbol()

@@ -16,7 +16,8 @@ from graphmill_engine.core.values import (
     shown,
     with_names_for_non_finite,
 )
-from graphmill_engine.graph.reductions import REDUCTIONS
+from graphmill_engine.graph.reductions import REQUEST_REDUCTIONS
+from graphmill_engine.graph.wildcards import expand_wildcards
 from graphmill_engine.pool.failures import without_frames
 from graphmill_engine.support.errors import listing, suggestion
 from graphmill_engine.support.files import publish, sync_folder
@@ -25,13 +26,14 @@ from graphmill_engine.support.options import Precision
 
 __all__ = [
     "EXACT_BELOW",
-    "REDUCTIONS",
+    "REQUEST_REDUCTIONS",
     "NoSequences",
     "Precision",
     "RaggedError",
     "as_array",
     "as_sparse",
     "concatenated",
+    "expand_wildcards",
     "host_cores",
     "listing",
     "may_hold_rounded_integers",

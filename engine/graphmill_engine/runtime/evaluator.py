@@ -16,6 +16,7 @@ from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.guesses import VERIFY, WrongGuessError
 from graphmill_engine.runtime.computation import Computation, Forms, computation_for
 from graphmill_engine.runtime.feeding import Bound
+from graphmill_engine.runtime.given import literals_of
 from graphmill_engine.runtime.misfits import exact_shapes, explain_misfit
 from graphmill_engine.runtime.query import Query, Question
 from graphmill_engine.runtime.request import Request, Result
@@ -23,7 +24,7 @@ from graphmill_engine.runtime.shortcuts import Shortcuts
 from graphmill_engine.runtime.state import bind_state
 from graphmill_engine.support.bulk import bulk_work
 from graphmill_engine.support.caching import Recent
-from graphmill_engine.support.errors import InputError, SizeError
+from graphmill_engine.support.errors import InputError, ModelError, SizeError
 
 _MOST_QUESTIONS = 64
 _MOST_FORMS = 8
@@ -47,10 +48,25 @@ class Evaluator:
         self.plans: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
         """Those that the questions and shortcuts own, so that two which need the same plan share it."""
         self._prepared: Recent[Question, Prepared] = Recent(_MOST_QUESTIONS)
+        self._need_literals: Recent[Question, bool] = Recent(_MOST_QUESTIONS)
         self._compiling = threading.RLock()
 
     def prepare(self, question: Question) -> Prepared:
         return self._prepared.get(question) or self._prepared.remember(question, Prepared(Query(self.graph, question)))
+
+    def prepare_for(self, question: Question, request: Request) -> Prepared:
+        """Where an op must know a given value in order to be lowered, each value gets a query of its own."""
+        if prepared := self._prepared.get(question):
+            return prepared
+        if not self._need_literals.get(question):
+            try:
+                return self.prepare(question)
+            except ModelError:
+                if not literals_of(self.graph, request.inputs):
+                    raise
+        prepared = self.prepare(question._replace(literals=literals_of(self.graph, request.inputs)))
+        self._need_literals.remember(question, True)
+        return prepared
 
     def planned(self, prepared: Prepared, forms: Forms, run: Run) -> tuple[Computation, Plan]:
         if planned := prepared.plans.get(forms):
@@ -99,7 +115,7 @@ class Evaluator:
             if not is_known_case and (message := explain_misfit(error, query, bound)):
                 raise InputError(message) from None
             return self._run(self.prepare(exact), request, run)
-        if not (query.states or query.assumptions or query.weights or request.state):
+        if not (query.states or query.assumptions or query.weights or request.state or query.question.literals):
             keys = {slot.tensor.node: key for slot, key, _ in query.feeds if key is not None}
             if all(bound.get(node) is inputs[key] for node, key in keys.items()):
                 self.shortcuts.leave(request, keys, plan, arguments, computation)

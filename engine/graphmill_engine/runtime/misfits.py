@@ -38,7 +38,7 @@ def explain_misfit(error: InputError, query: Query, bound: Mapping[Node, Array])
     with suppress(GraphmillError):
         if found := _first_misfit(lowering, query, bound):
             function, message = found
-            upstream = set(feeding(filter(None, function.operands)))
+            upstream = set(feeding(filter(None, function.operands), stop_at=query.given))
             suspects = [variable for variable in suspects if variable in upstream]
         elif lowering.is_special_case and exact != general.mode.shapes:
             return None

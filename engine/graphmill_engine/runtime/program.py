@@ -39,6 +39,9 @@ class Program:
     ) -> dict[str, Any]:
         """The values of `outputs`, or of the graph's own, by the strings that asked for them.
 
+        `inputs` may also name nodes, parameters and constants, whose place the values take for this call. An output's
+        name may have the wildcards `*` and `?`.
+
         As in CNTK, random nodes move on and Assign takes effect from one call to the next.
         """
         asked = (outputs if outputs is None else as_strings(outputs), options)
@@ -106,13 +109,15 @@ class Program:
             if run.cancellation:
                 run.cancellation.check()
             return shortcut.computation.result(shortcut(request.inputs, run))
-        prepared = self._evaluator.prepare(question_of(request, self.graph, self.options))
+        prepared = self._evaluator.prepare_for(question_of(request, self.graph, self.options), request)
         if not (continues and prepared.query.states):
             return self._evaluator.evaluate(prepared, request, run)
         with self._stateful:
             request.state = self._state
             result = self._evaluator.evaluate(prepared, request, run)
             for kind, values in result.state.items():
+                if kind == "assigned" and prepared.query.given:
+                    continue  # No later call may see a given value.
                 self._state.setdefault(kind, {}).update({key: value.copy() for key, value in values.items()})
         return result
 

@@ -4,7 +4,7 @@ A `Question` is a request without its values. A `Query` looks its names up in a 
 that it needs, and finds which inputs and states the answers depend on.
 """
 
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,12 +19,14 @@ from graphmill_engine.core.tensor import SequenceAxis, Tensor
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.graph.dimensions import InputShapes
 from graphmill_engine.graph.graph import Graph, feeding, input_shapes, lowered
-from graphmill_engine.graph.lowering import Mode
-from graphmill_engine.graph.reductions import reduce_tensor
-from graphmill_engine.graph.variables import provenance_of
+from graphmill_engine.graph.lowering import Literals, Mode
+from graphmill_engine.graph.variables import Variable, provenance_of
+from graphmill_engine.graph.wildcards import find_outputs
 from graphmill_engine.runtime.feeding import Slot
+from graphmill_engine.runtime.given import given_shapes, is_input, needed_only_for_sizes, require_outside_recurrences
+from graphmill_engine.runtime.reducing import check_reduction, keys_of, reduced
 from graphmill_engine.runtime.request import Reduction, Request, as_strings
-from graphmill_engine.runtime.sources import find_sources
+from graphmill_engine.runtime.sources import find_sources, variables_named
 from graphmill_engine.support.errors import InputError, ModelError, RankError, UnsupportedError
 from graphmill_engine.support.options import Options
 
@@ -42,6 +44,7 @@ class Question(NamedTuple):
     streaming: bool = False
     shapes: InputShapes = frozenset()
     outcomes: frozenset[tuple[Hashable, bool]] = frozenset()
+    literals: Literals = frozenset()
 
 
 def question_of(request: Request, graph: Graph, defaults: Options) -> Question:
@@ -55,7 +58,7 @@ def question_of(request: Request, graph: Graph, defaults: Options) -> Question:
         (wanted and as_strings(wanted.wrt)) or (),
         wanted is not None and wanted.weights is not None,
         request.state is not None and "recurrent" in request.state,
-        input_shapes(graph, request.inputs),
+        input_shapes(graph, request.inputs) | given_shapes(graph, request.inputs),
     )
 
 
@@ -68,27 +71,44 @@ class Query:
         if question.outputs is None:
             self._outputs = dict(zip(graph.output_keys, graph.outputs, strict=True))
         else:
-            self._outputs = {text: graph.find(text) for text in question.outputs}
+            self._outputs = find_outputs(graph, question.outputs)
         self._wrt = {text: graph.find(text) for text in question.wrt}
         self._of = None if question.of is None else graph.find(question.of)
-        reduced = [graph.find(reduction.of) for reduction in question.reductions]
-        if len({reduction.name for reduction in question.reductions}) < len(reduced):
-            raise InputError("Two reductions have the same name.")
+        self._check_reductions()
+        reducible = [graph.find(item.gradient or item.of) for item in question.reductions]
+        masks = [graph.find(item.mask) for item in question.reductions if item.mask is not None]
+        self._reduced_gradients = [graph.find(item.gradient) for item in question.reductions if item.gradient]
+        asked = [*self._outputs.values(), *reducible, *masks, *self._wrt.values(), *([self._of] if self._of else [])]
+        self._keys = variables_named(graph, question.inputs)
+        self._needed = needed = set(feeding(asked, stop_at=self._keys))
+        self.given = given = frozenset(variable for variable in needed & self._keys.keys() if not is_input(variable))
+        """The nodes, parameters and constants that the request's own values replace."""
+        self.functions = functions = {variable.owner for variable in needed - given if variable.owner}
+        if given:
+            require_outside_recurrences(graph, given, functions)
         if question.streaming:
             self._require_streamable()
-        probed = frozenset(self._wrt.values())
+        probed = frozenset((*self._wrt.values(), *self._reduced_gradients))
         seeded = options.force_constant_random_seed
-        mode = Mode(options.training, seeded, probed, question.streaming, question.shapes, question.outcomes)
+        mode = Mode(
+            options.training,
+            seeded,
+            probed,
+            question.streaming,
+            question.shapes,
+            question.outcomes,
+            given,
+            question.literals,
+        )
         try:
             self.lowering = lowered(graph, mode)
         except ModelError as error:
-            if isinstance(error, UnsupportedError) or not (question.shapes or question.outcomes):
+            if isinstance(error, UnsupportedError) or not (question.shapes or question.outcomes or question.literals):
                 raise
             raise InputError(f"The inputs do not fit the graph. {error}") from None
-        asked = [*self._outputs.values(), *reduced, *self._wrt.values(), *([self._of] if self._of else [])]
-        self._needed = needed = set(feeding(asked))
-        self.functions = functions = {variable.owner for variable in needed if variable.owner}
         self.required = [variable for variable in graph.inputs if variable in needed]
+        """The variables that have a slot."""
+        self.required += [variable for variable in self._keys if variable in given and variable in self.lowering.inputs]
         for variable in asked:
             try:
                 self.lowering.tensor(variable)  # A node without a kernel matters more than a missing input.
@@ -98,14 +118,44 @@ class Query:
                 raise
         assumed = self.lowering.assumptions
         self.assumptions = [check for function in assumed if function in functions for check in assumed[function]]
-        self.slots = [Slot(f"Input {v.label!r}", self.lowering.inputs[v]) for v in self.required]
         self.weights = self._weights_slot() if question.weighted else None
         self.states = {
             state: Slot(f"State {state.kind} of {state.variable.label!r}", Tensor(state.current))
             for state in self.lowering.states
-            if state.variable in needed or (state.writer or state.variable.owner) in functions
+            if (state.variable in needed and state.variable not in given)
+            or (state.writer or state.variable.owner) in functions
         }
         self._updated = [state for state in self.states if (state.writer or state.variable.owner) in functions]
+        if given:
+            self._excuse_inputs()
+        self.slots = [Slot(f"Input {v.label!r}", self.lowering.inputs[v]) for v in self.required]
+
+    def _check_reductions(self) -> None:
+        reductions = self.question.reductions
+        for reduction in reductions:
+            check_reduction(reduction)
+            if bool(reduction.of) == bool(reduction.gradient):
+                raise InputError(f"Reduction {reduction.name!r} needs either 'of' or 'gradient', and not both.")
+            if reduction.gradient and self._of is None:
+                raise InputError(
+                    f"Reduction {reduction.name!r} reduces a gradient, but the request has no 'gradients'."
+                )
+        keys = [key for reduction in reductions for key in keys_of(reduction)]
+        if len(set(keys)) < len(keys):
+            raise InputError("Two reductions have the same name.")
+
+    def _excuse_inputs(self) -> None:
+        """Do without the missing inputs that only lend their sizes, where the given values have those too."""
+        missing = [variable for variable in self.required if variable not in self._keys and variable.value is None]
+        # Values that disagree about a size cannot speak for a missing input.
+        if not missing or any(variable in self.given for variable, _ in self.question.shapes):
+            return
+        results = list(self.assumptions)
+        for _, _, tensor in self.tensors():
+            results += [tensor.node, *([tensor.sequence.packing.lengths] if tensor.sequence else [])]
+        present = [variable for variable in self.required if variable not in missing]
+        excused = needed_only_for_sizes(self.lowering, missing, present, results)
+        self.required = [variable for variable in self.required if variable not in excused]
 
     def _require_streamable(self) -> None:
         if self._of is not None:
@@ -119,7 +169,7 @@ class Query:
         return list(zip(self.slots, self._sources(), (variable.value for variable in self.required), strict=True))
 
     def _sources(self) -> list[str | None]:
-        return find_sources(self.graph, self.question.inputs, self._needed, self._outputs.values())
+        return find_sources(self.graph, self._keys, self.required, self._needed, self._outputs.values())
 
     def _weights_slot(self) -> Slot:
         assert self._of
@@ -140,30 +190,41 @@ class Query:
     ) -> list[tuple[str, str, Tensor]]:
         """Everything in the result, with its section and key. `plain` has the axes that were given as plain batches."""
         found = [("outputs", key, self.lowering.tensor(variable)) for key, variable in self._outputs.items()]
-        found += [("reductions", item.name, self._reduce(item, plain)) for item in self.question.reductions]
-        found += [("gradients", key, tensor) for key, tensor in self._gradients(plain_weights).items()]
+        gradients = self._gradients(plain_weights)
+        for item in self.question.reductions:
+            results = zip(keys_of(item), self._reduce(item, gradients, plain), strict=True)
+            found += [("reductions", key, tensor) for key, tensor in results]
+        whole = {key: variable for key, variable in self._wrt.items() if variable not in self._reduced_gradients}
+        found += [("gradients", key, gradients[variable]) for key, variable in whole.items()]
         for state in self._updated:
             if state.update is not None:
                 found.append((state.kind, self.graph.key(state.variable), Tensor(state.update)))
         return found
 
-    def _reduce(self, reduction: Reduction, plain: Container[SequenceAxis | None]) -> Tensor:
-        tensor = self.lowering.tensor(variable := self.graph.find(reduction.of))
+    def _reduce(
+        self, reduction: Reduction, gradients: Mapping[Variable, Tensor], plain: Container[SequenceAxis | None]
+    ) -> list[Tensor]:
+        variable = self.graph.find(subject := reduction.gradient or reduction.of)
+        tensor = gradients[variable] if reduction.gradient else self.lowering.tensor(variable)
+        mask = None if reduction.mask is None else self.lowering.tensor(self.graph.find(reduction.mask))
         axes: list[Any] = list(reduction.axis) if isinstance(reduction.axis, tuple) else [reduction.axis]
         if tensor.sequence in plain and "sequence" not in axes:
             tensor = Tensor(tensor.node, tensor.batched)
+        if mask and mask.sequence in plain and not tensor.sequence:
+            mask = Tensor(mask.node, mask.batched)
         if provenance_of(variable).batch_first:
             axes = [0 if axis == "batch" else axis for axis in axes]
         try:
             with made_for(reduction.name):
-                return reduce_tensor(tensor, reduction.op, axes, reduction.keep_dimensions)
+                return reduced(tensor, reduction, axes, mask)
         except (InputError, ModelError) as error:
-            raise InputError(f"Reduction {reduction.name!r} of {reduction.of!r}: {error}") from None
+            raise InputError(f"Reduction {reduction.name!r} of {subject!r}: {error}") from None
 
-    def _gradients(self, plain_weights: bool) -> dict[str, Tensor]:
+    def _gradients(self, plain_weights: bool) -> dict[Variable, Tensor]:
         if self._of is None:
             return {}
-        for variable in self._of, *self._wrt.values():
+        wrt = list(dict.fromkeys((*self._wrt.values(), *self._reduced_gradients)))
+        for variable in self._of, *wrt:
             if not is_float(variable.dtype):
                 raise InputError(f"Gradients need floating-point values, but {variable.label!r} is {variable.dtype}.")
         of = self.lowering.tensor(self._of)
@@ -177,9 +238,10 @@ class Query:
                     same = equal(of.sequence.packing.lengths, given.sequence.packing.lengths)
                     checks += sizes.require(same, "The gradient's weights have other sequence lengths than the value.")
                 weights = broadcast(checked(given.node, checks=checks), of.node.shape)
-        probes = [self.lowering.probes[variable] for variable in self._wrt.values()]
+        probes = [self.lowering.probes[variable] for variable in wrt]
         found = gradients(
             of.node, weights, probes, start_from_zeros=not self.question.options.optimize_gradient_accumulation
         )
-        pairs = zip(self._wrt.items(), found, strict=True)
-        return {key: self.lowering.tensor(variable).holding(node) for (key, variable), node in pairs}
+        return {
+            variable: self.lowering.tensor(variable).holding(node) for variable, node in zip(wrt, found, strict=True)
+        }

@@ -20,14 +20,21 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Reduction:
-    """Reduce the variable `of` with one of CNTK's ten reductions, over one axis or several."""
+    """Reduce the variable `of` over one axis or several: with one of CNTK's ten reductions, "L2", or "TopK" and `k`.
+
+    Elements are left out where the variable `mask` is zero. In place of `of`, `gradient` names a variable, and the
+    request's gradient with respect to that is reduced.
+    """
 
     name: str
-    of: str
-    op: str
+    of: str = ""
+    op: str = ""
     axis: int | str | Sequence[int | str] = "all"
     _: KW_ONLY
     keep_dimensions: bool = False
+    k: int | None = None
+    mask: str | None = None
+    gradient: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.axis, Sequence) and not isinstance(self.axis, str):
@@ -48,6 +55,7 @@ class Gradients:
 class Request:
     """One evaluation. Without `outputs` the graph's own are computed; an empty list asks for none.
 
+    `inputs` may also name nodes, parameters and constants, whose place the values take for this request.
     `state` maps a kind of state, such as "rngOffset", to the values that nodes start from, by node.
     """
 

@@ -145,7 +145,8 @@ def _keys(part: gm.Options | gm.Reduction | gm.Gradients | Mapping[str, Any] | N
     """Part of a request, from the engine's class for it or from its JSON."""
     if part is None or isinstance(part, Mapping):
         return None if part is None else dict(part)
-    return {to_camel(each.name): getattr(part, each.name) for each in fields(part)}
+    values = {to_camel(each.name): getattr(part, each.name) for each in fields(part)}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _arrays(value: Any, what: str) -> dict[str, Any]:

@@ -10,16 +10,17 @@ from pydantic import Field
 import graphmill_engine as gm
 from graphmill.errors import valid_unicode
 from graphmill.wire import schemas, tensors
-from graphmill_engine.hosting import REDUCTIONS
+from graphmill_engine.hosting import REQUEST_REDUCTIONS
 
 REDUCTION_HELP = (
-    "A reduction, as [NAME=]OP[:NODE][@AXIS,...]: Mean, Max:z@batch, Argmax@-1. Repeats. "
+    "A reduction, as [NAME=]OP[(k=N,mask=NODE)][:NODE][@AXIS,...]: Mean, Max:z@batch, TopK(k=5)@-1. Repeats. "
     "Over the batch axis, or by default all axes, it covers the whole set; any other is written like an output."
 )
 BIND_HELP = "INPUT=STREAM, where neither a name nor a dimension settles it. Repeats."
 LABELS_HELP = "The stream of labels, or 'none'. By default one is found by its name or its shape."
 PREDICTION_HELP = "The node to compare with the labels."
 LOSS_HELP = "CrossEntropyWithSoftmax, CrossEntropy, Logistic or SquaredError. By default the model suggests one."
+_REDUCTION = re.compile(r"(?:([^=:@]+)=)?([A-Za-z]\w*)(?:\(([^()]*)\))?(?::(.+?))?(?:@([-\w, ]+))?", re.ASCII)
 
 
 class DataSummary(schemas.Told):
@@ -38,13 +39,17 @@ class DataSummary(schemas.Told):
 
 
 def decode_reduction(text: str) -> gm.Reduction:
-    if not (found := re.fullmatch(r"(?:([^=:@]+)=)?([A-Za-z]+)(?::(.+?))?(?:@([-\w, ]+))?", text, re.ASCII)):
+    if not (found := _REDUCTION.fullmatch(text)):
         raise gm.InputError(f"Expected a reduction such as Mean, Max:z@batch or best=Argmax@-1, but got {text[:80]!r}.")
-    name, op, node, axes = found.groups()
+    name, op, listed, node, axes = found.groups()
+    options = decode_pairs([item.strip() for item in listed.split(",")] if listed else (), "k=N or mask=NODE")
+    if options.keys() - {"k", "mask"} or not re.fullmatch(r"[0-9]{1,9}", options.get("k", "1")):
+        raise gm.InputError(f"Expected k=N or mask=NODE in a reduction's brackets, but got {listed[:80]!r}.")
+    k = int(options["k"]) if "k" in options else None
     words = [axis.strip() for axis in (axes or "all").split(",")]
     axis = tuple(int(word) if re.fullmatch(r"-?\d{1,9}", word) else word for word in words)
-    known = {reduction.lower(): reduction for reduction in REDUCTIONS}
-    return gm.Reduction(name or text, node or "", known.get(op.lower(), op), axis)
+    known = {reduction.lower(): reduction for reduction in REQUEST_REDUCTIONS}
+    return gm.Reduction(name or text, node or "", known.get(op.lower(), op), axis, k=k, mask=options.get("mask"))
 
 
 def decode_pairs(texts: Iterable[str] | None, form: str) -> dict[str, str]:

@@ -125,7 +125,16 @@ def _sections(result: gm.Result) -> dict[str, dict[str, Any]]:
 
 def _reduction(reduction: schemas.Reduction) -> gm.Reduction:
     axis = "all" if reduction.axis is None else reduction.axis
-    return gm.Reduction(reduction.name, reduction.of, reduction.op, axis, keep_dimensions=reduction.keep_dimensions)
+    return gm.Reduction(
+        reduction.name,
+        reduction.of or "",
+        reduction.op,
+        axis,
+        keep_dimensions=reduction.keep_dimensions,
+        k=reduction.k,
+        mask=reduction.mask,
+        gradient=reduction.gradient,
+    )
 
 
 def _add_binary_inputs(inputs: dict[str, Any], arrays: dict[str, tensors.Array], graph: gm.Graph) -> None:

@@ -17,7 +17,7 @@ from graphmill.wire import binary, json_text, schemas, tensors
 from graphmill.wire.evaluation import with_options
 from graphmill.wire.inference_schemas import InferenceInput, InferenceRequest
 from graphmill.wire.tensors import Array
-from graphmill_engine.hosting import listing
+from graphmill_engine.hosting import expand_wildcards, listing
 
 _SPECIAL = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
 DTYPES = {_SPECIAL.get(name, name.upper()): dtype for name, dtype in tensors.DTYPES.items()}
@@ -111,6 +111,7 @@ def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Op
             as_binary = _parameter(parameters, "binary_data", bool, inference.binary)
             classes = _parameter(parameters, "classification", int, 0)
             inference.wanted.append(Wanted(output.name, source, as_binary, classes))
+        inference.wanted = _with_wildcards_expanded(inference.wanted, graph)
         inference.request.outputs = list(dict.fromkeys([wanted.source for wanted in inference.wanted]))
     return inference
 
@@ -148,6 +149,17 @@ def encode(inference: Inference, result: gm.Result, model: ServedModel) -> list[
         reply["parameters"] = {_RNG_OFFSET + node: int(offset) for node, offset in offsets.items()}
     pieces[0] = json_text.dumps(reply)
     return pieces
+
+
+def _with_wildcards_expanded(wanted: list[Wanted], graph: gm.Graph) -> list[Wanted]:
+    matches = expand_wildcards(graph, [item.source for item in wanted])
+    if not any(matches.values()):
+        return wanted
+    return [
+        dataclasses.replace(item, name=key + item.name.removeprefix(item.source), source=key)
+        for item in {item.name: item for item in wanted}.values()
+        for key in matches[item.source] or [item.source]
+    ]
 
 
 def _input(item: InferenceInput, rest: memoryview) -> tuple[Array, memoryview]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidati
 from pydantic.alias_generators import to_camel
 
 import graphmill_engine as gm
-from graphmill_engine.hosting import EXACT_BELOW, REDUCTIONS, Precision, listing, shown, suggestion
+from graphmill_engine.hosting import EXACT_BELOW, REQUEST_REDUCTIONS, Precision, listing, shown, suggestion
 
 
 def whole(value: Any) -> Any:
@@ -71,12 +71,21 @@ class Reduction(Asked):
     """Reduce a variable on the device, so that only the result travels."""
 
     name: str = Field(description="The result's key in the reply.")
-    of: str
-    op: str = Field(json_schema_extra={"enum": [*REDUCTIONS]})
+    of: str | None = Field(None, description="The variable to reduce. Give either this or `gradient`.")
+    op: str = Field(json_schema_extra={"enum": [*REQUEST_REDUCTIONS]})
     axis: Axis | list[Axis] | None = Field(
         None, description="One or several of: an axis of the sample, batch, sequence, static, and all (the default)."
     )
     keep_dimensions: bool = False
+    k: Annotated[int, BeforeValidator(whole)] | None = Field(
+        None, description="For TopK: how many. The reply has the values under NAME, and NAME.indices."
+    )
+    mask: str | None = Field(
+        None, description="A variable whose axes are the value's leading axes. Where it is zero, elements are left out."
+    )
+    gradient: str | None = Field(
+        None, description="Reduce the request's gradient with respect to this variable, which then is not sent whole."
+    )
 
 
 class Gradients(Asked):
@@ -122,8 +131,12 @@ class FinalState(Told):
 class EvaluationRequest(Asked):
     """Variables are named by uid or by name."""
 
-    inputs: dict[str, Input] | None = Field(None, description="Only those that the results depend on are needed.")
-    outputs: list[str] | None = Field(None, description="Any nodes. By default the graph's own; [] asks for none.")
+    inputs: dict[str, Input] | None = Field(
+        None, description="Only those that the results depend on are needed. Any node or parameter may be given too."
+    )
+    outputs: list[str] | None = Field(
+        None, description="Any nodes, with * and ? as wildcards. By default the graph's own; [] asks for none."
+    )
     reductions: list[Reduction] | None = None
     gradients: Gradients | None = None
     options: Options | None = None

@@ -80,9 +80,11 @@ class Binding:
         """`labels` names the stream of labels, or says whether to look for one."""
         roles = self.roles
         for text, name in given.items():
-            if (variable := roles.graph.find(text)) not in roles.graph.inputs:
+            if (variable := roles.graph.find(text)).kind in ("parameter", "constant"):
                 known = listing(each.label for each in roles.graph.inputs)
-                raise InputError(f"{text!r} is not an input. The inputs are {known}.")
+                raise InputError(
+                    f"{text!r} is not an input or a node, so no stream can feed it. The inputs are {known}."
+                )
             self.fed[variable] = self.stream(name)
         if isinstance(labels, str) and len(roles.predictions) == 1:
             self.fed.setdefault(next(iter(roles.predictions)), self.stream(labels))

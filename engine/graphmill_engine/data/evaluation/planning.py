@@ -14,10 +14,12 @@ from graphmill_engine.data.evaluation.recipe import Feed, Recipe, Tally
 from graphmill_engine.data.evaluation.roles import Roles, batch_first, has_sequences, origin
 from graphmill_engine.data.evaluation.totals import Total
 from graphmill_engine.graph.graph import feeding
-from graphmill_engine.graph.reductions import NAMED_AXES, REDUCTIONS
+from graphmill_engine.graph.reductions import NAMED_AXES
 from graphmill_engine.graph.variables import Variable
+from graphmill_engine.graph.wildcards import find_outputs
+from graphmill_engine.runtime.reducing import check_reduction, keys_of
 from graphmill_engine.runtime.request import Reduction
-from graphmill_engine.support.errors import InputError, listing, suggestion
+from graphmill_engine.support.errors import InputError, listing
 from graphmill_engine.support.options import Options
 
 BATCH_SAMPLES, BATCH_VALUES = 4096, 1 << 22
@@ -85,10 +87,10 @@ class Arrangement:
             raise InputError(f"{subject} has a value for each sequence, so it must be saved or streamed.")
 
     def _add_reduction(self, reduction: Reduction) -> None:
-        if reduction.op not in REDUCTIONS:
-            hint = suggestion(reduction.op, REDUCTIONS)
-            raise InputError(f"Expected one of {listing(REDUCTIONS)}, but got {reduction.op[:80]!r}.{hint}")
+        check_reduction(reduction)
         subject = f"Reduction {reduction.name!r}"
+        if reduction.gradient:
+            raise InputError(f"{subject}: no gradients are taken over a data set, so there is none to reduce.")
         variable = self.graph.find(reduction.of) if reduction.of else self._main(f"{subject} must name its node")
         if not self.roles.is_batched(variable):
             raise InputError(f"{subject}: {variable.label!r} has no batch axis; reduce a value of each sample instead.")
@@ -112,13 +114,22 @@ class Arrangement:
         by_step = has_sequences(variable) and not ("all" in axes or "sequence" in axes)
         keep = reduction.keep_dimensions
         leading = keep * (1 + (has_sequences(variable) and not by_step))
-        total = Total(reduction.name, reduction.op, tuple(static), by_step, leading, keep)
-        self._tallies.append(Tally(total, variable.uid))
+        mask = None if reduction.mask is None else self.graph.find(reduction.mask)
+        if mask and not self.roles.is_batched(mask):
+            raise InputError(f"{subject}: over a whole data set the mask needs a batch axis; {mask.label!r} has none.")
+        if reduction.k is None:
+            totals = [Total(reduction.name, reduction.op, tuple(static), by_step, leading, keep)]
+        elif static or (has_sequences(variable) and not by_step):
+            raise InputError(f"{subject}: TopK works along one axis. Give one, such as -1 or 'batch'.")
+        else:
+            parts = zip(keys_of(reduction), ("TopK", "TopK indices"), strict=True)
+            totals = [Total(key, op, by_step=by_step, k=int(reduction.k)) for key, op in parts]
+        self._tallies += [Tally(total, variable.uid, mask=mask.uid if mask else None) for total in totals]
 
     def _add_outputs(self) -> None:
         task, keys = self.task, dict(zip(self.graph.outputs, self.graph.output_keys, strict=True))
         if task.outputs is not None:
-            wanted = {text: self.graph.find(text) for text in task.outputs}
+            wanted = find_outputs(self.graph, task.outputs)
         else:
             own = self.roles.own_outputs(self.binding.fed)
             if not own and not task.reductions:
@@ -201,20 +212,20 @@ class Arrangement:
         graph, roles = self.graph, self.roles
         names = [
             *self._outputs,
-            *(r.name for r in self._reductions),
+            *(key for reduction in self._reductions for key in keys_of(reduction)),
             *(t.total.name for t in self._tallies[: self.reduction_count]),
         ]
         if len(set(names)) < len(names):
             raise InputError(f"Outputs and reductions need names of their own, but they are {listing(names)}.")
-        keys = [*self._outputs.values(), *(reduction.of for reduction in self._reductions)]
-        asked = [graph.find(key) for key in (*keys, *(k for t in self._tallies for k in (t.of, t.node) if k))]
+        keys = [*self._outputs.values(), *(key for r in self._reductions for key in (r.of, r.mask) if key)]
+        asked = [graph.find(key) for key in (*keys, *(key for tally in self._tallies for key in tally.nodes))]
         if not asked:
             self.binding.require([variable for variable in roles.inputs if variable not in roles.predictions])
             raise InputError("There is nothing to compute: there are no labels, so ask for outputs or a reduction.")
-        upstream = set(feeding(asked))
+        upstream = set(feeding(asked, stop_at=self.binding.fed))
         self.binding.require([variable for variable in roles.inputs if variable in upstream])
         feeds, fixed = [], 0
-        for variable in graph.inputs:
+        for variable in dict.fromkeys((*graph.inputs, *self.binding.fed)):
             if variable in upstream and (stream := self.binding.fed.get(variable)):
                 if not roles.is_batched(variable):
                     raise InputError(f"The input {variable.label!r} has no batch axis, so no stream can feed it.")

@@ -58,6 +58,12 @@ class Tally:
     score: str | None = None
     node: str | None = None
     stream: str | None = None
+    mask: str | None = None
+
+    @property
+    def nodes(self) -> list[str]:
+        """Those whose values it needs."""
+        return [key for key in (self.of, self.node, self.mask) if key]
 
 
 @dataclass
@@ -97,7 +103,7 @@ class Recipe:
 
     def requests(self, block: Block, cancellation: Cancellation | None) -> Iterable[Request]:
         """Usually one. A long sequence of frames needs several if the model's batch size is fixed."""
-        nodes = [*self.outputs.values(), *(key for tally in self.tallies for key in (tally.of, tally.node) if key)]
+        nodes = [*self.outputs.values(), *(key for tally in self.tallies for key in tally.nodes)]
         parts = [block.columns]
         if self.fixed_batch and self.frames:
             columns = {feed.stream: Column.singles(block.columns[feed.stream].rows) for feed in self.feeds}
@@ -125,7 +131,7 @@ class Recipe:
             if tally.score:
                 labels = nodes[tally.node] if tally.node else block.columns[tally.stream or ""]
                 column = Column(score(tally.score, *_paired(block, tally.of, column, labels)), column.lengths)
-            subtotals.append(tally.total.of(column))
+            subtotals.append(tally.total.of(column, nodes[tally.mask] if tally.mask else None))
         return Block(block.keys, written), Progress(len(block), int(steps.sum()), subtotals)
 
     def run(

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Container, Iterable
 
 from graphmill_engine.graph.graph import Graph, feeding
 from graphmill_engine.graph.variables import Variable, provenance_of
@@ -59,11 +59,11 @@ class Roles:
         shape = self.shape(variable)
         return None if variable.shape is None or None in shape else math.prod(size or 0 for size in shape)
 
-    def downstream(self, variables: Iterable[Variable]) -> set[Variable]:
+    def downstream(self, variables: Iterable[Variable], stop_at: Container[Variable] = ()) -> set[Variable]:
         found = set(variables)
         pending = list(found)
         while pending:
-            new = [user for user in self._users[pending.pop()] if user not in found]
+            new = [user for user in self._users[pending.pop()] if user not in found and user not in stop_at]
             found.update(new)
             pending += new
         return found
@@ -88,9 +88,9 @@ class Roles:
             return None
         return next((output for output in self.graph.outputs if origin(output) is origin(first[0])), first[0])
 
-    def own_outputs(self, fed: Iterable[Variable]) -> list[Variable]:
+    def own_outputs(self, fed: Collection[Variable]) -> list[Variable]:
         """The graph's outputs that need only these inputs. Its predictions stand in where those are all losses."""
-        blocked = self.downstream(set(self.inputs).difference(fed))
+        blocked = self.downstream(set(self.inputs).difference(fed), stop_at=fed)
         outputs = [output for output in self.graph.outputs if output not in blocked]
         losses = self.downstream(self.predictions)
         if all(output in losses for output in outputs):

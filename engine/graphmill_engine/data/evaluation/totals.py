@@ -1,11 +1,12 @@
 """Reductions over a whole data set. They merge without rounding, so no division into batches can change a bit."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
 
+from graphmill_engine.core.reductions import identity_of
 from graphmill_engine.data.blocks import Array, Column
 from graphmill_engine.support.errors import InputError
 
@@ -68,6 +69,25 @@ class _Sum:
 class _Mean(_Sum):
     def value(self) -> Array:
         return super().value() / self.count
+
+
+class _Norm(_Sum):
+    """Of squares."""
+
+    def value(self) -> Array:
+        return np.sqrt(super().value())
+
+
+@dataclass
+class _MaskedMean:
+    total: _Sum
+    counts: Array
+
+    def merged(self, later: "_MaskedMean", offset: int) -> "_MaskedMean":
+        return _MaskedMean(self.total.merged(later.total), self.counts + later.counts)
+
+    def value(self) -> Array:
+        return self.total.value() / self.counts
 
 
 @dataclass
@@ -166,6 +186,43 @@ class _Position:
 
 
 @dataclass
+class _Ranking:
+    """The best `k` of each column, for TopK and for a masked Argmax or Argmin. What is left out has the position -1."""
+
+    op: str
+    k: int
+    values: Array
+    positions: Array
+
+    @classmethod
+    def of(cls, op: str, k: int, matrix: Array, positions: Array) -> "_Ranking":
+        whole = matrix.dtype.kind in "biu"
+        numbers = matrix if whole else matrix.astype(np.float64)
+        keys = numbers if op == "Argmin" else ~numbers if whole else -numbers
+        # A NaN beats any number for Argmax and Argmin, and comes last for TopK.
+        later = np.isnan(numbers) != op.startswith("Arg")
+        order = np.lexsort((positions, keys, later, positions < 0), axis=0)[:k]
+        return cls(op, k, np.take_along_axis(matrix, order, 0), np.take_along_axis(positions, order, 0))
+
+    def moved(self, offset: int) -> "_Ranking":
+        return replace(self, positions=np.where(self.positions < 0, -1, self.positions + offset))
+
+    def merged(self, later: "_Ranking", offset: int) -> "_Ranking":
+        positions = np.concatenate([self.positions, later.moved(offset).positions])
+        return _Ranking.of(self.op, self.k, np.concatenate([self.values, later.values]), positions)
+
+    def value(self) -> Array:
+        if len(self.values) < self.k:
+            raise InputError(f"Cannot take the top {self.k} of {len(self.values)} samples.")
+        return _filled(self.values, self.positions >= 0, "max") if self.op == "TopK" else self.positions
+
+
+def _filled(matrix: Array, kept: Array, kind: str) -> Array:
+    """With what changes no reduction of this kind in the place of the elements that are left out."""
+    return np.where(kept, matrix, np.array(identity_of(kind, matrix.dtype), matrix.dtype))
+
+
+@dataclass
 class _WholeTotal:
     """A sum or product of integers, beside the same in floats, which shows whether it has wrapped."""
 
@@ -182,16 +239,27 @@ class _WholeTotal:
         return total
 
 
-def _state(op: str, matrix: Array, owners: Array, within: int) -> _State:
+def _state(op: str, k: int | None, matrix: Array, kept: Array | None, owners: Array, within: int) -> _State:
     """The matrix has `within` rows for each of `owners`, which number the samples or sequences."""
+    if k or op in ("Argmax", "Argmin"):
+        positions = (owners[:, None] * within + np.arange(within)).reshape(-1, 1)
+        if not k and kept is None:
+            return _Position.of(op, matrix, positions)
+        positions = np.broadcast_to(positions, matrix.shape) if kept is None else np.where(kept, positions, -1)
+        return _Ranking.of(op, k or 1, matrix, positions)
+    if kept is not None:
+        neutral = {"Prod": "prod", "All": "prod", "Max": "max", "LogSum": "max", "Min": "min"}.get(op, "sum")
+        matrix = _filled(matrix.astype(np.float64) if op == "LogSum" else matrix, kept, neutral)
+        if op == "Mean":
+            return _MaskedMean(_Sum.of(matrix), kept.sum(0))
+    if op == "L2":
+        return _Norm.of(np.square(matrix.astype(np.float64)))
     folds: dict[str, np.ufunc] = {"Max": np.maximum, "Min": np.minimum, "All": np.logical_and, "Any": np.logical_or}
     if matrix.dtype.kind in "biu" and op in ("Sum", "Prod"):
         fold = np.add if op == "Sum" else np.multiply
         return _WholeTotal(_Folded(fold, fold.reduce(matrix)), _Folded(fold, fold.reduce(matrix, dtype=np.float64)))
     if op in folds:
         return _Folded(folds[op], folds[op].reduce(matrix != 0 if op in ("All", "Any") else matrix, axis=0))
-    if op in ("Argmax", "Argmin"):
-        return _Position.of(op, matrix, (owners[:, None] * within + np.arange(within)).reshape(-1, 1))
     kinds: dict[str, Any] = {"Sum": _Sum, "Mean": _Mean, "LogSum": _LogSum, "Prod": _Product}
     state: _State = kinds[op].of(matrix)
     return state
@@ -210,24 +278,51 @@ class Total:
     by_step: bool = False
     keep_leading: int = 0
     keep_static: bool = False
+    k: int | None = None
+    """For the ops "TopK" and "TopK indices", which rank the rows."""
 
-    def of(self, column: Column) -> "Subtotal":
+    def of(self, column: Column, mask: Column | None = None) -> "Subtotal":
         rows = np.asarray(column.rows)
         if rows.dtype.kind not in "biufV" or not rows.size:
             raise InputError(f"Reduction {self.name!r}: expected numbers, but got {rows.dtype} of shape {rows.shape}.")
         sample, kept = rows.shape[1:], [axis for axis in range(rows.ndim - 1) if axis not in self.static]
         within = math.prod(sample[axis] for axis in self.static)
-        ordered = rows.transpose(0, *(axis + 1 for axis in (*self.static, *kept)))
+        order = (0, *(axis + 1 for axis in (*self.static, *kept)))
+        ordered, counted = rows.transpose(order), None if mask is None else self._counted(column, mask).transpose(order)
+        if self.k and self.by_step and column.lengths.max() > 1:
+            raise InputError(f"Reduction {self.name!r}: TopK cannot work along the batch axis of sequences.")
+        groups: list[tuple[Array | slice, Array]]
         if self.by_step:
             owners = [np.flatnonzero(column.lengths > step) for step in range(column.lengths.max())]
-            groups = [(ordered[column.starts[mine] + step], mine) for step, mine in enumerate(owners)]
+            groups = [(column.starts[mine] + step, mine) for step, mine in enumerate(owners)]
         else:
-            groups = [(ordered, np.arange(len(rows)))]
-        with np.errstate(all="ignore"):
-            states = [_state(self.op, part.reshape(len(mine) * within, -1), mine, within) for part, mine in groups]
+            groups = [(slice(None), np.arange(len(rows)))]
+        states = []
+        for chosen, mine in groups:
+            matrix = ordered[chosen].reshape(len(mine) * within, -1)
+            flags = None if counted is None else counted[chosen].reshape(matrix.shape)
+            with np.errstate(all="ignore"):
+                states.append(_state(self.op, self.k, matrix, flags, mine, within))
         shape = [1 if axis in self.static else size for axis, size in enumerate(sample)]
         shape = shape if self.keep_static else [shape[axis] for axis in kept]
+        shape = [self.k, *shape] if self.k else shape
         return Subtotal(self, states, within * len(column.lengths if self.by_step else rows), tuple(shape), rows.dtype)
+
+    def _counted(self, column: Column, mask: Column) -> Array:
+        """For each element of the column, whether the mask keeps it."""
+        flags, shape = np.asarray(mask.rows) != 0, column.rows.shape
+        if not np.array_equal(mask.lengths, column.lengths):
+            if (mask.lengths != 1).any():
+                raise InputError(f"Reduction {self.name!r}: The mask has other sequence lengths than the value.")
+            flags = flags.repeat(column.lengths, 0)
+        if flags.ndim > len(shape) or any(
+            size not in (1, wanted) for size, wanted in zip(flags.shape, shape, strict=False)
+        ):
+            raise InputError(
+                f"Reduction {self.name!r}: The mask's axes must be the leading axes of the value, but their samples "
+                f"have the shapes {list(flags.shape[1:])} and {list(shape[1:])}."
+            )
+        return np.broadcast_to(flags.reshape(*flags.shape, *[1] * (len(shape) - flags.ndim)), shape)
 
 
 @dataclass
@@ -250,6 +345,8 @@ class Subtotal:
                     self.states[step] = self.states[step].merged(state, self.span)
                 elif isinstance(state, _Position):
                     self.states.append(_Position(state.op, state.values, state.positions + self.span))
+                elif isinstance(state, _Ranking):
+                    self.states.append(state.moved(self.span))
                 else:
                     self.states.append(state)
         self.span += later.span

@@ -228,3 +228,46 @@ def test_the_outputs_cannot_replace_the_data(evaluate, tmp_path):
     with pytest.raises(gm.DataError, match="would replace the data"):
         evaluate(classifier(), SEQUENCES, write={"type": "ctf", "file": tmp_path / "d"})
     assert (tmp_path / "d").read_text() == SEQUENCES
+
+
+@pytest.mark.parametrize("axis", ["all", "batch", ("batch", "sequence")], ids=str)
+def test_masked_reductions_equal_those_of_one_batch(evaluate, axis):
+    nodes = [{"name": "mask", "op": "ReLU", "inputs": ["z"]}]
+    graph = gm.load(classifier(SEQUENCE_AXES, nodes=nodes, outputs=("z", "mask")))
+    reductions = [gm.Reduction(op, "z", op, axis, mask="mask") for op in (*REDUCTIONS, "L2")]
+    request = gm.Request({"x": gm.Sequences(FEATURES, LENGTHS)}, [], reductions=reductions)
+    expected = gm.compile(graph, "numpy").evaluate(request).reductions
+    for size in 1, 99:
+        found = evaluate(graph, SEQUENCES, reductions=reductions, batch_size=size, labels=False)[0].reductions
+        for op, value in expected.items():
+            np.testing.assert_allclose(found[op], value, 1e-5, err_msg=op, strict=True)
+
+
+@pytest.mark.parametrize("size", [1, 5, 99])
+def test_the_top_of_each_sample_and_of_the_whole_set(evaluate, size):
+    reductions = [gm.Reduction("own", "z", "TopK", -1, k=1), gm.Reduction("best", "z", "TopK", "batch", k=3)]
+    summary, outputs = evaluate(classifier(), as_ctf(FEATURES, CLASSES), reductions=reductions, batch_size=size)
+    assert steps(outputs, "own.indices") == SCORES.argmax(1)[:, None].tolist()
+    assert summary.reductions["best.indices"].tolist() == np.argsort(-SCORES, 0, "stable")[:3].tolist()
+    assert summary.reductions["best"].tolist() == np.sort(SCORES, 0)[:-4:-1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("reduction", "message"),
+    [
+        (gm.Reduction("r", op="L2", gradient="x"), "no gradients are taken over a data set"),
+        (gm.Reduction("r", "z", "TopK", k=2), "one axis"),
+        (gm.Reduction("r", "z", "TopK", "batch", k=13), "top 13 of 12"),
+        (gm.Reduction("r", "z", "Sum", mask="x"), "leading axes"),
+    ],
+)
+def test_reductions_without_a_meaning_for_a_data_set(evaluate, reduction, message):
+    with pytest.raises(gm.InputError, match=message):
+        evaluate(classifier(), as_ctf(FEATURES, CLASSES), reductions=[reduction])
+
+
+def test_a_stream_can_feed_a_node(evaluate):
+    model = classifier(nodes=[{"name": "minus", "op": "Negate", "inputs": ["z"]}], outputs=["minus"])
+    for asked in None, ["m*"]:
+        _, outputs = evaluate(model, "|S 1 2\n|S 3 4\n", bind={"z": "S"}, outputs=asked)
+        assert steps(outputs, "minus") == [[-1, -2], [-3, -4]]
