@@ -224,18 +224,18 @@ class Lowering:
         if variable.kind in ("parameter", "constant"):
             self.limits.check("rank", len(variable.shape or ()), f"The rank of {variable.label!r}")
             return Tensor(constant(self.initial_value(variable)))
-        return self._input(variable)
+        return self._input(variable, variable.dynamic_axes)
 
-    def _input(self, variable: Variable) -> Tensor:
+    def _input(self, variable: Variable, dynamic_axes: Sequence[str]) -> Tensor:
         dimensions = self._shapes.get(variable, declared_dimensions(variable))
         if dimensions is None:
             raise RankError(f"The input {variable.label!r} has no declared rank, so only a request can give it one.")
         self.limits.check("rank", len(dimensions), f"The rank of {variable.label!r}")
         shape: list[Size] = [size if isinstance(size, int) else self._dimension(size) for size in dimensions]
-        sequence = self._sequence(variable.dynamic_axes[1]) if len(variable.dynamic_axes) > 1 else None
-        if variable.dynamic_axes:
+        sequence = self._sequence(dynamic_axes[1]) if len(dynamic_axes) > 1 else None
+        if dynamic_axes:
             shape.insert(0, sequence.packing.rows if sequence else self.batch)
-        self.inputs[variable] = Tensor(placeholder(variable.dtype, shape), bool(variable.dynamic_axes), sequence)
+        self.inputs[variable] = Tensor(placeholder(variable.dtype, shape), bool(dynamic_axes), sequence)
         return self.inputs[variable]
 
     def _give(self, variable: Variable) -> None:
@@ -245,7 +245,7 @@ class Lowering:
             if (literal := dict(self.mode.literals).get(variable)) is not None:
                 tensor = Tensor(literal)
             elif not isinstance(computed, Tensor):
-                tensor = self._input(variable)
+                tensor = self._input(variable, given_axes(variable))
             elif type(computed) is Tensor:
                 tensor = self.inputs[variable] = self._input_like(computed, self._shapes.get(variable, ()))
             else:
@@ -277,6 +277,19 @@ class Lowering:
         if name not in self._sequences:
             self._sequences[name] = SequenceAxis(name, Packing(placeholder(INT64, (self.batch,)), symbol()))
         return self._sequences[name]
+
+
+def given_axes(variable: Variable) -> tuple[str, ...]:
+    """The dynamic axes of a value that is given for it. A node without a kernel has those of its operands."""
+    if variable.shape is not None or not variable.owner or provenance_of(variable).batch_first:
+        return variable.dynamic_axes
+    operands = [operand for operand in variable.owner.operands if operand]
+    if any(operand.shape is None for operand in operands):
+        raise InputError(
+            f"{variable.label!r} cannot be given: it comes after a node without a kernel, so its axes are not known. "
+            "Give that node's value instead."
+        )
+    return max((operand.dynamic_axes for operand in operands), key=len, default=())
 
 
 def reworded(error: ModelError | InputError, subject: str, op: str, shapes: Sequence[Shape] | None) -> ModelError:

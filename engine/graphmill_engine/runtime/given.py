@@ -16,7 +16,7 @@ from graphmill_engine.core.values import as_array, is_on_device, shape_of
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.graph.dimensions import Dimensions, InputShapes
 from graphmill_engine.graph.graph import Graph, components_of, lowered
-from graphmill_engine.graph.lowering import Literals, Lowering, Mode
+from graphmill_engine.graph.lowering import Literals, Lowering, Mode, given_axes
 from graphmill_engine.graph.ordering import is_cycle
 from graphmill_engine.graph.variables import Function, Variable
 from graphmill_engine.support.errors import InputError, UnavailableError, listing
@@ -37,7 +37,7 @@ def given_shapes(graph: Graph, inputs: Mapping[str, Any]) -> InputShapes:
     for variable, value in values.items():
         shape = shape_of(value)
         if variable.shape is None:
-            declared[variable] = (None,) * max(len(shape) - len(variable.dynamic_axes), 0)
+            declared[variable] = (None,) * max(len(shape) - len(given_axes(variable)), 0)
         elif not variable.dynamic_axes and len(shape) == len(variable.shape):
             with suppress(UnavailableError):
                 expected[variable] = lowered(graph, Mode()).tensor(variable).node.shape

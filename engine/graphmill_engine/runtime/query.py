@@ -206,12 +206,10 @@ class Query:
     ) -> list[Tensor]:
         variable = self.graph.find(subject := reduction.gradient or reduction.of)
         tensor = gradients[variable] if reduction.gradient else self.lowering.tensor(variable)
-        mask = None if reduction.mask is None else self.lowering.tensor(self.graph.find(reduction.mask))
         axes: list[Any] = list(reduction.axis) if isinstance(reduction.axis, tuple) else [reduction.axis]
         if tensor.sequence in plain and "sequence" not in axes:
             tensor = Tensor(tensor.node, tensor.batched)
-        if mask and mask.sequence in plain and not tensor.sequence:
-            mask = Tensor(mask.node, mask.batched)
+        mask = None if reduction.mask is None else self._mask(self.graph.find(reduction.mask), tensor, plain)
         if provenance_of(variable).batch_first:
             axes = [0 if axis == "batch" else axis for axis in axes]
         try:
@@ -219,6 +217,14 @@ class Query:
                 return reduced(tensor, reduction, axes, mask)
         except (InputError, ModelError) as error:
             raise InputError(f"Reduction {reduction.name!r} of {subject!r}: {error}") from None
+
+    def _mask(self, variable: Variable, masked: Tensor, plain: Container[SequenceAxis | None]) -> Tensor:
+        mask = self.lowering.tensor(variable)
+        if mask.sequence in plain and not masked.sequence:
+            return Tensor(mask.node, batched=True)
+        if provenance_of(variable).batch_first and not mask.batched and mask.node.shape:
+            return Tensor(mask.node, masked.batched)
+        return mask
 
     def _gradients(self, plain_weights: bool) -> dict[Variable, Tensor]:
         if self._of is None:

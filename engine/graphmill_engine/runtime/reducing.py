@@ -39,7 +39,7 @@ def keys_of(reduction: Reduction) -> list[str]:
 
 def reduced(tensor: Tensor, reduction: Reduction, axes: Sequence[int | str], mask: Tensor | None) -> list[Tensor]:
     """A tensor for each of the reduction's keys."""
-    kept = mask and _kept_elements(mask, tensor)
+    kept = None if mask is None else _kept_elements(mask, tensor)
     if reduction.k is not None:
         return _top(tensor, int(reduction.k), axes, kept)
     return [reduce_tensor(tensor, reduction.op, axes, reduction.keep_dimensions, kept)]

@@ -106,3 +106,13 @@ def test_ops_that_cannot_run_keep_their_attributes(op, attributes):
     assert attributes.items() <= graph.functions[0].attributes.items()
     with pytest.raises(UnsupportedError, match=f"'Loss1' .{op}."):
         gm.compile(graph, "numpy").run({"x": np.ones((1, 2))})
+
+
+def test_a_function_without_a_kernel_can_be_given():
+    program = with_user_function("not_installed")
+    result = program.evaluate(
+        gm.Request({"User1_Output_1": [-1, 2]}, ["sum"], reductions=[gm.Reduction("most", "sum", "Max", "batch")])
+    )
+    assert (result.outputs["sum"].tolist(), result.reductions["most"]) == ([0, 2], 2)
+    with pytest.raises(InputError, match="'sum' cannot be given: it comes after a node without a kernel"):
+        program.run({"sum": [1]}, ["sum"])

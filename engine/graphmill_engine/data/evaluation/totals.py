@@ -197,7 +197,7 @@ class _Ranking:
     @classmethod
     def of(cls, op: str, k: int, matrix: Array, positions: Array) -> "_Ranking":
         whole = matrix.dtype.kind in "biu"
-        numbers = matrix if whole else matrix.astype(np.float64)
+        numbers: Array = matrix if whole else matrix.astype(np.float64)
         keys = numbers if op == "Argmin" else ~numbers if whole else -numbers
         # A NaN beats any number for Argmax and Argmin, and comes last for TopK.
         later = np.isnan(numbers) != op.startswith("Arg")
