@@ -52,6 +52,20 @@ def trivial_call() -> None:
     report("`run` on a trivial graph", f"{ours * 1e6:.1f} µs against {theirs * 1e6:.1f}", ours / theirs, 1)
 
 
+def called(name: str, model: bytes, inputs: dict[str, np.ndarray]) -> None:
+    graph = gm.load(model)
+    caller = {
+        "version": 1,
+        "inputs": [{"name": "x", "shape": list(inputs["x"].shape[1:])}],
+        "nodes": [{"name": "y", "op": "Call", "inputs": ["x"], "attributes": {"model": "model"}}],
+        "outputs": ["y"],
+    }
+    programs = [gm.compile(each, threads=1) for each in (gm.load(caller, models={"model": graph}), graph)]
+    through, alone = alternate(*(timer(lambda program=program: program.run(inputs)) for program in programs))
+    figures = f"{through * 1e3:.3g} ms against {alone * 1e3:.3g}"
+    report(f"{name}: through `Call`, over the model alone", figures, through / alone, 1.05)
+
+
 def start_up(folder: Path) -> None:
     (model := folder / "model.onnx").write_bytes(resnet(50))
 
@@ -103,6 +117,8 @@ def gradient(name: str, model: bytes, inputs: dict[str, np.ndarray]) -> None:
 if __name__ == "__main__":
     print("| Measure | Figures | Ratio | Target |\n" + "| --- " * 4 + "|")
     trivial_call()
+    called("MLP, batch 1", mlp(), normal(1, 784))
+    called("ResNet-50, batch 1", resnet(50), normal(1, 3, 224, 224))
     with tempfile.TemporaryDirectory() as temporary:
         start_up(Path(temporary))
     growth()

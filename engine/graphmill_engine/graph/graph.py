@@ -179,7 +179,10 @@ class Graph:
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as graph JSON that evaluates the same. The file appears whole or not at all."""
+        """Write it as graph JSON that evaluates the same. The file appears whole or not at all.
+
+        One that is built on an ONNX model, or calls others, becomes a folder with them, unless `path` ends in `.json`.
+        """
         hooks.save_graph(self, path)
 
     @bulk_work()
@@ -260,7 +263,8 @@ def input_shapes(graph: Graph, inputs: Mapping[str, Any]) -> InputShapes:
         return frozenset()
     values = {variable: variable.value for variable in graph._unsettled if variable.value is not None}
     values |= {graph.find(key): value for key, value in inputs.items()}
-    return settle(graph._unsettled, {variable: shape_of(value) for variable, value in values.items()})
+    shapes = {variable: shape_of(value)[len(variable.dynamic_axes) :] for variable, value in values.items()}
+    return settle(graph._unsettled, shapes)
 
 
 def weight_bytes(graph: Graph) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -51,6 +52,8 @@ class Provenance:
     """Whether the format has no dynamic axes, so that axis 0 of the shape serves as the batch."""
     redraw: Redraw | None = None
     """For a parameter with a random initialiser: its value for another seed."""
+    call: Any = None
+    """For a variable that came of a `Call` node: that node's `Site`, the outermost if there are several."""
 
 
 @dataclass(eq=False, repr=False)
@@ -102,6 +105,8 @@ class Definition:
     """`placed(function, prefix)` gives the attributes for a copy under a prefix: see `placing.py`."""
     weights: Sequence[NDArray[Any]] = ()
     """The arrays that the op holds itself, such as those inside a loop's body."""
+    write_model: Callable[[Path], None] | None = None
+    """On an op that graph JSON cannot hold: writes its whole model into a folder. A model's ops share one of these."""
 
 
 @dataclass(eq=False, repr=False)

@@ -16,17 +16,21 @@ from graphmill_engine.core.values import (
     shown,
     with_names_for_non_finite,
 )
+from graphmill_engine.formats.finding import model_file
 from graphmill_engine.graph.reductions import REQUEST_REDUCTIONS
 from graphmill_engine.graph.wildcards import expand_wildcards
 from graphmill_engine.pool.failures import without_frames
 from graphmill_engine.support.errors import listing, suggestion
 from graphmill_engine.support.files import publish, sync_folder
+from graphmill_engine.support.folders import MOST_FILES, Folder, is_litter
 from graphmill_engine.support.machine import host_cores
 from graphmill_engine.support.options import Precision
 
 __all__ = [
     "EXACT_BELOW",
+    "MOST_FILES",
     "REQUEST_REDUCTIONS",
+    "Folder",
     "NoSequences",
     "Precision",
     "RaggedError",
@@ -35,8 +39,10 @@ __all__ = [
     "concatenated",
     "expand_wildcards",
     "host_cores",
+    "is_litter",
     "listing",
     "may_hold_rounded_integers",
+    "model_file",
     "publish",
     "shown",
     "suggestion",

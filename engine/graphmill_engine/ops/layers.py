@@ -54,7 +54,8 @@ plain_op("Swish", "x", "`x * sigmoid(x)`.", lambda x: x * sigmoid(x))
     Attribute("alpha", NUMBER, 0.01, "The slope below 0."),
 )
 def _leaky_relu(call: Call, x: Tensor) -> Tensor:
-    return x.holding(select(x.node < 0, x.node * call["alpha"], x.node))
+    node = floating(x)
+    return x.holding(select(node < 0, node * call["alpha"], node))
 
 
 @declare("PReLU", "alpha x", "`x`, or `alpha * x` where it is negative, with a learned `alpha`.")
@@ -71,7 +72,8 @@ def _parametric_relu(call: Call, alpha: Tensor, x: Tensor) -> Tensor:
     Attribute("gamma", NUMBER, 1.0507009873554805, "The scale of the whole."),
 )
 def _selu(call: Call, x: Tensor) -> Tensor:
-    return x.holding(select(x.node < 0, apply_op(call, "ELU", x).node * call["alpha"], x.node) * call["gamma"])
+    node = floating(x)
+    return x.holding(select(node < 0, apply_op(call, "ELU", x).node * call["alpha"], node) * call["gamma"])
 
 
 @declare(
@@ -82,7 +84,7 @@ def _selu(call: Call, x: Tensor) -> Tensor:
     Attribute("beta", NUMBER, 0.5, "The value at 0."),
 )
 def _hard_sigmoid(call: Call, x: Tensor) -> Tensor:
-    return x.holding(maximum(minimum(x.node * call["alpha"] + call["beta"], 1), 0))
+    return x.holding(maximum(minimum(floating(x) * call["alpha"] + call["beta"], 1), 0))
 
 
 @declare("Softplus", "x", "`log(1 + exp(x))`.")

@@ -16,6 +16,7 @@ from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.ordering import cycle_without_delay
 from graphmill_engine.graph.variables import Function, Variable
 from graphmill_engine.ops.attributes import POSITIVE, Attribute
+from graphmill_engine.ops.calls import check_calls_in_cycle
 from graphmill_engine.ops.declarations import Call, declare
 from graphmill_engine.ops.elementwise import BROADCASTING
 from graphmill_engine.ops.operands import along, floating, outside_loops, packing_of, reshape_samples
@@ -160,6 +161,7 @@ class _Cycle:
     """Lowers a cycle again and again, from a guess at each delay's form, until the guesses come back unchanged."""
 
     def __init__(self, lowering: Lowering, functions: Sequence[Function]) -> None:
+        check_calls_in_cycle(functions)
         self.lowering = lowering
         self.delays = [function for function in functions if function.op in DELAYS]
         self.names = listing(function.label for function in self.delays)

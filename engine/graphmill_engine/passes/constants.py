@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import cast
+from typing import ClassVar, cast
 
 import numpy as np
 
@@ -41,12 +41,27 @@ def _foldable(order: Sequence[Node]) -> set[Node]:
     return set(budget)
 
 
+def _from_weights(order: Sequence[Node]) -> set[Node]:
+    """Large constants, which are equal only if they are the same array, and whatever is made from them."""
+    found: set[Node] = set()
+    for node in order:
+        if (known_count(node.shape) or 0) > SMALL if node.is_constant else not found.isdisjoint(node.needs):
+            found.add(node)
+    return found
+
+
 class ConstantFolder:
-    """Folds constants. Plans that need the same one, such as the same packed weights, share it."""
+    """Folds constants. Plans that need the same one, such as the same packed weights, share it.
+
+    So do programs that have the same weights, as a model and its callers do. They share nothing else, since one
+    constant keeps alive the whole block that it was carved from.
+    """
+
+    _shared: ClassVar[weakref.WeakValueDictionary[Node, Node]] = weakref.WeakValueDictionary()
+    _lock: ClassVar = threading.Lock()
 
     def __init__(self) -> None:
         self._folded: weakref.WeakValueDictionary[Node, Node] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
 
     @property
     def memory(self) -> int:
@@ -60,13 +75,19 @@ class ConstantFolder:
         used = [*outputs, *(need for node in order if node not in foldable for need in node.needs)]
         wanted = [node for node in dict.fromkeys(used) if node in foldable and node.needs and node.dtype != SEVERAL]
         with self._lock:
-            found = {node: known for node in wanted if (known := self._folded.get(node)) is not None}
+            found = {node: known for node in wanted if (known := self._known(node)) is not None}
         missing = [node for node in wanted if node not in found]
         computed = _Folding([node for node in missing if later and (known_count(node.shape) or 0) > SMALL]).promised()
         computed |= _Folding([node for node in missing if node not in computed]).done()
+        shareable = _from_weights([node for node in order if node in foldable]) if computed else set()
         with self._lock:
-            self._folded.update(computed)
+            self._folded.update(found | computed)
+            self._shared.update({node: value for node, value in computed.items() if node in shareable})
         return substitute(outputs, found | computed)
+
+    def _known(self, node: Node) -> Node | None:
+        own = self._folded.get(node)
+        return self._shared.get(node) if own is None else own
 
 
 def _bytes_of(node: Node) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+_SYNC_ACCESS = os.O_RDONLY if os.name == "posix" else os.O_RDWR
+
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
@@ -21,7 +23,7 @@ def replacing(target: Path) -> Iterator[Path]:
 
 def publish(finished: Path, target: Path) -> None:
     """Put a file that has been written and closed in the place of `target`, on the same file system."""
-    _sync(finished, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+    _sync(finished, _SYNC_ACCESS)
     os.replace(finished, target)
     sync_folder(target.parent)
 
@@ -30,6 +32,15 @@ def sync_folder(folder: Path) -> None:
     """Make the folder's new and removed names last."""
     with suppress(PermissionError):  # Windows opens no folder, and elsewhere one may be writable but not readable.
         _sync(folder, os.O_RDONLY)
+
+
+def sync_tree(folder: Path) -> None:
+    """Make a new folder and all that is in it last."""
+    for path in (*folder.rglob("*"), folder):
+        if path.is_dir():
+            sync_folder(path)
+        else:
+            _sync(path, _SYNC_ACCESS)
 
 
 def _sync(path: Path, access: int) -> None:

@@ -8,6 +8,7 @@ from graphmill_engine.core.values import shown
 from graphmill_engine.ops.attributes import (
     BOOLEAN,
     DATA_TYPE,
+    FLOAT_TYPES,
     NULL,
     NUMBER,
     OBJECT,
@@ -25,6 +26,7 @@ from graphmill_engine.ops.attributes import (
 from graphmill_engine.support.errors import ModelError, listing
 
 VERSION = 1
+INPUT_TYPES = (*FLOAT_TYPES, "int32", "int64", "uint8", "bool")
 
 
 class Record:
@@ -116,7 +118,7 @@ BINARY = Record(
 INPUT = Record(
     *_IDENTITY,
     Attribute("shape", _FREE_SIZES, REQUIRED, "The shape of one sample, without the dynamic axes."),
-    Attribute("dtype", DATA_TYPE, "float32", "The type of the elements."),
+    Attribute("dtype", choice(*INPUT_TYPES), "float32", "The type of the elements."),
     Attribute("dynamicAxes", _DYNAMIC_AXES, ("batch",), "The axes that come before the sample's own."),
     Attribute("sparse", BOOLEAN, False, "Whether values usually come as indices."),
 )

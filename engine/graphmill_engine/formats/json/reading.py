@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.formats.json.calls import Calls, Expansion, FindModel
 from graphmill_engine.formats.json.fields import DOCUMENT, INPUT, NODE, PARAMETER, VERSION
 from graphmill_engine.formats.json.text import check_tree, parse
 from graphmill_engine.formats.json.values import read_value, wrong_shape
@@ -17,7 +18,7 @@ from graphmill_engine.support.errors import ModelError, UnsupportedError, about,
 from graphmill_engine.support.limits import Limits
 
 
-def read_graph(source: bytes | Mapping[str, Any], limits: Limits) -> Graph:
+def read_graph(source: bytes | Mapping[str, Any], limits: Limits, find_model: FindModel) -> Graph:
     document = source if isinstance(source, Mapping) else parse(source, limits)
     check_tree(document, limits)
     # Before anything else, since a later version's fields would be reported as typos.
@@ -35,13 +36,18 @@ def read_graph(source: bytes | Mapping[str, Any], limits: Limits) -> Graph:
     for kind in kinds:
         for index, entry in enumerate(fields[f"{kind}s"]):
             scope.add_leaf(leaves.read(kind, entry, index))
-    waiting = [_read_node(entry, index, scope) for index, entry in enumerate(fields["nodes"])]
-    for function, references in waiting:
-        with about(f"Node {function.label[:80]!r} ({function.op})"):
-            function.operands = [scope.find(reference) for reference in references]
+    calls = Calls(find_model, limits)
+    waiting = [_read_node(entry, index, scope, calls) for index, entry in enumerate(fields["nodes"])]
+    for function, references, expansion in waiting:
+        with about(_subject(function)):
+            operands = [scope.find(reference) for reference in references]
+        if expansion:
+            expansion.connect(operands)
+        else:
+            function.operands = list(operands)
     with about("The graph's 'outputs'"):
         outputs = [scope.find(reference) for reference in fields["outputs"]]
-    stated = {function.outputs[0]: function.outputs[0].shape for function, _ in waiting}
+    stated = {function.outputs[0]: function.outputs[0].shape for function, _, _ in waiting}
     graph = Graph(outputs, declared=scope.variables, name=fields["name"], limits=limits)
     for output, shape in stated.items():
         if shape is not None and shape != output.shape:
@@ -79,19 +85,21 @@ class _Scope:
         self.variables: list[Variable] = []
         self._by_uid: dict[str, Variable] = {}
         self._by_name: dict[str, list[Variable]] = defaultdict(list)
+        self._outputs: dict[Variable, list[Variable]] = {}
 
     def add_leaf(self, variable: Variable) -> None:
         self._add(variable.uid, variable.name, [variable])
 
-    def add_function(self, function: Function) -> None:
-        self._add(function.uid, function.name, function.outputs)
+    def add_node(self, function: Function, outputs: list[Variable]) -> None:
+        self._add(function.uid, function.name, outputs)
+        self._outputs |= dict.fromkeys(outputs, outputs)
 
     def find(self, reference: str) -> Variable:
         if found := self._exact(reference):
             return found
         stem, _, index = reference.rpartition(":")
         if index.isdecimal() and len(index) < 10 and (first := self._exact(stem)):
-            outputs = first.owner.outputs if first.owner else [first]
+            outputs = self._outputs.get(first) or (first.owner.outputs if first.owner else [first])
             if int(index) < len(outputs):
                 return outputs[int(index)]
             raise ModelError(f"There is no {reference[:80]!r}: the last output is number {len(outputs) - 1}.")
@@ -116,15 +124,29 @@ class _Scope:
         return found[0] if found else None
 
 
-def _read_node(entry: Any, index: int, scope: _Scope) -> tuple[Function, tuple[str, ...]]:
+def _read_node(
+    entry: Any, index: int, scope: _Scope, calls: Calls
+) -> tuple[Function, tuple[str, ...], Expansion | None]:
     with about(_describe("node", entry, index)):
         fields = NODE.read(entry)
         _uid(fields)
     operands = [None] * len(fields["inputs"])
     function = make_named_function(fields["op"], operands, fields["attributes"], fields["name"], fields["uid"])
-    function.outputs[0].shape = fields["shape"]
-    scope.add_function(function)
-    return function, fields["inputs"]
+    outputs, expansion = function.outputs, None
+    if function.op == "Call":
+        with about(_subject(function)):
+            expansion = calls.expand(function, fields["uid"])
+        for variable in expansion.inner:
+            scope.add_leaf(variable)
+        outputs = expansion.results
+        function = outputs[0].owner or function
+    outputs[0].shape = fields["shape"]
+    scope.add_node(function, outputs)
+    return function, fields["inputs"], expansion
+
+
+def _subject(function: Function) -> str:
+    return f"Node {function.label[:80]!r} ({function.op})"
 
 
 def _uid(fields: Mapping[str, Any]) -> str:

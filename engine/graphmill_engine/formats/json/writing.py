@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from graphmill_engine.formats.json.fields import VERSION
+from graphmill_engine.formats.json.bundling import Bundle
+from graphmill_engine.formats.json.fields import INPUT_TYPES, VERSION
 from graphmill_engine.formats.json.values import Initializer, written_value
-from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.variables import Function, Variable, definition_of, provenance_of
 from graphmill_engine.ops.attributes import FLOAT_TYPES, as_json
 from graphmill_engine.ops.declarations import DECLARATIONS
@@ -17,28 +17,31 @@ from graphmill_engine.support.errors import UnsupportedError
 from graphmill_engine.support.files import replacing
 
 
-def save_graph(graph: Graph, path: str | os.PathLike[str]) -> None:
+def save_document(bundle: Bundle, path: str | os.PathLike[str]) -> None:
     """The file appears whole or not at all, and one that is already there is lost only to a complete new one."""
-    _check_writable(graph)
+    _check_writable(bundle)
     try:
         if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device must not be replaced.
             with open(path, "w", encoding="utf-8", newline="\n") as file:
-                file.writelines(_pieces(graph))
+                file.writelines(_pieces(bundle))
         else:
-            _replace(Path(os.path.realpath(path)), _pieces(graph))
+            _replace(Path(os.path.realpath(path)), _pieces(bundle))
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def _check_writable(graph: Graph) -> None:
+def _check_writable(bundle: Bundle) -> None:
     """Whatever is saved must load again, and what came from another format might not."""
-    for variable in graph.variables:
-        if owner := variable.owner:
-            if owner.op in DECLARATIONS and definition_of(owner) is DECLARATIONS[owner.op].definition:
-                continue
-            foreign = f"the {provenance_of(variable).format.upper()} op {owner.op}"
-            raise UnsupportedError(f"Graph JSON holds CNTK's ops only, but {owner.label!r} is {foreign}.")
-        if variable.dtype.name not in FLOAT_TYPES or variable.shape is None or 0 in variable.shape:
+    for function in bundle.functions:
+        if function.op not in DECLARATIONS or definition_of(function) is not DECLARATIONS[function.op].definition:
+            foreign = f"the {provenance_of(function.outputs[0]).format.upper()} op {function.op}"
+            raise UnsupportedError(
+                f"Graph JSON holds CNTK's ops only, but {function.label!r} is {foreign}. "
+                "To save the graph as a folder, give a path that ends in neither .json nor .onnx."
+            )
+    for variable in bundle.leaves:
+        types = INPUT_TYPES if variable.kind == "input" else FLOAT_TYPES
+        if variable.dtype.name not in types or variable.shape is None or 0 in variable.shape:
             raise UnsupportedError(f"Graph JSON holds floats with a rank and no empty axis, but got {variable}.")
         if variable.kind == "input" and variable.value is not None:
             raise UnsupportedError(f"Graph JSON holds no defaults, but the input {variable.label!r} has one.")
@@ -51,15 +54,16 @@ def _replace(target: Path, pieces: Iterable[str]) -> None:
         file.writelines(pieces)
 
 
-def _pieces(graph: Graph) -> Iterator[str]:
+def _pieces(bundle: Bundle) -> Iterator[str]:
+    graph, own = bundle.graph, set(bundle.leaves).__contains__
     yield f'{{"version": {VERSION},\n'
     if graph.name:
         yield f' "name": {_dumps(graph.name)},\n'
-    yield from _section("inputs", map(_input, graph.inputs))
-    yield from _section("parameters", map(_parameter, graph.parameters))
-    yield from _section("constants", map(_parameter, graph.constants))
-    yield from _section("nodes", map(_node, graph.functions))
-    yield f' "outputs": {_dumps([_reference(output) for output in graph.outputs])}}}\n'
+    yield from _section("inputs", map(_input, filter(own, graph.inputs)))
+    yield from _section("parameters", map(_parameter, filter(own, graph.parameters)))
+    yield from _section("constants", map(_parameter, filter(own, graph.constants)))
+    yield from _section("nodes", [*bundle.calls, *(_node(function, bundle) for function in bundle.functions)])
+    yield f' "outputs": {_dumps([bundle.reference(output) for output in graph.outputs])}}}\n'
 
 
 def _section(name: str, entries: Iterable[dict[str, Any]]) -> Iterator[str]:
@@ -98,7 +102,7 @@ def _parameter(variable: Variable) -> dict[str, Any]:
     return {**_leaf(variable), "value": written_value(variable.value)}
 
 
-def _node(function: Function) -> dict[str, Any]:
+def _node(function: Function, bundle: Bundle) -> dict[str, Any]:
     declared = DECLARATIONS[function.op].attributes
     attributes = {
         name: as_json(value)
@@ -109,12 +113,8 @@ def _node(function: Function) -> dict[str, Any]:
     return {
         **_identity(first.name, None if first.uid == first.name else function.uid),
         "op": function.op,
-        "inputs": [_reference(operand) for operand in function.operands if operand],
+        "inputs": [bundle.reference(operand) for operand in function.operands if operand],
         **({"attributes": attributes} if attributes else {}),
         # A cycle can have several consistent shapes, and a model file says which it means.
         **({"shape": first.shape} if definition_of(function).lower_cycle and first.shape and all(first.shape) else {}),
     }
-
-
-def _reference(variable: Variable) -> str:
-    return variable.owner.uid if variable.owner and variable is variable.owner.outputs[0] else variable.uid

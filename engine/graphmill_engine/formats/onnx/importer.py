@@ -14,6 +14,7 @@ from graphmill_engine.core.calls import host
 from graphmill_engine.core.elementwise import is_float
 from graphmill_engine.core.node import BOOL, Node
 from graphmill_engine.core.tensor import Tensor
+from graphmill_engine.formats.onnx.copying import write_model
 from graphmill_engine.formats.onnx.model import Declared, Model, Operation, read_model
 from graphmill_engine.formats.onnx.ops import (  # noqa: F401  (each registers its ops)
     arithmetic,
@@ -49,6 +50,7 @@ from graphmill_engine.graph.graph import Graph, read_from
 from graphmill_engine.graph.lowering import Lowering
 from graphmill_engine.graph.variables import Definition, Function, Provenance, Variable, stored_variable
 from graphmill_engine.support.errors import ModelError, UnsupportedError, about
+from graphmill_engine.support.folders import Folder
 from graphmill_engine.support.limits import Limits
 from graphmill_engine.support.mapping import Copier, Span
 
@@ -58,7 +60,7 @@ _NAMES_OF_NO_DIMENSION = {"?", "*", "-1", "none", "null", "unk", "unknown", "dyn
 _DOMAINS_OF_ONE_MACHINE = ("com.microsoft.nchwc.", "com.ms.internal.nhwc.")
 
 
-def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) -> Graph:
+def load_onnx(source: bytes | Path, limits: Limits, folder: Folder | None = None) -> Graph:
     """`folder` is that of the model's file, if it came from one."""
     with source.open("rb") if isinstance(source, Path) else BytesIO(source) as file, closing(Copier()) as copier:
         model = read_model(Span.whole(file), TensorReader(limits, folder, copier))
@@ -83,13 +85,13 @@ def load_onnx(source: bytes | Path, limits: Limits, folder: Path | None = None) 
     for name, array in graph.initializers.items():
         if name not in variables:
             define(stored_variable("parameter" if is_float(array.dtype) else "constant", name, name, array))
-    functions = []
+    functions, write = [], partial(write_model, model)
     for operation in graph.operations:
         if (literal := _plain_constant(operation)) is not None:
             define(stored_variable("constant", operation.outputs[0], operation.outputs[0], literal))
             continue
         attributes = {name: attribute.value for name, attribute in operation.attributes.items()}
-        definition = Definition(partial(_lower, model, operation), weights=list(operation.arrays()))
+        definition = Definition(partial(_lower, model, operation), weights=list(operation.arrays()), write_model=write)
         function = Function(operation.op, operation.label, definition, operation.name, [], attributes)
         function.outputs = [
             define(Variable("output", name, name, owner=function)) for name in operation.outputs if name

@@ -116,6 +116,8 @@ class Model:
     opsets: Mapping[str, int]
     routines: Mapping[tuple[str, str, str], Routine]
     """By domain, name and overload."""
+    message: onnx.ModelProto
+    """What it was read from, without the main graph's initialisers."""
 
 
 def _merge(message: M, content: bytes, limits: Limits) -> M:
@@ -146,7 +148,7 @@ def read_model(content: Span, tensors: TensorReader) -> Model:
     graph = reader.graph(model.graph)
     graph.initializers.update(weights)
     routines = {(_domain(f.domain), _text(f.name), _text(f.overload)): reader.routine(f) for f in model.functions}
-    return Model(_text(model.graph.name), model.ir_version, graph, _opsets(model.opset_import), routines)
+    return Model(_text(model.graph.name), model.ir_version, graph, _opsets(model.opset_import), routines, model)
 
 
 @dataclass

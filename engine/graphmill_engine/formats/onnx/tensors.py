@@ -1,11 +1,9 @@
 """Data types, and stored tensors as arrays."""
 
 import math
-import os
 import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from graphmill_engine.core.node import DType
 from graphmill_engine.support.errors import ModelError, UnsupportedError
+from graphmill_engine.support.folders import Folder
 from graphmill_engine.support.limits import Limits
 from graphmill_engine.support.mapping import Copier, Span
 
@@ -39,7 +38,7 @@ class TensorReader:
     """`folder` is where external data may be read from: that of the model's file, if it has one."""
 
     limits: Limits
-    folder: Path | None = None
+    folder: Folder | None = None
     copier: Copier = field(default_factory=Copier)
     _unstored_bytes: int = 0
 
@@ -98,12 +97,12 @@ class TensorReader:
         if self.folder is None:
             raise UnsupportedError(
                 f"{about}, but external data loads only for a model opened from a path. Send the model as one file, "
-                "as written by onnx.save(onnx.load('model.onnx'), 'whole.onnx'), or serve it from the server's disk."
+                "as written by onnx.save(onnx.load('model.onnx'), 'whole.onnx'), or upload its folder as an archive."
             )
         try:
-            path = Path(os.path.realpath(self.folder / entries.get("location", "")))
-            if not path.is_relative_to(os.path.realpath(self.folder)):
+            if not self.folder.holds(location := entries.get("location", "")):
                 raise ModelError(f"{about}, which is outside the model's folder.")
+            path = self.folder.file(location)
             if not stat.S_ISREG((status := path.stat()).st_mode):
                 raise ModelError(f"{about}, which is not a regular file.")
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))

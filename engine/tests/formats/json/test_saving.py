@@ -66,7 +66,7 @@ def test_an_initialiser_stays_one(tmp_path):
 
 
 def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
-    def fail(_):
+    def fail(*_):
         raise OSError(28, "No space left on device")
 
     (path := tmp_path / "graph.json").write_text("the old file")
