@@ -3,7 +3,7 @@
 import pytest
 
 from graphmill.store import Store, StoreError
-from graphs import evaluate, problem, scaled, upload
+from graphs import evaluate, graph, node, problem, scaled, upload
 from servers import start_server
 
 FILES = {
@@ -80,6 +80,19 @@ def test_it_is_served_and_takes_new_versions(folder):
         client.post("/v2/repository/models/Resting/load").raise_for_status()
         assert evaluate(client, "Resting", inputs=ONE)["outputs"]["y"]["data"] == [3]
         assert upload(client, "scale", scaled(5))["version"] == 4
+
+
+def test_it_keeps_its_versions_when_it_becomes_format_2(folder):
+    caller = graph([{"name": "x", "shape": [1]}], node("y", "Call", "x", model="scale", version=1))
+    with start_server(folder.parent) as server:
+        upload(server.client, "plain", scaled(5))
+        assert (folder / "format.json").read_bytes() == FILES["format.json"]
+        upload(server.client, "caller", caller)
+    upgraded = {"format.json": b'{"format":"graphmill-store","version":2}\n'}
+    assert {name: (folder / name).read_bytes() for name in FILES} == FILES | upgraded
+    with start_server(folder.parent) as server:
+        found = [evaluate(server.client, name, inputs=ONE)["outputs"]["y"]["data"] for name in ("scale", "caller")]
+        assert found == [[3], [2]]
 
 
 @pytest.mark.parametrize(

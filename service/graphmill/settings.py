@@ -39,7 +39,7 @@ _SETTING_OF_LIMIT = {
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="GRAPHMILL_", env_ignore_empty=True, frozen=True)
 
-    files: Paths = Field([], description="Model files, each served under its stem.")
+    files: Paths = Field([], description="Model files and folders, each served under NAME or else its own name.")
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
     store: Path = Field(Path("graphmill-store"), description="The folder for uploaded models, made when first needed.")
@@ -58,7 +58,7 @@ class Settings(BaseSettings):
     precision: Precision = Field("float32", description="bfloat16 lets a device round the operands of products.")
 
     max_body_size: Size = Field(ByteSize(256 << 20), description="A request's body, also after inflating.")
-    max_upload_size: Size = Field(ByteSize(4 << 30), description="An uploaded model file.")
+    max_upload_size: Size = Field(ByteSize(4 << 30), description="An uploaded model, also after unpacking.")
     max_buffered_size: Size = Field(ByteSize(2 << 30), description="The bodies of all the requests in progress.")
     max_request_memory: Size = Field(ByteSize(gm.Limits.memory), description="The values of one evaluation.")
     max_nodes: Count = Field(gm.Limits.nodes, description="Nodes in a graph.")

@@ -1,7 +1,7 @@
 """Models on disk, shared safely between processes.
 
     format.json            the store's format and its version
-    blobs/<sha256>         a model file, named by its content and never changed
+    blobs/<sha256>         a model's file or manifest (see `contents.py`), named by its content and never changed
     models/<sha256>.json   the record of one model, named by the hash of its name
     incoming/              files on their way in
     lock                   held while a record changes
@@ -9,12 +9,17 @@
 
 A file is written under incoming/, synced and renamed into place, and a blob before the record that lists it. So a
 reader needs no lock, and a crash leaves either the old state or the new.
+
+Format 2 is format 1 with manifests. A store takes that number just before its first manifest, in one rename, since a
+release that knows only format 1 would delete the blobs that a manifest lists.
 """
 
 import errno
 import hashlib
+import io
 import os
 import re
+import shutil
 import time
 import uuid
 from collections.abc import Iterator
@@ -22,26 +27,25 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import IO, BinaryIO, Literal, NamedTuple
 
 import orjson
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
 import graphmill_engine as gm
+from graphmill.contents import Content, Manifest, blobs_of
 from graphmill.errors import StoreError, StoreFullError, UnknownModelError
 from graphmill_engine.hosting import listing, publish, suggestion, sync_folder
 
-_FORMAT, _FORMAT_VERSION = "graphmill-store", 1
+_FORMAT, _FORMAT_VERSION = "graphmill-store", 2
 _FOLDERS = ("blobs", "models", "incoming")
 _MARK = re.compile(r"[0-9a-f]{64}\.[-0-9.]+\.removed")
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
 
 
-class Version(BaseModel, frozen=True):
+class Version(Content, frozen=True):
     number: int
-    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
-    size: int
     created: datetime
     origin: Literal["upload", "file"] = "upload"
 
@@ -73,14 +77,49 @@ def check_name(name: str) -> None:
         raise gm.InputError("A model cannot be called 'stats', since /v2/models/stats is a route of its own.")
 
 
+class Blob(NamedTuple):
+    """A file in an upload."""
+
+    path: Path
+    sha256: str
+    size: int
+
+
 class Upload:
-    """A file on its way into the store."""
+    """A file on its way into the store, with any others that were unpacked from it or belong with it."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path = path
         self.size = 0
         self.hash = hashlib.sha256()
+        self.files: dict[str, Blob] = {}
+        """By name, for a folder that came file by file and not as an archive."""
+        self.kept: dict[str, Blob] = {}
         self._file = file
+
+    @property
+    def body(self) -> Blob:
+        """What has been given to `write`."""
+        return Blob(self.path, self.hash.hexdigest(), self.size)
+
+    def keep(self, source: IO[bytes]) -> Blob:
+        """Copy a further file into the upload. An error in reading it is the caller's to explain."""
+        with _explained("write"):
+            self.path.with_suffix(".files").mkdir(exist_ok=True)
+            path = self.path.with_suffix(".files") / uuid.uuid4().hex
+            file = path.open("xb")
+        copy = Upload(path, file)
+        try:
+            while piece := source.read(1 << 20):
+                copy.write(piece)
+            copy.sync()
+        finally:
+            with suppress(OSError):
+                file.close()
+        return self.kept.setdefault(copy.body.sha256, copy.body)
+
+    def keep_bytes(self, content: bytes) -> Blob:
+        return self.keep(io.BytesIO(content))
 
     def write(self, data: bytes | bytearray) -> None:
         with _explained("write"):
@@ -132,16 +171,26 @@ class Store:
             self._cache.pop(file, None)
         return [record for record in records if record]
 
-    def content(self, version: Version) -> bytes:
-        content = None
+    def checked_path(self, digest: str) -> Path:
+        """Where a blob can be read, once it has been found whole."""
+        path, found = self.folder / "blobs" / digest, None
         with _explained("read"), suppress(FileNotFoundError):
-            content = (self.folder / "blobs" / version.sha256).read_bytes()
-        if content is None or hashlib.sha256(content).hexdigest() != version.sha256:
+            found = file_digest(path)
+        if found != digest:
             raise StoreError(
-                f"The store's file blobs/{version.sha256} is {'missing' if content is None else 'damaged'}. "
-                f"Upload the model again, or delete its version {version.number}."
+                f"The store's file blobs/{digest} is {'missing' if found is None else 'damaged'}. "
+                "Upload the model again, or delete this version."
             )
-        return content
+        return path
+
+    def content(self, content: Content) -> bytes:
+        """Of a model that is one file."""
+        with _explained("read"):
+            return self.checked_path(content.sha256).read_bytes()
+
+    def manifest(self, digest: str) -> Manifest:
+        with _explained("read"):
+            return Manifest.model_validate_json(self.checked_path(digest).read_bytes())
 
     @contextmanager
     def upload(self) -> Iterator[Upload]:
@@ -151,19 +200,25 @@ class Store:
         with self._incoming() as upload:
             yield upload
 
-    def add(self, name: str, upload: Upload, origin: Literal["upload", "file"] = "upload") -> Version:
-        """Make the upload the model's next version. It is on disk when this returns."""
+    def add(
+        self, name: str, upload: Upload, origin: Literal["upload", "file"] = "upload", content: Content | None = None
+    ) -> Version:
+        """Make the model's next version, by default of the upload's body alone. It is on disk when this returns.
+
+        Each blob of `content` must be in the upload or in the store.
+        """
         check_name(name)
-        upload.sync()
+        content = content or Content(sha256=upload.body.sha256, size=upload.size)
+        if content.sha256 == upload.body.sha256:
+            upload.sync()
         with self._changing():
             old = self.find(name)
-            digest = upload.hash.hexdigest()
             number = old.last + 1 if old else 1
-            version = Version(number=number, sha256=digest, size=upload.size, created=datetime.now(UTC), origin=origin)
+            version = Version(**dict(content), number=number, created=datetime.now(UTC), origin=origin)
             try:
-                upload.move(self.folder / "blobs" / digest)
+                self._put_blobs(upload, content)
                 self._write(Record(name=name, versions=(*(old.versions if old else ()), version), last=number))
-            except (OSError, StoreError):
+            except (OSError, gm.GraphmillError):
                 self._drop_unlisted_blobs()
                 raise
         return version
@@ -201,8 +256,27 @@ class Store:
             for stem in {path.with_suffix("") for path in (self.folder / "incoming").iterdir()}:
                 with suppress(Timeout), FileLock(stem.with_suffix(".lock"), timeout=0):
                     stem.with_suffix(".part").unlink(missing_ok=True)
+                    shutil.rmtree(stem.with_suffix(".files"), ignore_errors=True)
                     with suppress(OSError):
                         stem.with_suffix(".lock").unlink()
+
+    def _put_blobs(self, upload: Upload, content: Content) -> None:
+        """One that the store has is replaced, which mends it if it was damaged."""
+        blobs = self.folder / "blobs"
+        if content.manifest and self._check_format() < _FORMAT_VERSION:
+            self._write_format(_FORMAT_VERSION)
+        if content.sha256 == upload.body.sha256:
+            upload.move(blobs / content.sha256)
+        for digest, blob in upload.kept.items():
+            publish(blob.path, blobs / digest)
+
+        def check_present(digest: str) -> str:
+            if not (blobs / digest).exists():
+                raise gm.InputError("A model that this graph calls was removed during the upload. Nothing was stored.")
+            return digest
+
+        for digest in blobs_of([content], lambda digest: self.manifest(check_present(digest))):
+            check_present(digest)
 
     def _remove_one_of_several(self, record: Record, number: int) -> bool:
         """Does nothing, and says so, if the version is the only one."""
@@ -271,7 +345,7 @@ class Store:
         return []
 
     def _write(self, record: Record) -> None:
-        self._put(self._record_path(record.name), record.model_dump_json(indent=1).encode())
+        self._put(self._record_path(record.name), record.model_dump_json(indent=1, exclude_none=True).encode())
 
     def _put(self, target: Path, content: bytes) -> None:
         with self._incoming() as upload:
@@ -281,9 +355,9 @@ class Store:
     def _drop_unlisted_blobs(self) -> None:
         try:
             records = [self._read(file) for file in self._record_files()]
+            listed = blobs_of([version for record in records if record for version in record.versions], self.manifest)
         except StoreError:
-            return  # A record that cannot be read may list any of them.
-        listed = {version.sha256 for record in records if record for version in record.versions}
+            return  # A record or manifest that cannot be read may list any of them.
         for blob in (self.folder / "blobs").glob("*"):
             if blob.name not in listed and re.fullmatch(r"[0-9a-f]{64}", blob.name):
                 blob.unlink(missing_ok=True)
@@ -301,6 +375,7 @@ class Store:
                 file = path.open("xb")
             yield Upload(path, file)
         finally:
+            shutil.rmtree(path.with_suffix(".files"), ignore_errors=True)
             lock.release()
             with suppress(OSError):
                 if file:
@@ -330,14 +405,18 @@ class Store:
             (self.folder / part).mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / "lock"):
             if not (self.folder / "format.json").exists():
-                self._put(self.folder / "format.json", orjson.dumps({"format": _FORMAT, "version": _FORMAT_VERSION}))
+                self._write_format(1)
                 sync_folder(self.folder.parent)
 
-    def _check_format(self) -> None:
+    def _write_format(self, version: int) -> None:
+        self._put(self.folder / "format.json", orjson.dumps({"format": _FORMAT, "version": version}))
+
+    def _check_format(self) -> int:
+        """The format's version, or 0 for a store that has not been made yet."""
         try:
             found = orjson.loads((self.folder / "format.json").read_bytes())
         except FileNotFoundError:
-            return
+            return 0
         except orjson.JSONDecodeError:
             found = None
         version = found.get("version") if isinstance(found, dict) and found.get("format") == _FORMAT else None
@@ -348,6 +427,12 @@ class Store:
                 f"The model store {self.folder} has format version {version}, but this release reads only up to "
                 f"version {_FORMAT_VERSION}. Upgrade graphmill, or use another store."
             )
+        return version
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def unknown_model(name: str, known: list[str]) -> UnknownModelError:

@@ -7,19 +7,21 @@ import math
 import pytest
 
 import graphmill_engine as gm
+from graphmill.models.catalog import Catalog
 from graphmill.models.inline_graphs import InlineGraphs
 from graphmill.settings import Settings
 from graphs import scaled
 
 
 @pytest.fixture
-def load():
+def load(tmp_path):
     async def use(source):
         async with graphs.use(source, large=False) as model:
             return model
 
     with gm.Pool(["numpy"]) as pool, asyncio.Runner() as runner:
-        graphs = InlineGraphs(Settings(), pool)
+        settings = Settings(store=tmp_path / "store")
+        graphs = InlineGraphs(settings, pool, Catalog(settings, tmp_path))
         yield lambda source: runner.run(use(source))
         graphs.close()
 

@@ -59,7 +59,7 @@ class Call(Generic[Value]):
 
 
 def upload(name: str, model: ModelFile) -> Call[Document]:
-    """Store a model as the next version, and describe it. `model` is a path, a file's content, or graph JSON."""
+    """Store a model as the next version, and describe it. `model` is a file or folder, bytes, or graph JSON."""
     return Call("PUT", _path(name), httpx.Response.json, content=_content(model))
 
 
@@ -75,6 +75,8 @@ def evaluate_graph(
 ) -> Call[gm.Result]:
     """Evaluate a graph without storing it."""
     content = _content(graph)
+    if isinstance(content, Path) and content.is_dir():
+        raise ValueError(f"{content} is a folder, and a request holds one model file. Upload it, and evaluate that.")
     file = content.read_bytes() if isinstance(content, Path) else content
     return Call("POST", "v1/evaluate", _result, parts={"graph": file, **_parts(inputs, asking)})
 

@@ -6,13 +6,13 @@ import inspect
 import itertools
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, get_args
 
 import httpx
 
-from graphmill.client import calls
+from graphmill.client import calls, sending
 from graphmill.client.calls import Call, Value
 from graphmill.client.retries import wait_or_raise
 
@@ -94,7 +94,7 @@ class Client(_Session[httpx.Client]):
     def _send(self, call: Call[Value]) -> Value:
         attempts = itertools.count()
         while True:
-            content = _chunks(call.content) if isinstance(call.content, Path) else call.content
+            content = sending.chunks(call.content) if isinstance(call.content, Path) else call.content
             outcome: httpx.Response | httpx.RequestError
             try:
                 outcome = self._http.request(**_request(call), content=content)
@@ -144,7 +144,7 @@ def _request(call: Call[Any]) -> dict[str, Any]:
     headers = {"accept": "application/x-npz" if call.parts else "application/json"}
     if isinstance(call.content, Path):
         # With the length, the server refuses a file that is too large before it is sent.
-        headers["content-length"] = str(call.content.stat().st_size)
+        headers["content-length"] = str(sending.length(call.content))
     return {
         "method": call.method,
         "url": call.path,
@@ -154,13 +154,7 @@ def _request(call: Call[Any]) -> dict[str, Any]:
     }
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            yield chunk
-
-
 async def _chunks_off_loop(path: Path) -> AsyncIterator[bytes]:
-    chunks = _chunks(path)
+    chunks = sending.chunks(path)
     while chunk := await asyncio.to_thread(next, chunks, b""):
         yield chunk

@@ -12,7 +12,7 @@ _OUTPUT_HELP = "A node to evaluate. Repeats. By default the model's outputs."
 _PRECISION_HELP = "float32, the default, or bfloat16, to which a device may round the operands of products."
 
 Texts = list[str] | None
-Model = Annotated[Path, Argument(metavar="MODEL", help="A CNTK, ONNX or graph JSON file.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A CNTK, ONNX or graph JSON file, or a folder with one.")]
 Inputs = Annotated[Texts, Option("--input", "-i", metavar="NAME=VALUE", help=_INPUT_HELP)]
 Lengths = Annotated[Texts, Option("--lengths", "-l", metavar="NAME=VALUE", help=_LENGTHS_HELP)]
 Outputs = Annotated[Texts, Option("--output", "-o", metavar="NAME", help=_OUTPUT_HELP)]

@@ -18,7 +18,7 @@ import graphmill_engine as gm
 from graphmill.commands import arguments
 from graphmill.commands.shared import load_model, local_settings, printable
 from graphmill.console.drawing import Drawing
-from graphmill.models.catalog import served_name
+from graphmill.models.served import served_name
 from graphmill.wire import schemas
 from graphmill.wire.description import describe_graph, describe_variable, node_outputs
 from graphmill.wire.tensors import is_optional, is_sequence

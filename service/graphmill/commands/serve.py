@@ -65,7 +65,7 @@ def _parameters() -> list[inspect.Parameter]:
             show_default=False,
         )
         if name == "files":
-            kind, detail = list[Path], typer.Argument(help=field.description, metavar="FILE", show_default=False)
+            kind, detail = list[Path], typer.Argument(help=field.description, metavar="[NAME=]PATH", show_default=False)
         annotation = Annotated[kind | None, detail]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     return parameters

@@ -62,11 +62,12 @@ class DataPlane:
         )
         if settings.device == ["auto"] and find_spec("cupy"):
             _warn_without_gpu()
-        self.inline_graphs = InlineGraphs(settings, self.pool)
         self._streams = Streams(settings.sequence_idle_seconds, settings.max_sequences)
         self._buffered = 0
         try:
-            self.models = Registry(settings, Catalog(settings, scratch), self.pool, self.metrics)
+            catalog = Catalog(settings, scratch)
+            self.inline_graphs = InlineGraphs(settings, self.pool, catalog)
+            self.models = Registry(settings, catalog, self.pool, self.metrics)
             self.models.load_files()
         except BaseException:
             self.pool.close()

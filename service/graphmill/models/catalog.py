@@ -1,51 +1,53 @@
-"""Which models exist: those in the store, and the files that the server was started with.
+"""Which models exist: those in the store, and the files and folders that the server was started with.
 
 A file is served from where it lies, and leaves no trace in the store. Its record is kept in a scratch store, so that
 all the workers see when it is unloaded or removed. Once its name gets an upload, the file becomes an ordinary version.
 """
 
-import hashlib
-import re
-import shutil
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
 import graphmill_engine as gm
-from graphmill.errors import StoreError
+from graphmill.contents import Content
+from graphmill.errors import StoreError, UnknownModelError
+from graphmill.models.loading import Loaded, Loader
+from graphmill.models.served import Served
 from graphmill.settings import Settings
-from graphmill.store import Record, Store, Upload, Version, check_name, unknown_model
+from graphmill.store import Record, Store, Upload, Version, check_name, file_digest, unknown_model
+from graphmill_engine.hosting import Folder, model_file
 
 
 class Catalog:
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self.store = Store(settings.store)
         self._scratch = Store(scratch / "files")
-        self._limits = settings.limits
-        self.files: dict[str, Path] = {}
-        for path in settings.files:
-            name = served_name(path)
-            check_name(name)
-            if self.files.setdefault(name, path) != path:
-                raise gm.InputError(f"Both {self.files[name]} and {path} would be served as {name!r}. Rename one.")
+        self._loader = Loader(settings, self.store)
+        self.files: dict[str, Served] = {}
+        for served in map(Served.parse, settings.files):
+            check_name(served.name)
+            if (other := self.files.setdefault(served.name, served)) != served:
+                detail = f"Both {other.path} and {served.path} would be served as {served.name!r}."
+                raise gm.InputError(f"{detail} Rename one, or give it as NAME=PATH.")
 
     def open(self) -> None:
         """Tidy the store and list the files. One process does this, before any worker starts."""
         self.store.sweep()
-        for name, path in self.files.items():
-            digest, status = _digest(path), path.stat()
-            if record := self.store.find(name):
-                # A file that is as it was must not take the place of the uploads that came after it.
-                imported = [version.sha256 for version in record.versions if version.origin == "file"]
-                if digest not in (*imported[-1:], record.versions[-1].sha256):
-                    gm.load(path, limits=self._limits)
-                    self._import(name)
-            else:
-                created = datetime.fromtimestamp(status.st_mtime, UTC)
-                version = Version(number=1, sha256=digest, size=status.st_size, created=created, origin="file")
-                self._scratch.announce(name, version)
+        stored = {name: record for name in self.files if (record := self.store.find(name))}
+        for name in (name for name in self.files if name not in stored):
+            file = self.files[name].file()
+            digest, status = file_digest(file), file.stat()
+            created = datetime.fromtimestamp(status.st_mtime, UTC)
+            version = Version(number=1, sha256=digest, size=status.st_size, created=created, origin="file")
+            self._scratch.announce(name, version)
+        for name, record in stored.items():
+            # A file that is as it was must not take the place of the uploads that came after it.
+            imported = [version for version in record.versions if version.origin == "file"]
+            if not any(self._lies_at(self.files[name], version) for version in (*imported[-1:], record.versions[-1])):
+                self._import(name)
 
     def find(self, name: str) -> Record | None:
         return (self._scratch.find(name) if name in self.files else None) or self.store.find(name)
@@ -60,24 +62,35 @@ class Catalog:
         return [by_name[name] for name in sorted(by_name)]
 
     def graph(self, name: str, version: Version) -> gm.Graph:
-        # Only a file of the operator's is loaded by its path, from which it may refer to weights that lie beside it.
-        path = self.files.get(name)
-        if path and version.origin == "file" and path.exists() and _digest(path) == version.sha256:
-            return gm.load(path, limits=self._limits)
-        if self._holder(name) is self._scratch:
-            detail = f"The file of {name!r} has changed or gone since the server started."
-            raise gm.InputError(f"{detail} Restart the server.")
-        return gm.load(self.store.content(version), limits=self._limits)
+        return self._load(name, version, ()).graph
 
-    def add(self, name: str, upload: Upload) -> Version:
+    def callable_version(self, name: str, number: int | None) -> Version:
+        """What a `Call` node means now. If there is none, the fault is the calling graph's."""
+        try:
+            record = self.record(name)
+            version = record.version(number)
+        except UnknownModelError as error:
+            raise gm.ModelError(str(error)) from None
+        if record.unloaded:
+            raise gm.ModelError(f"The model {name!r} is unloaded, so it cannot be called.")
+        return version
+
+    def read(self, name: str, upload: Upload) -> tuple[gm.Graph, Content]:
+        """The graph in an upload for this name, bound to the versions that are current."""
+        return self._loader.uploaded(upload, partial(self._called, (name,)))
+
+    def add(self, name: str, upload: Upload, graph: gm.Graph, content: Content) -> Version:
         if self._holder(name) is self.store:
-            return self.store.add(name, upload)
-        with FileLock(self._scratch.folder / "import.lock"):
-            if self._holder(name) is self._scratch and not self.store.find(name) and self.files[name].exists():
-                self._import(name)
-            version = self.store.add(name, upload)
-            if self._scratch.find(name):
-                self._scratch.remove(name)
+            version = self.store.add(name, upload, content=content)
+        else:
+            with FileLock(self._scratch.folder / "import.lock"):
+                if self._holder(name) is self._scratch and not self.store.find(name):
+                    with suppress(gm.ModelError, gm.InputError, FileNotFoundError):  # The file has changed or gone.
+                        self._import(name)
+                version = self.store.add(name, upload, content=content)
+                if self._scratch.find(name):
+                    self._scratch.remove(name)
+        self._loader.share(content, graph)
         return version
 
     def remove(self, name: str, number: int | None) -> None:
@@ -92,17 +105,65 @@ class Catalog:
     def _holder(self, name: str) -> Store:
         return self._scratch if name in self.files and self._scratch.find(name) else self.store
 
+    def _load(self, name: str, version: Version, callers: tuple[str, ...]) -> Loaded:
+        # A file that was stored without a manifest may refer to weights that still lie only beside it.
+        served = self.files.get(name)
+        if served and version.origin == "file" and not version.manifest and served.has(version.sha256):
+            return self._loader.served(served.path, version.sha256, partial(self._called, (*callers, name)))
+        if self._holder(name) is self._scratch:
+            detail = f"The file of {name!r} has changed or gone since the server started."
+            raise gm.InputError(f"{detail} Restart the server.")
+        return self._loader.stored(version)
+
+    def _called(self, callers: tuple[str, ...], name: str, number: int | None) -> Loaded:
+        """A model that the last of `callers` calls.
+
+        Binding would make sense of a cycle, by ending it at an older version. But each upload would then wrap the one
+        before, which nobody means unless they give that version's number.
+        """
+        if name in callers and (number is None or self._holder(name) is self._scratch):
+            raise _cycle([*callers[callers.index(name) :], name])
+        version = self.callable_version(name, number)
+        if number is None and (path := self._path_to(callers[0], version)):
+            raise _cycle([*callers, name, *path])
+        return self._load(name, version, callers)
+
+    def _path_to(self, name: str, content: Content) -> list[str] | None:
+        """The names of the calls by which a stored content comes to the model `name`, if it does."""
+        pending: list[tuple[Content, list[str]]] = [(content, [])]
+        visited = set()
+        while pending:
+            content, path = pending.pop()
+            if content.manifest and content.manifest not in visited:
+                visited.add(content.manifest)
+                for binding in self.store.manifest(content.manifest).calls:
+                    if binding.version is None and binding.model == name:
+                        return [*path, name]
+                    if binding.version is None:
+                        pending.append((binding.content, [*path, binding.model]))
+        return None
+
+    def _lies_at(self, served: Served, version: Version) -> bool:
+        """Whether the served path holds this stored version."""
+        if not version.manifest:
+            return served.digest() == version.sha256
+        folder, manifest = Folder.at(served.path), self.store.manifest(version.manifest)
+        if manifest.main and list(manifest.files) == [manifest.main]:  # Its name may differ.
+            return served.digest() == manifest.files[manifest.main]
+        with suppress(FileNotFoundError):
+            return model_file(folder) in manifest.files and all(
+                file_digest(folder.file(name)) == digest for name, digest in manifest.files.items()
+            )
+        return False
+
     def _import(self, name: str) -> None:
-        with self.files[name].open("rb") as file, self.store.upload() as upload:
-            shutil.copyfileobj(file, upload, 1 << 20)
-            self.store.add(name, upload, "file")
+        served = self.files[name]
+        loaded = self._loader.served(served.path, served.digest(), partial(self._called, (name,)))
+        with self.store.upload() as upload:
+            version = self.store.add(name, upload, "file", loaded.keep(upload))
+        self._loader.share(version, loaded.graph)
 
 
-def served_name(path: Path) -> str:
-    """A file's stem, with an underscore for each character that a model's name cannot have."""
-    return re.sub(r"[^A-Za-z0-9_.-]|^[.-]", "_", path.stem)[:128]
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _cycle(names: list[str]) -> gm.ModelError:
+    detail = f"The calls form a cycle: {' -> '.join(names)}."
+    return gm.ModelError(f"{detail} To call an earlier version of the same model, give its 'version'.")

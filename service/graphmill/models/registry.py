@@ -8,13 +8,14 @@ import asyncio
 import logging
 import time
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import graphmill_engine as gm
-from graphmill.errors import StoreError, UnloadedError, overloaded, past_limit
+from graphmill.errors import StoreError, UnloadedError, overloaded
+from graphmill.models import archives
 from graphmill.models.catalog import Catalog
 from graphmill.settings import Settings
 from graphmill.store import Record, Upload, Version, check_name
@@ -93,7 +94,7 @@ class Registry:
 
     def load_files(self) -> None:
         """Load the files that the server was started with, and raise the error of one that is bad."""
-        for name, path in self._catalog.files.items():
+        for name, served in self._catalog.files.items():
             if (record := self._catalog.find(name)) and not record.unloaded:
                 entry = self._entry(name, record.version(None))
                 try:
@@ -101,7 +102,7 @@ class Registry:
                 except StoreError:
                     raise  # The file is not at fault.
                 except gm.GraphmillError as error:
-                    raise gm.GraphmillError(f"{path}: {error}") from error
+                    raise gm.GraphmillError(f"{served.path}: {error}") from error
 
     async def get(self, name: str, number: int | None = None, *, even_unloaded: bool = False) -> ServedModel:
         """A version of a model, by default the newest. Waits while it is being compiled."""
@@ -138,7 +139,35 @@ class Registry:
         return self._status(record, model.version)
 
     async def add(self, name: str, pieces: AsyncIterable[bytes]) -> ServedModel:
-        """Store a file as the model's next version, but only once it has compiled."""
+        """Store a file or an archive as the model's next version, but only once it has compiled."""
+
+        async def receive(upload: Upload) -> None:
+            pending = bytearray()
+            async for piece in pieces:
+                pending += piece
+                if len(pending) >= 1 << 20:
+                    await asyncio.to_thread(upload.write, pending)
+                    pending = bytearray()
+            await asyncio.to_thread(upload.write, pending)
+
+        return await self._add(name, receive)
+
+    async def add_files(self, name: str, files: Mapping[str, bytes]) -> ServedModel:
+        """The same, for the files of a folder by their paths. The path of a file that comes alone is ignored."""
+
+        def receive(upload: Upload) -> None:
+            entries = archives.Entries(self._settings.max_upload_size)
+            if len(files) == 1:
+                (content,) = files.values()
+                entries.admit("model", len(content))
+                upload.write(content)
+                return
+            named = {path: content for key, content in files.items() if (path := entries.admit(key, len(content)))}
+            upload.files = {path: upload.keep_bytes(each) for path, each in archives.without_top_folder(named).items()}
+
+        return await self._add(name, lambda upload: asyncio.to_thread(receive, upload))
+
+    async def _add(self, name: str, receive: Callable[[Upload], Awaitable[None]]) -> ServedModel:
         check_name(name)
         self._catalog.find(name)  # A damaged record refuses the upload, which should not be sent and compiled first.
         if self._uploads >= self._settings.max_queue:
@@ -146,13 +175,7 @@ class Registry:
         self._uploads += 1
         try:
             with self._catalog.store.upload() as upload:
-                pending = bytearray()
-                async for piece in pieces:
-                    pending += piece
-                    if len(pending) >= 1 << 20:
-                        await asyncio.to_thread(upload.write, pending)
-                        pending = bytearray()
-                await asyncio.to_thread(upload.write, pending)
+                await receive(upload)
                 version, pooled, warnings = await asyncio.wrap_future(self._loader.submit(self._admit, name, upload))
         except Exception:
             self.released = True
@@ -171,12 +194,10 @@ class Registry:
         await asyncio.to_thread(self._catalog.set_unloaded, name, True)
         self._drop_unwanted()
 
-    async def load(self, name: str, file: bytes | None = None) -> None:
-        """Serve a model that was unloaded or has failed again, or else store a file as its next version."""
-        if file is not None:
-            if len(file) > (most := self._settings.max_upload_size):
-                raise past_limit("max_upload_size", f"The file has {len(file):,} bytes, but the limit is {most:,}.")
-            await self.add(name, _in_one_piece(file))
+    async def load(self, name: str, files: Mapping[str, bytes] | None = None) -> None:
+        """Serve a model that was unloaded or has failed again, or else store some files as its next version."""
+        if files:
+            await self.add_files(name, files)
             return
         for entry in self._entries.values():
             if entry.name == name:
@@ -263,9 +284,10 @@ class Registry:
         return self._compile(self._catalog.graph(entry.name, entry.version), f"{entry.name}/{entry.version.number}")
 
     def _admit(self, name: str, upload: Upload) -> tuple[Version, gm.PooledModel, list[str]]:
-        pooled, warnings = self._compile(gm.load(upload.path.read_bytes(), limits=self._settings.limits), name)
+        graph, content = self._catalog.read(name, upload)
+        pooled, warnings = self._compile(graph, name)
         try:
-            version = self._catalog.add(name, upload)
+            version = self._catalog.add(name, upload, graph, content)
         except BaseException:
             self._pool.remove(pooled)
             raise
@@ -311,8 +333,4 @@ class Registry:
 
 def _key(name: str, version: Version) -> tuple[str, int, str]:
     """It has the digest too, since a model that is removed and uploaded again uses the same numbers."""
-    return name, version.number, version.sha256
-
-
-async def _in_one_piece(file: bytes) -> AsyncIterator[bytes]:
-    yield file
+    return name, version.number, version.root

@@ -28,7 +28,7 @@ async def list_models(plane: Plane) -> schemas.ModelList:
 
 @router.put("/v1/models/{name}", tags=["models"], status_code=201, openapi_extra=FILE_BODY)
 async def upload_model(name: Name, plane: Plane, request: Request, response: Response) -> schemas.ModelDescription:
-    """Store a model file (CNTK, ONNX or graph JSON) as the next version.
+    """Store a model file (CNTK, ONNX or graph JSON), or a folder as a zip or tar archive, as the next version.
 
     The reply comes once the version is compiled and on disk. A bad file changes nothing.
     """

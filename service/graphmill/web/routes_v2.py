@@ -101,9 +101,9 @@ async def list_repository(request: Request, plane: Plane) -> list[documents.Inde
     "/repository/models/{name}/load", response_class=Response, openapi_extra=optional_body(documents.LoadRequest)
 )
 async def load_model(name: Name, request: Request, plane: Plane) -> None:
-    """Serve an unloaded model again. A file in the request is stored as the next version; a `config` is ignored."""
-    file = await asyncio.to_thread(metadata.file_to_load, await _read(request, documents.LoadRequest))
-    await plane.models.load(name, file)
+    """Serve an unloaded model again. Files in the request are stored as the next version; a `config` is ignored."""
+    files = await asyncio.to_thread(metadata.files_to_load, await _read(request, documents.LoadRequest))
+    await plane.models.load(name, files)
 
 
 @router.post("/repository/models/{name}/unload", response_class=Response)

@@ -4,6 +4,7 @@ Each function makes one of `inference_schemas`' documents from what the data pla
 """
 
 import base64
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from importlib.metadata import version as installed_version
 from typing import Any
@@ -14,7 +15,6 @@ from graphmill.telemetry.metrics import Values
 from graphmill.wire import inference_schemas as documents
 from graphmill.wire.inference import LENGTHS, datatype_of, full_shape
 from graphmill.wire.tensors import is_optional, is_sequence
-from graphmill_engine.hosting import listing
 
 _EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters"]
 _EXTENSIONS += ["sequence", "sequence(string_id)", "statistics"]
@@ -34,16 +34,18 @@ def index(statuses: Iterable[VersionStatus], ready_only: bool) -> list[documents
     ]
 
 
-def file_to_load(request: documents.LoadRequest) -> bytes | None:
-    files = {key: value for key, value in (request.parameters or {}).items() if key.startswith("file:")}
-    if len(files) > 1:
-        raise gm.InputError(f"A model is one file, but the request has {listing(files)}.")
-    for key, encoded in files.items():
+def files_to_load(request: documents.LoadRequest) -> dict[str, bytes]:
+    """By their paths. Of several version folders only the highest counts, as under Triton's default policy."""
+    files = {}
+    for key, encoded in (request.parameters or {}).items():
         try:
-            return base64.b64decode("".join(encoded.split()), validate=True)
+            if key.startswith("file:"):
+                files[key.removeprefix("file:")] = base64.b64decode("".join(encoded.split()), validate=True)
         except (ValueError, AttributeError):
             raise gm.InputError(f"The parameter {key[:80]!r} should be a file in base64.") from None
-    return None
+    versions = {path: int(found[1]) for path in files if (found := re.match(r"([0-9]{1,18})/", path))}
+    highest = max(versions.values(), default=0)
+    return {path: content for path, content in files.items() if versions.get(path, highest) == highest}
 
 
 def model_metadata(model: ServedModel, status: VersionStatus) -> documents.ModelMetadata:
