@@ -58,6 +58,25 @@ def test_an_onnx_model_feeds_a_cntk_model(device):
         np.testing.assert_allclose(value, wanted, atol=1e-4)
 
 
+@pytest.mark.parametrize("key", ["features/a", "features/hidden", "features", "scores/x"])
+def test_a_value_may_be_given_inside_a_call_or_at_its_edge(key):
+    program, x = gm.compile(chain()[0], "numpy"), normal(5, 4)
+    whole = program.run({"x": x}, outputs=["scores", key])
+    np.testing.assert_array_equal(program.run({key: whole[key]})["scores"], whole["scores"])
+    gradients = [program.gradients(inputs, of="scores", wrt=[key]) for inputs in ({"x": x}, {key: whole[key]})]
+    np.testing.assert_equal(*gradients)
+
+
+def test_any_float_node_of_a_called_model_may_be_patched():
+    graph = attention_caller(load(attention_block()))
+    program, inputs = gm.compile(graph, "numpy"), {"ids": np.arange(10).reshape(2, 5), "mask": normal(2, 5)}
+    keys = [variable.uid for variable in graph.variables if variable.uid.startswith("y/") and variable.dtype == "f"]
+    values = program.run(inputs, outputs=["y", *keys])
+    assert len(keys) > 10
+    for key in keys:
+        np.testing.assert_allclose(program.run({**inputs, key: values[key]})["y"], values["y"], atol=1e-6)
+
+
 def test_a_result_has_a_batch_axis_only_where_the_model_kept_it():
     graph, _ = chain()
     types = {key: (graph.find(key).shape, graph.find(key).dynamic_axes) for key in ("features", "features:1")}
