@@ -23,6 +23,8 @@ TITLES = {
     "indexing": "Indexing and sorting",
     "layers": "Pooling, normalisation and softmax",
     "movement": "Shapes and rearranging",
+    "ngrams": "Counting n-grams",
+    "pictures": "Decoding pictures",
     "products": "Products",
     "quantized": "Quantisation",
     "random": "Random",
@@ -30,6 +32,7 @@ TITLES = {
     "reductions": "Reductions",
     "resampling": "Resampling",
     "signals": "Signals",
+    "strings": "Strings",
     "withdrawn": "Withdrawn from the standard",
 }
 

@@ -21,6 +21,15 @@ export async function drive(url: string, key: string, model: Uint8Array) {
   };
   const inline = await client.POST("/v1/evaluate", { body: { graph, inputs: { x: [[1, 2]] } } });
 
+  const echo: Schemas["Graph"] = {
+    version: 1,
+    inputs: [{ name: "x", shape: [], dtype: "string" }],
+    nodes: [],
+    outputs: ["x"],
+  };
+  const text = await client.POST("/v1/evaluate", { body: { graph: echo, inputs: { x: { data: ["é"] } } } });
+  if (text.data?.outputs.x.data[0] !== "é") throw new Error("A string did not come back.");
+
   // @ts-expect-error The types know the reductions, so they are more than `any`.
   const _: Schemas["Reduction"] = { name: "total", of: "z", op: "Total" };
 

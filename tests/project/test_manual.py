@@ -19,7 +19,7 @@ from servers import EXAMPLES
 ROOT = EXAMPLES.parent
 # A command or program, and the JSON that it prints if the page shows that next.
 _EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```\n(?:\n```json\n(.*?)```)?", re.DOTALL)
-_READERS_OWN_FILE = re.compile(r"\.(model|onnx|zip)\b")
+_READERS_OWN_FILE = re.compile(r"\.(model|onnx|zip)\b(?!\.ml)")
 # test_graph_docs.py runs the first, whose examples build on each other. The second has the benchmarks.
 _NOT_RUN = ("python.md", "performance.md")
 

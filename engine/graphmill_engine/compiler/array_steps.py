@@ -53,6 +53,8 @@ class ArrayStep(Step):
                 value = node.op.kernel(self.xp, *operands, **attributes)
         except InputError as error:
             raise blamed(error, node.origin) from None
+        if type(value) in (str, bytes):  # For one element of an array of objects, numpy gives the object itself.
+            value = np.array(value, node.dtype)
         if run.timings is not None:
             run.timings.extend(replace(info, seconds=time.perf_counter() - started) for info in self.explain()[:1])
         return (value,)

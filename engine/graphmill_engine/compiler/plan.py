@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphmill_engine.core.calls import RESULT
 from graphmill_engine.core.footprint import check_shape, freed_after
-from graphmill_engine.core.node import SEVERAL, Array, Node, Type, map_nodes, nodes_in
+from graphmill_engine.core.node import SEVERAL, STRING, Array, Node, Type, map_nodes, nodes_in
+from graphmill_engine.core.strings import cells_of, string_bytes
 from graphmill_engine.support.budget import Budget
 from graphmill_engine.support.caching import Recent
 from graphmill_engine.support.errors import InputError
@@ -214,6 +216,11 @@ class Plan:
             self._phases.append(_Phase(next(parts), next(parts), given, slice(first, first + len(sizing))))
             given = given + [self._slots[node] for step in working for node in step.writes if holds_a_size(node)]
         self._freed = self._memory_freed()
+        strings = {node for node in written if node.dtype == STRING and (node.op is RESULT or node in self.outputs)}
+        self._strings = {
+            step: [self._slots[node] for node in step.writes if node in strings] for step in steps if strings
+        }
+        """For each step, the slots of the strings that it makes or returns. No shape tells what those take."""
         # After its outputs a step may write their sizes, which leaves an empty phase at the end.
         last = next((working[-1:] for sizing, working in reversed(phases) if sizing or working), [])
         self._last = next((step for step in last if step.writes[: len(outputs)] == self.outputs), None)
@@ -271,6 +278,9 @@ class Plan:
                     for slot, value in zip(writes, step(run, *[values[slot] for slot in reads]), strict=True):
                         values[slot] = value
                     value = None  # It may be released below.
+                    for slot in self._strings[step] if self._strings else ():
+                        outside += string_bytes(cells_of(values[slot]))
+                        run.limits.check("memory", outside, "The number of bytes in the strings of this evaluation")
                     for slot in releases:
                         values[slot] = None
                     if step.keeps_buffers and step is not self.steps[-1]:

@@ -18,8 +18,9 @@ from graphmill_engine.core.elementwise import (
     stop_gradient,
 )
 from graphmill_engine.core.movement import reshape, transpose
-from graphmill_engine.core.node import BOOL, FLOAT64, Node, Size, as_node
+from graphmill_engine.core.node import BOOL, FLOAT64, STRING, Node, Size, as_node
 from graphmill_engine.core.reductions import argreduce, reduce
+from graphmill_engine.support.errors import ModelError
 
 
 def relu(x: Node) -> Node:
@@ -27,6 +28,8 @@ def relu(x: Node) -> Node:
 
 
 def nonzero(x: Node) -> Node:
+    if x.dtype == STRING:
+        raise ModelError("Expected numbers or booleans, but got strings.")
     return x if x.dtype == BOOL else ~equal(x, 0)
 
 

@@ -10,7 +10,19 @@ import numpy as np
 from graphmill_engine.core import sizes
 from graphmill_engine.core.blocks import block_size, map_blocks
 from graphmill_engine.core.footprint import possible
-from graphmill_engine.core.node import BOOL, Array, DType, Node, Op, Type, as_node, constant, is_scalar, placeholder
+from graphmill_engine.core.node import (
+    BOOL,
+    STRING,
+    Array,
+    DType,
+    Node,
+    Op,
+    Type,
+    as_node,
+    constant,
+    is_scalar,
+    placeholder,
+)
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.support.errors import ModelError
 
@@ -243,6 +255,8 @@ CAST = Op(
 
 def cast(x: Node, dtype: Any) -> Node:
     """Floats become integers by truncation; the result for one that does not fit is unspecified."""
+    if dtype == STRING and x.dtype != STRING:
+        raise ModelError("Expected a type of numbers, but got string.")
     return CAST(x, dtype=np.dtype(dtype))
 
 

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from graphmill_engine.support.bulk import remembered, remembered_answers
-from graphmill_engine.support.errors import ShapeError
+from graphmill_engine.support.errors import ModelError, ShapeError
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = Any
@@ -30,6 +30,8 @@ Array: TypeAlias = Any
 BOOL, INT8, UINT8, INT16, INT32, INT64 = map(np.dtype, ("bool", "int8", "uint8", "int16", "int32", "int64"))
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+STRING = np.dtype(object)
+"""See `strings.py`."""
 SEVERAL = np.dtype([("results", object)])
 """Stands for the dtype of a node that has several results, of which `result` picks one. No tensor has it."""
 SMALL = 64
@@ -101,6 +103,8 @@ class Op:
 
     def _infer(self, inputs: Sequence[Node], attributes: Mapping[str, Any]) -> tuple[Type, tuple[Node, ...]]:
         """A node's type, and the sizes and checks that it needs."""
+        if self.name not in _TAKE_STRINGS and any(operand.dtype == STRING for operand in inputs):
+            raise ModelError("Expected numbers, but got strings, which can only be moved, chosen and compared.")
         try:
             dtype, shape, checks = self.infer(*inputs, **attributes)
         except ShapeError as error:
@@ -117,6 +121,10 @@ _interning = threading.RLock()
 _NO_ATTRIBUTES: Mapping[str, Any] = MappingProxyType({})
 _origin: ContextVar[str] = ContextVar("origin", default="")
 _NO_LOOPS: frozenset[object] = frozenset()
+_TAKE_STRINGS = frozenset(
+    {"branch", "broadcast", "checked", "concatenate", "copy", "equal", "gather", "host", "loop", "reshape", "select"}
+    | {"slice", "transpose", "with_gradient"}
+)
 _VARYING = ("placeholder", "state", "distinct")
 
 

@@ -11,7 +11,8 @@ import ml_dtypes
 import numpy as np
 
 from graphmill_engine.core.elementwise import is_float
-from graphmill_engine.core.node import Array, DType
+from graphmill_engine.core.node import STRING, Array, DType
+from graphmill_engine.core.strings import cell_of, string_array
 from graphmill_engine.support.errors import InputError
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -61,6 +62,8 @@ def as_array(value: Any, dtype: DType, *, from_json: bool = False) -> Array:
     So is a float from text that may be a rounded integer, where integers are wanted. In JSON, unlike Python, true and
     false are not numbers.
     """
+    if dtype == STRING:
+        return _strings(value, from_json)
     from_text = from_json or type(value) is FromText
     if type(value) is not np.ndarray:
         if is_on_device(value):
@@ -152,6 +155,32 @@ def _gathered(value: Any, dtype: DType, from_json: bool) -> Array:
     except ValueError:
         pass
     raise RaggedError(_describe_raggedness(value))
+
+
+def _strings(value: Any, from_json: bool) -> Array:
+    if type(value) is np.ndarray and value.dtype.kind not in "OUST" and value.size:
+        raise InputError(f"Expected strings, but got numbers, such as {shown(value.flat[0])}.")
+    cells = value if type(value) is np.ndarray else _gathered(value, STRING, from_json)
+    strings = cells.ravel().tolist()
+    for index, cell in enumerate(strings):
+        if type(cell) is str and cell.isascii():
+            continue
+        place = f" It is at {_place(index, cells.shape)}." if cells.ndim and not isinstance(cell, str | bytes) else ""
+        if not isinstance(cell, str | bytes | bytearray | memoryview):
+            raise InputError(f"Expected strings, but got {shown(cell, from_json=from_json)}.{place}")
+        try:
+            strings[index] = cell_of(cell.encode() if isinstance(cell, str) else cell)
+        except UnicodeEncodeError:
+            raise InputError(f"Expected Unicode text, but {shown(cell)} has half of a character.") from None
+    return string_array(strings, cells.shape)
+
+
+def dtype_name(dtype: Any) -> str:
+    return "string" if dtype == STRING else np.dtype(dtype).name
+
+
+def named_dtype(name: str) -> DType:
+    return STRING if name == "string" else np.dtype(name)
 
 
 def _numbers(cells: Array, dtype: DType, from_json: bool) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphmill_engine.core.sparse import Sparse, join_rows
+from graphmill_engine.core.strings import string_bytes
 
 T = TypeVar("T")
 Array = NDArray[Any]
@@ -42,6 +43,8 @@ def width(rows: Rows) -> int:
 
 def size(rows: Rows) -> int:
     """The bytes held."""
+    if not isinstance(rows, Sparse) and rows.dtype.hasobject:
+        return string_bytes(rows.flat)
     return rows.values.nbytes + rows.indices.nbytes + rows.starts.nbytes if isinstance(rows, Sparse) else rows.nbytes
 
 

@@ -5,7 +5,9 @@ compatibility promise: a name may change or go in any release. The names for dat
 that package is slow to import.
 """
 
+from graphmill_engine.core.node import STRING
 from graphmill_engine.core.sparse import as_sparse
+from graphmill_engine.core.strings import STRING_OVERHEAD, bytes_of_cell, cell_of, json_cells, string_array
 from graphmill_engine.core.values import (
     EXACT_BELOW,
     NoSequences,
@@ -30,21 +32,27 @@ __all__ = [
     "EXACT_BELOW",
     "MOST_FILES",
     "REQUEST_REDUCTIONS",
+    "STRING",
+    "STRING_OVERHEAD",
     "Folder",
     "NoSequences",
     "Precision",
     "RaggedError",
     "as_array",
     "as_sparse",
+    "bytes_of_cell",
+    "cell_of",
     "concatenated",
     "expand_wildcards",
     "host_cores",
     "is_litter",
+    "json_cells",
     "listing",
     "may_hold_rounded_integers",
     "model_file",
     "publish",
     "shown",
+    "string_array",
     "suggestion",
     "sync_folder",
     "with_names_for_non_finite",

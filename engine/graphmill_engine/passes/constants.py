@@ -10,7 +10,7 @@ import numpy as np
 from graphmill_engine.core.calls import Body
 from graphmill_engine.core.footprint import check_shape, freed_after
 from graphmill_engine.core.movement import RESHAPE
-from graphmill_engine.core.node import SEVERAL, SMALL, Array, Node, constant, promised_constant
+from graphmill_engine.core.node import SMALL, Array, Node, constant, promised_constant
 from graphmill_engine.core.sizes import known_count
 from graphmill_engine.core.walk import CONSTANTS, apply, in_order, substitute
 from graphmill_engine.support.budget import checkpoint, release, reservations, reserve, room
@@ -73,7 +73,8 @@ class ConstantFolder:
         order = in_order(outputs)
         foldable = _foldable(order)
         used = [*outputs, *(need for node in order if node not in foldable for need in node.needs)]
-        wanted = [node for node in dict.fromkeys(used) if node in foldable and node.needs and node.dtype != SEVERAL]
+        # Strings are Python objects, which cannot lie in a plain block of memory.
+        wanted = [node for node in dict.fromkeys(used) if node in foldable and node.needs and not node.dtype.hasobject]
         with self._lock:
             found = {node: known for node in wanted if (known := self._known(node)) is not None}
         missing = [node for node in wanted if node not in found]

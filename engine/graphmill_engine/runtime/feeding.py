@@ -66,7 +66,9 @@ class Slot:
     def normalised(self, value: Any) -> Array | Sequences:
         """Rows of the input's dtype, or Sequences of them. Where there is a sequence axis, rows are a plain batch."""
         if not self._packing:
-            return value if type(value) is np.ndarray and value.dtype == self._node.dtype else self._convert(value)
+            # An array of objects may hold anything, so strings are always looked at.
+            is_ready = type(value) is np.ndarray and value.dtype == self._node.dtype and not value.dtype.hasobject
+            return value if is_ready else self._convert(value)
         rank = self._node.rank
         if isinstance(value, Sequences):
             lengths = as_array(value.lengths, INT64)

@@ -16,6 +16,7 @@ from graphmill_engine.core.movement import broadcast
 from graphmill_engine.core.node import INT64, constant, made_for, placeholder
 from graphmill_engine.core.sequences import Packing
 from graphmill_engine.core.tensor import SequenceAxis, Tensor
+from graphmill_engine.core.values import dtype_name
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.graph.dimensions import InputShapes
 from graphmill_engine.graph.graph import Graph, feeding, input_shapes, lowered
@@ -232,7 +233,9 @@ class Query:
         wrt = list(dict.fromkeys((*self._wrt.values(), *self._reduced_gradients)))
         for variable in self._of, *wrt:
             if not is_float(variable.dtype):
-                raise InputError(f"Gradients need floating-point values, but {variable.label!r} is {variable.dtype}.")
+                raise InputError(
+                    f"Gradients need floating-point values, but {variable.label!r} is {dtype_name(variable.dtype)}."
+                )
         of = self.lowering.tensor(self._of)
         weights = constant(1, of.node.dtype)
         if self.weights:

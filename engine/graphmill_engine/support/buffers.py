@@ -37,7 +37,7 @@ def has_short_rows(array: NDArray[Any]) -> bool:
 
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
     """`target[...] = source`, for a contiguous target of the source's shape. Packed weights often have short rows."""
-    if not has_short_rows(source) or source.dtype != target.dtype:
+    if not has_short_rows(source) or source.dtype != target.dtype or source.dtype.hasobject:
         target[...] = source
     elif source.strides[-1] == source.itemsize and (row_bytes := source.shape[-1] * source.itemsize) in (2, 4, 8):
         target.view(f"u{row_bytes}")[...] = source.view(f"u{row_bytes}")

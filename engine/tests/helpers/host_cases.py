@@ -6,10 +6,22 @@ Each maker takes a function that turns an array into an operand. A test keeps th
 import ml_dtypes
 import numpy as np
 
-from graphmill_engine.core import elementwise, indexing, movement, products, reductions
+from graphmill_engine.core import elementwise, forests, indexing, movement, products, reductions
 from graphmill_engine.core.calls import host_call
 from graphmill_engine.core.node import FLOAT32, OPS
-from graphmill_engine.formats.onnx.ops import casts, detection, distinct, elimination, fourier, random, resampling
+from graphmill_engine.formats.onnx.ops import (
+    casts,
+    detection,
+    distinct,
+    elimination,
+    features,
+    fourier,
+    linear_models,
+    ngrams,
+    random,
+    resampling,
+    strings,
+)
 from graphmill_engine.formats.onnx.ops import indexing as onnx_indexing
 from graphmill_engine.ops import images, scoring, sequences, stateful
 from graphmill_engine.passes import loops
@@ -125,7 +137,33 @@ def singular(size):
 
 WINDOWS = {"axes": (0, 1), "window": (5, 4), "strides": (1, 2), "dilations": (2, 1)}
 
+
+def words(*shape):
+    return integers(50, *shape).astype(str).astype(object)
+
+
+def stumps(count):
+    """Trees of one branch and two leaves."""
+    children = np.tile([count, count + 1, count], (count, 1))
+    return forests.Forest(np.arange(count), integers(3, count), floats(count), children, 2)
+
+
 IN_BLOCKS = {
+    "trees": call(forests.find_leaves, lambda: floats(2000, 3), forest=stumps(50)),
+    "RegexFullMatch": call(strings.match_strings, lambda: words(500), pattern=strings.compiled_pattern("1.")),
+    "Cast from strings": call(strings.read_numbers, lambda: words(10_000), whole=True),
+    "categories": call(features.find_positions, lambda: words(50_000), keys=features.Keys({"7": 0}, 1)),
+    "TfIdfVectorizer": call(
+        ngrams.count_ngrams, lambda: words(100, 20), vocabulary=ngrams.Vocabulary({2: {("1", "2"): 5}}, 2000, 1)
+    ),
+    "DictVectorizer": call(
+        features.spread_maps,
+        lambda: np.full(100, '{"a": 1}', object),
+        keys=features.Keys({"a": 3}, None),
+        width=1000,
+        text=False,
+    ),
+    "SVM probabilities": call(linear_models.couple_pairs, lambda: floats(2000, 3) / 5 + 0.5, classes=3),
     **{name: plain(op) for name, op in OPS.items() if op.elementwise and name not in ("select", "cast")},
     "integer power": lambda given: elementwise.power(given(integers(5, 400, 1) - 2), given(integers(9, 500) - 3)),
     "float product": product(lambda: floats(300, 400), lambda: floats(400, 350)),
@@ -212,6 +250,21 @@ IN_BLOCKS = {
 """Each must reach a checkpoint many times."""
 
 ONE_PASS = {
+    "StringConcat": call(strings.join_strings, lambda: words(10_000), lambda: words(10_000)),
+    "StringSplit": call(strings.split_strings, lambda: words(3000) + " ab cd", delimiter=" ", most=-1),
+    "case": call(strings.change_case, lambda: words(10_000) + "a", change=str.upper),
+    "stop words": call(strings.drop_words, lambda: words(30_000), words=frozenset("7"), spelling=str),
+    "Tokenizer": call(
+        strings.tokenise,
+        lambda: words(500) + " ab cd" * 5,
+        token=strings.compiled_pattern("[a-z]+"),
+        separators=(),
+        shortest=1,
+        mark=False,
+        padding="#",
+    ),
+    "Cast to strings": call(strings.write_numbers, lambda: floats(10_000)),
+    "CastMap": call(features.order_maps, lambda: np.full(1000, '{"2": 1.5, "1": 2.5, "3": 3.5}', object)),
     "select": lambda given: elementwise.select(*map(given, [floats(N) > 0, floats(N), floats(1)])),
     "cast": lambda given: elementwise.cast(given(stretched(floats(500), 400, 500)), "f8"),
     "iota": lambda given: movement.iota(size=N),
@@ -234,6 +287,7 @@ OPS_WITHOUT_CASES = {
 }
 
 FUNCTIONS_WITHOUT_CASES = {
+    "take their memory from Pillow, where it cannot be traced": "decode_picture",
     "work on a shape, or do nothing": "_axis_mask function _has_run _refuse",
     "make one pass, and reserve their results": "_cumulative_product locate_rows",
     "call a kernel that the operator has installed": "forward _backward",

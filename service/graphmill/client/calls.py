@@ -19,8 +19,8 @@ from pydantic.alias_generators import to_camel
 
 import graphmill_engine as gm
 from graphmill.client.errors import ServiceError
-from graphmill.wire import tensors
-from graphmill_engine.hosting import as_sparse, concatenated
+from graphmill.wire import strings, tensors
+from graphmill_engine.hosting import STRING, as_sparse, concatenated
 
 Value = TypeVar("Value")
 Document = dict[str, Any]
@@ -158,6 +158,9 @@ def _arrays(value: Any, what: str) -> dict[str, Any]:
         return {**data, "lengths": np.asarray(value.lengths)}
     if (rows := as_sparse(value)) is not None:
         return {"indices": rows.indices, "values": rows.values, "starts": rows.starts}
+    if _holds_strings(value):
+        content, sizes = strings.to_bytes_and_sizes(tensors.typed_array(value, STRING, what))
+        return {"inputs": content, "sizes": sizes}
     if hasattr(value, "__array__"):
         return {"inputs": value}
     if not (isinstance(value, list | tuple) and value and all(getattr(item, "shape", ()) for item in value)):
@@ -170,6 +173,22 @@ def _arrays(value: Any, what: str) -> dict[str, Any]:
         shapes = sorted({tuple(item.shape[1:]) for item in value})
         raise gm.InputError(f"{what} needs one shape for the steps of all its sequences, but has {shapes}.") from None
     return _arrays(gm.Sequences(joined, [len(item) for item in value]), what)
+
+
+def _holds_strings(value: Any) -> bool:
+    """Lists of text alone travel as JSON, where they may also be the names of non-finite numbers."""
+    if isinstance(value, list | tuple):
+        return any(map(_holds_bytes, value))
+    if isinstance(value, bytes):
+        return True
+    cells = np.asarray(value) if hasattr(value, "__array__") else np.zeros(0)
+    return cells.dtype.kind in "OSTU" and all(isinstance(cell, str | bytes) for cell in cells.flat[:1])
+
+
+def _holds_bytes(value: Any) -> bool:
+    if not isinstance(value, list | tuple):
+        return isinstance(value, bytes)
+    return bool(value) and not isinstance(value[0], int | float) and any(map(_holds_bytes, value))
 
 
 def _npy(value: Any, name: str) -> bytes:
@@ -194,6 +213,8 @@ def _result(reply: httpx.Response) -> gm.Result:
     with np.load(io.BytesIO(reply.content), allow_pickle=False) as file:
         arrays = dict(file)
     for key, value in arrays.items():
+        if (sizes := arrays.get(f"sizes/{key}")) is not None:
+            value = strings.from_bytes_and_sizes(value, sizes, key)
         if (lengths := arrays.get(f"lengths/{key}")) is not None:
             value = np.split(value, lengths.cumsum())[:-1]
         kind, _, name = key.partition("/")

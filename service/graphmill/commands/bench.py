@@ -93,6 +93,8 @@ def _made_up(variable: gm.Variable, program: gm.Program, batch: int, length: int
     if variable.sparse and rows:
         dimension = int(np.prod(sample))
         data = gm.Sparse.one_hot(random.integers(dimension, size=rows), dimension, dtype=variable.dtype)
+    elif variable.dtype.kind == "O":
+        data = np.full(rows + sample, "", object)
     elif variable.dtype.kind in "biu":
         data = np.ones(rows + sample, variable.dtype)
     else:

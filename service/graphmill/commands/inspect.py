@@ -74,9 +74,9 @@ def example_commands(graph: gm.Graph, model: Path) -> list[str]:
         if variable.sparse and variable.dynamic_axes:
             values[key] = {"indices": [0] * _STEPS, "lengths": [_STEPS]} if sequence else {"indices": [0]}
         elif math.prod(shape) <= _MOST_NUMBERS_IN_JSON:
-            values[key] = np.full(shape, False if dtype.kind == "b" else 0).tolist()
+            values[key] = np.full(shape, {"b": False, "O": "text"}.get(dtype.kind, 0)).tolist()
         else:
-            name = dtype.name if dtype.kind != "V" else "float32"
+            name = {"V": "float32", "O": "str"}.get(dtype.kind, dtype.name)
             code = f"import numpy; numpy.save('input{index}.npy', numpy.zeros({shape}, '{name}'))"
             lines.append(f'{_python()} -c "{code}"')
             parts.append(f"-F {shlex.quote(f'inputs/{key}=@input{index}.npy')}")

@@ -38,7 +38,8 @@ _EXAMPLES = {
 _BINARY = """
 
 The same request may be `multipart/form-data`, every part optional: `request` (this JSON), {graph}and `.npy` files \
-called `inputs/<name>` and, for sequences, `lengths/<name>`. `Accept: application/x-npz` gets an `.npz` reply."""
+called `inputs/<name>` and, for sequences, `lengths/<name>`. An input of strings also takes one \
+part `inputs/<name>` for each text or file. `Accept: application/x-npz` gets an `.npz` reply."""
 _INFERENCE_BINARY = """
 
 Binary tensors follow the JSON, whose length is then in `Inference-Header-Content-Length`. Sequences travel \

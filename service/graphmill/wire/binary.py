@@ -20,8 +20,18 @@ _MOST_PARTS = 10_000
 _LONGEST_KEY = 65_535 - len(".npy")
 
 
-def read_parts(body: bytes, content_type: bytes) -> dict[str, memoryview]:
-    """The parts of a multipart/form-data body by name, uncopied."""
+def only_part(name: str, parts: list[memoryview]) -> memoryview:
+    if len(parts) > 1:
+        raise MalformedError(f"The multipart body has two parts called {name[:80]!r}.")
+    return parts[0]
+
+
+def is_npy(content: bytes | memoryview) -> bool:
+    return content[:6] == b"\x93NUMPY"
+
+
+def read_parts(body: bytes, content_type: bytes) -> dict[str, list[memoryview]]:
+    """For each name, its parts of a multipart/form-data body: in order, and uncopied."""
     boundary = parse_options_header(content_type)[1].get(b"boundary")
     if not boundary:
         raise MalformedError("The multipart Content-Type has no boundary. Let the HTTP client set it.")
@@ -48,7 +58,8 @@ def read_parts(body: bytes, content_type: bytes) -> dict[str, memoryview]:
 
 class _PartReader:
     def __init__(self) -> None:
-        self.parts: dict[str, memoryview] = {}
+        self.parts: dict[str, list[memoryview]] = {}
+        self._count = 0
         self.field, self.value = bytearray(), bytearray()
         self.pieces: list[memoryview] = []
         self.complete = False
@@ -62,11 +73,11 @@ class _PartReader:
         self.value.clear()
 
     def end_part(self) -> None:
-        if self._name in self.parts:
-            raise MalformedError(f"The multipart body has two parts called {self._name[:80]!r}.")
-        if len(self.parts) == _MOST_PARTS:
+        self._count += 1
+        if self._count > _MOST_PARTS:
             raise gm.LimitError(f"The multipart body has more than {_MOST_PARTS:,} parts.")
-        self.parts[self._name] = self.pieces[0] if len(self.pieces) == 1 else memoryview(b"".join(self.pieces))
+        content = self.pieces[0] if len(self.pieces) == 1 else memoryview(b"".join(self.pieces))
+        self.parts.setdefault(self._name, []).append(content)
         self._name, self.pieces = "", []
 
     def end(self) -> None:
@@ -76,14 +87,14 @@ class _PartReader:
 def read_npy(content: bytes | memoryview, what: str) -> Array:
     """The array in an .npy file. Its size is checked against the bytes that came, before anything is allocated."""
     start = bytes(content[:12])
-    if start[:6] != b"\x93NUMPY" or len(start) < 12 or start[6] not in (1, 2, 3):
+    if not is_npy(start) or len(start) < 12 or start[6] not in (1, 2, 3):
         raise gm.InputError(f"{what} must be an .npy file, as numpy.save writes, but it starts with {start!r}.")
     end = 10 + int.from_bytes(start[8:10], "little") if start[6] == 1 else 12 + int.from_bytes(start[8:], "little")
     try:
         shape, fortran, dtype = _npy_header(bytes(content[: min(end, 4096)]))
     except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError):
         raise gm.InputError(f"{what} is an .npy file with a damaged header.") from None
-    if dtype.kind not in "biufc":
+    if dtype.kind not in "biufcSU" or not dtype.itemsize:
         raise gm.InputError(f"{what} must hold numbers, but its dtype is {dtype}. Pickled objects are never read.")
     checked_shape(list(shape), what)
     needed, found = math.prod(shape) * dtype.itemsize, len(content) - end

@@ -35,7 +35,16 @@ def describe_variable(graph: gm.Graph, variable: gm.Variable, key: str | None = 
         sparse=variable.sparse,
         optional=is_optional(variable),
         op=(owner.attributes.get("blockOpName") or owner.op) if (owner := variable.owner) else None,
+        classes=_classes(variable),
     )
+
+
+def _classes(variable: gm.Variable) -> list[str] | None:
+    while (owner := variable.owner) and owner.op == "Identity" and owner.operands[0]:
+        variable = owner.operands[0]
+    if not owner or owner.op != "ZipMap":
+        return None
+    return [str(label) for labels in owner.attributes.values() for label in labels]
 
 
 def describe_graph(graph: gm.Graph, nodes: bool) -> dict[str, Any]:

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 import graphmill_engine as gm
-from graphmill.wire import binary, json_text, schemas, tensors
-from graphmill_engine.hosting import suggestion
+from graphmill.wire import binary, json_text, schemas, strings, tensors
+from graphmill_engine.hosting import STRING, suggestion
 
-_PARTS = "request, graph, weights, state/KIND/NODE, and inputs/, lengths/, indices/, values/ or starts/ with a name"
+_PARTS = (
+    "request, graph, weights, state/KIND/NODE, and inputs/, lengths/, sizes/, indices/, values/ or starts/ with a name"
+)
 _STATE_PARTS = ("state/rngOffset/", "state/recurrent/", "state/assigned/")
 _BY_INPUT = ("inputs", "lengths", "indices", "values", "starts")
+_SIZES = "sizes/"
 
 
 @dataclasses.dataclass(slots=True)
@@ -25,25 +28,32 @@ class Parsed:
     graph: bytes | dict[str, Any]
     """A model file, or parsed graph JSON. Empty for a stored model."""
     arrays: dict[str, tensors.Array]
+    files: dict[str, list[memoryview]]
+    """The parts `inputs/NAME` that are not .npy files. For an input of strings, each is one string."""
 
 
 def parse(body: bytes, content_type: bytes, limits: gm.Limits, inline: bool) -> Parsed:
     """Whatever is not multipart is JSON: `curl -d` calls its body a form, and many clients call it nothing."""
-    graph, arrays = None, {}
+    graph, arrays, files = None, {}, {}
     if content_type[:10].lower() == b"multipart/":
-        parts = binary.read_parts(body, content_type)
+        repeated = binary.read_parts(body, content_type)
+        files = {
+            name: each for name, each in repeated.items() if name.startswith("inputs/") and not binary.is_npy(each[0])
+        }
+        parts = {name: binary.only_part(name, each) for name, each in repeated.items() if name not in files}
         body = bytes(parts.pop("request", b""))
         graph = bytes(parts.pop("graph")) if "graph" in parts else None
         for name, content in parts.items():
-            if name != "weights" and not name.startswith((*(f"{kind}/" for kind in _BY_INPUT), *_STATE_PARTS)):
+            if name != "weights" and not name.startswith((*(f"{kind}/" for kind in _BY_INPUT), _SIZES, *_STATE_PARTS)):
                 hint = suggestion(name, ["request", "graph", f"inputs/{name.rpartition('/')[2]}"])
                 raise gm.InputError(f"The request has the unknown part {name[:80]!r}. Parts are {_PARTS}.{hint}")
             arrays[name] = binary.read_npy(content, f"The part {name[:80]!r}")
+        _read_strings(arrays, limits)
     value = json_text.loads(body, limits.nesting, limits.memory) if body else {}
     if not inline:
         if graph is not None:
             raise gm.InputError(schemas.NO_GRAPH_HERE)
-        return Parsed(schemas.checked(schemas.EvaluationRequest, value), b"", arrays)
+        return Parsed(schemas.checked(schemas.EvaluationRequest, value), b"", arrays, files)
     if isinstance(value, dict) and "nodes" in value and "graph" not in value:
         raise gm.InputError('The body is a graph. Send it inside a request: {"graph": {...}, "inputs": {...}}.')
     document = schemas.checked(schemas.GraphEvaluationRequest, value)
@@ -52,10 +62,10 @@ def parse(body: bytes, content_type: bytes, limits: gm.Limits, inline: bool) -> 
             "The request needs one graph: graph JSON under the key 'graph', or a file in the part 'graph'."
         )
     if graph is not None:
-        return Parsed(document, graph, arrays)
+        return Parsed(document, graph, arrays, files)
     if not isinstance(document.graph, dict):
         raise gm.InputError("The request's graph should be an object in graph JSON. Nothing is fetched by name or URL.")
-    return Parsed(document, document.graph, arrays)
+    return Parsed(document, document.graph, arrays, files)
 
 
 def decode(parsed: Parsed, graph: gm.Graph, defaults: gm.Options) -> gm.Request:
@@ -64,8 +74,9 @@ def decode(parsed: Parsed, graph: gm.Graph, defaults: gm.Options) -> gm.Request:
         name: tensors.decode_value(value, graph.find(name), f"Input {name!r}")
         for name, value in (document.inputs or {}).items()
     }
-    if parsed.arrays:
-        _add_binary_inputs(inputs, parsed.arrays, graph)
+    if parsed.arrays or parsed.files:
+        files = {name: _as_strings(name, contents, graph) for name, contents in parsed.files.items()}
+        _add_binary_inputs(inputs, parsed.arrays | files, graph)
     request = gm.Request(inputs, document.outputs, options=with_options(defaults, document.options))
     if document.reductions:
         request.reductions = [_reduction(reduction) for reduction in document.reductions]
@@ -114,6 +125,8 @@ def encode_npz(result: gm.Result) -> memoryview:
     for section, values in sections.items():
         for name, value in values.items():
             arrays[f"{section}/{name}"], lengths = tensors.packed(value)
+            if (array := arrays[f"{section}/{name}"]).dtype == STRING:
+                arrays[f"{section}/{name}"], arrays[f"{_SIZES}{section}/{name}"] = strings.to_bytes_and_sizes(array)
             if lengths is not None:
                 arrays[f"lengths/{section}/{name}"] = np.array(lengths, np.int64)
     return binary.write_npz(arrays)
@@ -135,6 +148,29 @@ def _reduction(reduction: schemas.Reduction) -> gm.Reduction:
         mask=reduction.mask,
         gradient=reduction.gradient,
     )
+
+
+def _read_strings(arrays: dict[str, tensors.Array], limits: gm.Limits) -> None:
+    """Make tensors of strings of the parts that have numpy's own strings, or that have sizes."""
+    for part, array in list(arrays.items()):
+        what = f"The part {part[:80]!r}"
+        if part.startswith(_SIZES):
+            if (name := part.replace(_SIZES, "inputs/", 1)) not in arrays:
+                raise gm.InputError(f"{what} has the sizes of strings, but no part {name[:80]!r} has their bytes.")
+            strings.check_count(array.size, limits, what)
+            arrays[name] = strings.from_bytes_and_sizes(arrays[name], arrays.pop(part), what)
+        elif array.dtype.kind in "SU":
+            if not part.startswith("inputs/"):
+                raise gm.InputError(f"{what} must hold numbers, but its dtype is {array.dtype}.")
+            strings.check_count(array.size, limits, what)
+            arrays[part] = strings.from_fixed_width(array, what)
+
+
+def _as_strings(part: str, contents: list[memoryview], graph: gm.Graph) -> tensors.Array:
+    variable = graph.find(part.removeprefix("inputs/"))
+    if variable.dtype != STRING:
+        return binary.read_npy(binary.only_part(part, contents), f"The part {part[:80]!r}")
+    return strings.as_batch(contents, variable)
 
 
 def _add_binary_inputs(inputs: dict[str, Any], arrays: dict[str, tensors.Array], graph: gm.Graph) -> None:

@@ -13,13 +13,13 @@ import graphmill_engine as gm
 from graphmill.dataplane.streams import Chunk
 from graphmill.errors import UnknownModelError
 from graphmill.models.registry import ServedModel
-from graphmill.wire import binary, json_text, schemas, tensors
+from graphmill.wire import binary, json_text, schemas, strings, tensors
 from graphmill.wire.evaluation import with_options
 from graphmill.wire.inference_schemas import InferenceInput, InferenceRequest
 from graphmill.wire.tensors import Array
-from graphmill_engine.hosting import expand_wildcards, listing
+from graphmill_engine.hosting import STRING, expand_wildcards, listing
 
-_SPECIAL = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16"}
+_SPECIAL = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16", "string": "BYTES"}
 DTYPES = {_SPECIAL.get(name, name.upper()): dtype for name, dtype in tensors.DTYPES.items()}
 _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 _SWITCHES = frozenset(field.alias for field in schemas.Options.model_fields.values()) - {"precision"}
@@ -93,7 +93,7 @@ def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Op
     for item in document.inputs:
         if item.name in inputs:
             raise gm.InputError(f"Input {item.name[:80]!r} is given twice.")
-        inputs[item.name], rest = _input(item, rest)
+        inputs[item.name], rest = _input(item, rest, limits)
     if rest:
         surplus = f"{len(rest):,} bytes more"
         raise gm.InputError(f"The body has {surplus} than the inputs' binary_data_size values add up to.")
@@ -124,13 +124,13 @@ def encode(inference: Inference, result: gm.Result, model: ServedModel) -> list[
     listed = {item.name for item in wanted}
 
     def add(name: str, array: Array, as_binary: bool) -> None:
-        datatype = "BYTES" if array.dtype.kind == "O" else datatype_of(array.dtype)
+        datatype = datatype_of(array.dtype)
         output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
         if as_binary:
             pieces.append(_bytes_of(array, datatype))
             output["parameters"] = {"binary_data_size": len(pieces[-1])}
         else:
-            output["data"] = array.ravel().tolist() if datatype == "BYTES" else tensors.json_data(array)
+            output["data"] = tensors.json_data(array)
         outputs.append(output)
 
     for item in {item.name: item for item in wanted}.values():
@@ -162,7 +162,7 @@ def _with_wildcards_expanded(wanted: list[Wanted], graph: gm.Graph) -> list[Want
     ]
 
 
-def _input(item: InferenceInput, rest: memoryview) -> tuple[Array, memoryview]:
+def _input(item: InferenceInput, rest: memoryview, limits: gm.Limits) -> tuple[Array, memoryview]:
     what = f"Input {item.name[:80]!r}"
     dtype = DTYPES.get(item.datatype)
     if dtype is None:
@@ -176,6 +176,9 @@ def _input(item: InferenceInput, rest: memoryview) -> tuple[Array, memoryview]:
     if size > len(rest):
         raise gm.InputError(f"{what} has a binary_data_size of {size:,}, but only {len(rest):,} bytes are left for it.")
     shape = tensors.checked_shape(item.shape, what)
+    if dtype == STRING:
+        strings.check_count(math.prod(shape), limits, what)
+        return strings.from_prefixed(rest[:size], shape, what), rest[size:]
     if size != (needed := math.prod(shape) * dtype.itemsize):
         raise gm.InputError(f"{what} is {item.datatype} {shape}, which needs {needed:,} bytes, but has {size:,}.")
     return binary.usable(np.frombuffer(rest[:size], dtype).reshape(shape)), rest[size:]
@@ -191,6 +194,8 @@ def _raw_input(body: memoryview, graph: gm.Graph) -> dict[str, Array]:
         raise gm.InputError(f"A body without JSON is one tensor, but the model takes {len(inputs)} inputs.")
     (variable,) = inputs
     name, shape = graph.key(variable), full_shape(graph, variable)
+    if variable.dtype == STRING:
+        return {name: strings.as_batch([body], variable)}
     if variable.dynamic_axes or (shape[:1] == [-1] and shape.count(-1) > 1):
         shape[0] = 1
     try:
@@ -279,7 +284,7 @@ def _lengths(name: str, array: Array, lengths: list[int] | None, graph: gm.Graph
 
 def _classes(wanted: Wanted, array: Array, graph: gm.Graph) -> Array:
     """The largest entries of each sample, as "value:index"."""
-    if array.dtype.kind == "c":
+    if array.dtype.kind in "cO":
         raise gm.InputError(f"Classification needs real numbers, but {wanted.name!r} has none.")
     variable = graph.find(wanted.source)
     batched = bool(variable.dynamic_axes) or (array.ndim > 1 and full_shape(graph, variable)[0] == -1)
@@ -295,5 +300,5 @@ def _classes(wanted: Wanted, array: Array, graph: gm.Graph) -> Array:
 
 def _bytes_of(array: Array, datatype: str) -> bytes | memoryview:
     if datatype == "BYTES":
-        return b"".join([len(cell).to_bytes(4, "little") + cell.encode() for cell in array.ravel()])
+        return strings.to_prefixed(array)
     return array.astype(DTYPES[datatype], copy=False).ravel().view(np.uint8).data

@@ -79,7 +79,7 @@ def model_config(model: ServedModel, status: VersionStatus) -> documents.ModelCo
     batched = all(tensor.shape[:1] == [-1] and not tensor.name.endswith(LENGTHS) for tensor in tensors)
 
     def configured(tensor: documents.TensorMetadata, optional: bool = False) -> documents.TensorConfig:
-        data_type, dims = "TYPE_" + tensor.datatype, tensor.shape[batched:]
+        data_type, dims = "TYPE_" + tensor.datatype.replace("BYTES", "STRING"), tensor.shape[batched:]
         return documents.TensorConfig(name=tensor.name, data_type=data_type, dims=dims, optional=optional)
 
     return documents.ModelConfig(

@@ -22,7 +22,10 @@ Element = Annotated[Any, WithJsonSchema({"anyOf": [{"type": "number"}, {"type": 
 Size = Annotated[int, Field(ge=0, json_schema_extra={"format": "int64"})]
 Offset = Annotated[int, Field(ge=0, lt=1 << 63, json_schema_extra={"format": "int64"}), BeforeValidator(whole)]
 Axis = Annotated[int | str, BeforeValidator(whole)]
-_DATA = 'Flat, in row-major order. Non-finite numbers are the strings "NaN", "Infinity" and "-Infinity".'
+_DATA = (
+    'Flat, in row-major order. Non-finite numbers are the strings "NaN", "Infinity" and "-Infinity". '
+    "With the dtype string, each is text, or an encoded file in base64."
+)
 _LENGTHS = "Only for sequences, which are concatenated on axis 0: the steps in each."
 
 
@@ -170,6 +173,7 @@ class Variable(Told):
     sparse: bool
     optional: bool = Field(False, description="It is an input with a default, which a request may leave out.")
     op: str | None = Field(None, description="The op that makes it, or the kind of CNTK block.")
+    classes: list[str] | None = Field(None, description="For the scores from an ONNX ZipMap, each column's class.")
 
 
 class ModelVersion(Told):

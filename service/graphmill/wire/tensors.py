@@ -20,7 +20,7 @@ Array = NDArray[Any]
 
 _NATIVE = ("bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in (*_NATIVE, "float16")}
-DTYPES |= {"bfloat16": np.dtype(ml_dtypes.bfloat16)}
+DTYPES |= {"bfloat16": np.dtype(ml_dtypes.bfloat16), "string": hosting.STRING}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _WRITTEN_AS_IS = {DTYPES[name] for name in _NATIVE}
 _INT64 = DTYPES["int64"]
@@ -150,6 +150,8 @@ def encode_value(value: Any) -> dict[str, Any]:
 
 def json_data(array: Array) -> Any:
     """The values in row-major order, ready for `json_text.dumps`."""
+    if array.dtype == hosting.STRING:
+        return hosting.json_cells(array)
     flat = array.ravel()
     if flat.dtype not in _WRITTEN_AS_IS:
         if flat.dtype.kind == "c":

@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.core.node import STRING
 from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Array, Block, Column, batches
 from graphmill_engine.data.evaluation.binding import Binding
@@ -74,6 +75,9 @@ class Evaluation:
             # A stream that is not used, such as labels sorted by class, must not fail on a late, large index.
             open_ended=True,
             optional={graph.key(variable): size for variable in roles.optional if (size := roles.size(variable))},
+            columns=roles.columns(task.bind),
+            labels=task.labels if isinstance(task.labels, str) else None,
+            missing=roles.takes_missing_values,
         )
         probe = dataclasses.replace(source, hints=hints)
         if not (start := list(itertools.islice(read_blocks(readers, probe), 2))):
@@ -132,6 +136,7 @@ class Evaluation:
 
 def _dtype_of_text(inputs: Sequence[Variable]) -> np.dtype[Any]:
     """The float in which readers of text can hold every value of these inputs."""
+    inputs = [variable for variable in inputs if variable.dtype != STRING]
     if any(variable.dtype in (np.int64, np.uint64) for variable in inputs):
         return np.dtype(np.longdouble)
     return np.dtype(np.float32 if all(np.can_cast(variable.dtype, np.float32) for variable in inputs) else np.float64)

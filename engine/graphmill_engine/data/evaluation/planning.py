@@ -7,6 +7,7 @@ from numbers import Integral
 
 import numpy as np
 
+from graphmill_engine.core.node import STRING
 from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.evaluation.binding import Binding, Seen
 from graphmill_engine.data.evaluation.losses import LOSSES
@@ -94,6 +95,8 @@ class Arrangement:
         variable = self.graph.find(reduction.of) if reduction.of else self._main(f"{subject} must name its node")
         if not self.roles.is_batched(variable):
             raise InputError(f"{subject}: {variable.label!r} has no batch axis; reduce a value of each sample instead.")
+        if variable.dtype == STRING:
+            raise InputError(f"{subject}: {variable.label!r} holds strings, which cannot be reduced.")
         given = reduction.axis
         axes = [given] if isinstance(given, str) or not isinstance(given, Sequence) else list(given)
         # Where the batch is axis 0 of the shape, integers count it too.
@@ -173,6 +176,10 @@ class Arrangement:
             paired = [binding.stream(task.labels)]
         if not (labels := paired[0] if paired else binding.labels_for(prediction)):
             return
+        if STRING in (prediction.dtype, labels.column.rows.dtype):
+            if not (isinstance(task.labels, str) or task.prediction):
+                return
+            raise InputError(f"A loss needs numbers, but {prediction.label!r} or {labels.name!r} holds strings.")
         if not roles.is_batched(prediction):
             raise InputError(f"The prediction {prediction.label!r} has no batch axis.")
         self.labels, self.loss = labels.name, task.loss or self._usual_loss(prediction, labels)

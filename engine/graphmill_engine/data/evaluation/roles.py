@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Mapping
 
+from graphmill_engine.core.node import STRING, DType
 from graphmill_engine.graph.graph import Graph, feeding
 from graphmill_engine.graph.variables import Variable, provenance_of
 
 _ALIASES = ("Block", "Combine", "NoOp", "Pass", "Identity")
 _MOST_INPUTS = 64
+_FOR_MISSING_VALUES = ("Imputer", "IsNaN", "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 
 
 def has_sequences(variable: Variable) -> bool:
@@ -44,8 +46,20 @@ class Roles:
         found = {variable: self._prediction_of(variable) for variable in self.inputs[:_MOST_INPUTS]}
         self.predictions = {label: prediction for label, prediction in found.items() if prediction}
         """For a model that includes its loss: each input of labels, and the node that is compared with it."""
-        if len(self.predictions) == len(self.inputs):
+        if len(self.predictions) == len(self.inputs) or self.columns({}):
             self.predictions = {}
+
+    @property
+    def takes_missing_values(self) -> bool:
+        return any(function.op in _FOR_MISSING_VALUES for function in self.graph.functions)
+
+    def columns(self, bind: Mapping[str, str]) -> dict[str, DType]:
+        """If this is a pipeline whose inputs are each one cell of a row: their dtypes, by their columns' names."""
+        is_pipeline = self.takes_missing_values or any(variable.dtype == STRING for variable in self.inputs)
+        if not is_pipeline or any(self.size(variable) != 1 for variable in self.inputs):
+            return {}
+        bound = {self.graph.find(text): column for text, column in bind.items()}
+        return {bound.get(variable) or self.graph.key(variable): variable.dtype for variable in self.inputs}
 
     def is_batched(self, variable: Variable) -> bool:
         return bool(variable.shape != () if batch_first(variable) else variable.dynamic_axes)

@@ -6,6 +6,7 @@ import struct
 from pathlib import PurePosixPath
 from typing import Any
 
+from graphmill_engine.core.node import STRING
 from graphmill_engine.data.readers.binary import CBF_MAGIC, FILE_MAGIC, UNFINISHED_MAGIC
 from graphmill_engine.data.readers.kaldi import BINARY_START, plain_path
 from graphmill_engine.data.readers.source import Source
@@ -43,6 +44,8 @@ def _kind(name: str, source: Source) -> str | None:
     text = as_text(io.BytesIO(start)).read()
     if "\0" in text:
         return None
+    if STRING in source.hints.columns.values():  # Free text could pass for any format.
+        return "csv"
     lines = [line.strip()[:400] for line in text.split("\n") if line.strip()][:20]
     if lines[:1] == ["#!MLF!#"]:
         return "mlf"

@@ -35,6 +35,12 @@ class Hints:
     """Whether a sparse dimension that is not known stays unbounded, rather than be set by the start of the file."""
     optional: dict[str, int] = field(default_factory=dict)
     """The dimension of each input with a default, which `inputs` leaves out."""
+    columns: dict[str, np.dtype[Any]] = field(default_factory=dict)
+    """For a pipeline whose every input is one column of a table: the dtype of each, by the column's name."""
+    labels: str | None = None
+    """The stream of labels, if it has been named."""
+    missing: bool = False
+    """Whether the model has a use for missing values, so that an empty cell is NaN rather than damage."""
 
 
 @dataclass

@@ -1,8 +1,12 @@
 """What the text of one cell in a table looks like."""
 
+import math
 import re
 
+from graphmill_engine.data.text import number, shown
+
 LABEL_NAME = re.compile(r"labels?|targets?|class(es)?|category|y", re.IGNORECASE)
+TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|average", re.IGNORECASE)
 KEY_NAME = re.compile(r"key|id|index|unnamed: 0", re.IGNORECASE)
 
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?((\d+([.,]\d+|\.)?|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
@@ -36,6 +40,19 @@ def is_amount(cell: str) -> bool:
 def is_missing(cell: str) -> bool:
     """Whether it is a mark for a missing value. Na is sodium, and % and $ are units."""
     return cell.strip() not in ("Na", "%", "$", "#") and _MISSING.fullmatch(cell.strip()) is not None
+
+
+def read_number(cell: str, column: int, decimal: str, *, may_be_missing: bool) -> float:
+    try:
+        if decimal != "." and "." in cell:
+            raise ValueError
+        return number(cell.replace(decimal, ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        if may_be_missing and (not cell.strip() or is_missing(cell)):
+            return math.nan
+        expected = "a number" if decimal == "." else f"a number with the decimal mark {decimal!r}"
+        got = shown(cell) if cell.strip() else "an empty cell"
+        raise ValueError(f"in column {column + 1}, expected {expected}, but got {got}") from None
 
 
 def is_unit(cell: str) -> bool:

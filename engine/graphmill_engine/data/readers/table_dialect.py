@@ -35,8 +35,8 @@ class Dialect:
     """For each column, whether it mostly holds numbers."""
 
 
-def split(lines: Iterable[tuple[int, str]], delimiter: str, name: str) -> Iterator[Row]:
-    """Rows, without the empty cells at their ends. A blank line is no row, but a line such as `,,` is one."""
+def split(lines: Iterable[tuple[int, str]], delimiter: str, name: str, width: int = 0) -> Iterator[Row]:
+    """Rows, without the empty cells at their ends past `width`. A blank line is no row, but one such as `,,` is."""
     if delimiter == WHITE_SPACE:
         yield from ((line_number, cells) for line_number, line in lines if (cells := line.split()))
         return
@@ -50,7 +50,7 @@ def split(lines: Iterable[tuple[int, str]], delimiter: str, name: str) -> Iterat
 
     try:
         for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True):
-            while cells and not cells[-1].strip():
+            while len(cells) > width and not cells[-1].strip():
                 cells.pop()
             first_number, first_text = taken[0]
             if first_text.strip() or delimiter in first_text:
@@ -60,7 +60,7 @@ def split(lines: Iterable[tuple[int, str]], delimiter: str, name: str) -> Iterat
         raise DataError(f"{name}, line {taken[0][0]}: the quotes or cells are damaged ({error}).") from None
 
 
-def _sample(lines: list[tuple[int, str]], delimiter: str) -> list[Row]:
+def sample_rows(lines: list[tuple[int, str]], delimiter: str) -> list[Row]:
     """The rows that are not empty."""
     rows: list[Row] = []
     # The sample may end inside a quoted cell. Real damage is reported when the rows are read.
@@ -80,12 +80,12 @@ def _usual(rows: list[Row]) -> list[list[str]]:
 def _delimiter(lines: list[tuple[int, str]], name: str, width: int | None) -> str:
     def score(delimiter: str) -> tuple[int, bool]:
         """How many digits end up in numbers, and then whether it splits the rows at all."""
-        usual = _usual(_sample(lines, delimiter))
+        usual = _usual(sample_rows(lines, delimiter))
         digits = sum(sum(map(str.isdigit, cell)) for cells in usual for cell in cells if is_number(cell))
         return digits, bool(usual) and len(usual[0]) > 1
 
     best = max("\t", ";", ",", WHITE_SPACE, "|", key=score)
-    rows = _sample(lines, best)
+    rows = sample_rows(lines, best)
     usual = _usual(rows)
     if best == "\t" and not any("\t" in line for _, line in lines):
         return WHITE_SPACE if not any('"' in line for _, line in lines) else best
@@ -102,7 +102,7 @@ def _delimiter(lines: list[tuple[int, str]], name: str, width: int | None) -> st
     return best
 
 
-def _decimal(rows: list[Row], delimiter: str, name: str) -> str:
+def decimal_mark(rows: list[Row], delimiter: str, name: str) -> str:
     cells = [(line_number, cell.strip()) for line_number, row in rows for cell in row if is_number(cell)]
     commas = [(line_number, cell) for line_number, cell in cells if "," in cell]
     points = [(line_number, cell) for line_number, cell in cells if "." in cell]
@@ -155,7 +155,7 @@ def sniff(lines: list[tuple[int, str]], config: Config, name: str, width: int | 
     if delimiter is None:
         unquoted = decimal == "," and not any('"' in line for _, line in lines)
         delimiter = _delimiter([(at, line.replace(",", ".")) for at, line in lines] if unquoted else lines, name, width)
-    rows = _sample(lines, delimiter)
+    rows = sample_rows(lines, delimiter)
     if not (usual := _usual(rows)):
         list(split(lines, delimiter, name))
         raise DataError(f"{name}, line {lines[0][0]}: expected rows of numbers, but got {shown(lines[0][1].strip())}.")
@@ -172,4 +172,4 @@ def sniff(lines: list[tuple[int, str]], config: Config, name: str, width: int | 
     # Empty rows just above the first full one are among the data.
     last_heading = rows[above - 1][0] if above else 0
     first_line = next(line_number for line_number, _ in split(lines, delimiter, name) if line_number > last_heading)
-    return Dialect(delimiter, decimal or _decimal(data, delimiter, name), first_line, above, names, sample, numeric)
+    return Dialect(delimiter, decimal or decimal_mark(data, delimiter, name), first_line, above, names, sample, numeric)

@@ -10,13 +10,13 @@ from typing import Any
 from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.data.blocks import Block, Column, to_float
 from graphmill_engine.data.config import Config
+from graphmill_engine.data.readers.named_columns import find_header, read_named
 from graphmill_engine.data.readers.source import Source
-from graphmill_engine.data.readers.table_cells import KEY_NAME, LABEL_NAME
+from graphmill_engine.data.readers.table_cells import KEY_NAME, LABEL_NAME, TOTAL, read_number
 from graphmill_engine.data.readers.table_dialect import WHITE_SPACE, Dialect, sniff, split
-from graphmill_engine.data.text import number, numbers, shown
+from graphmill_engine.data.text import numbers, shown
 from graphmill_engine.support.errors import DataError, listing, suggestion
 
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|average", re.IGNORECASE)
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _BLOCK_CELLS = 200, 1 << 16, 1 << 17
 
 
@@ -27,7 +27,7 @@ class _Stream:
     """Set if the one column holds categories."""
     mapping: dict[str, int] | None = None
 
-    def parse(self, cells: list[str], decimal: str) -> Any:
+    def parse(self, cells: list[str], decimal: str, missing: bool) -> Any:
         mine = [cells[column] for column in self.columns]
         if self.classes:
             return self._category(mine[0].strip(), decimal)
@@ -36,7 +36,10 @@ class _Stream:
                 return numbers(mine)
             except ValueError:
                 pass
-        return [_number(cell, column, decimal) for cell, column in zip(mine, self.columns, strict=True)]
+        return [
+            read_number(cell, column, decimal, may_be_missing=missing)
+            for cell, column in zip(mine, self.columns, strict=True)
+        ]
 
     def _category(self, cell: str, decimal: str) -> int:
         if self.mapping is not None and cell in self.mapping:
@@ -49,17 +52,6 @@ class _Stream:
                 return self.mapping[whole[1]]
         expected = f"one of {listing(self.mapping)}" if self.mapping else f"from 0 to {(self.classes or 0) - 1}"
         raise ValueError(f"in column {self.columns[0] + 1}, expected a label {expected}, but got {shown(cell)}")
-
-
-def _number(cell: str, column: int, decimal: str) -> float:
-    try:
-        if decimal != "." and "." in cell:
-            raise ValueError
-        return number(cell.replace(decimal, ".").replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        expected = "a number" if decimal == "." else f"a number with the decimal mark {decimal!r}"
-        got = shown(cell) if cell.strip() else "an empty cell"
-        raise ValueError(f"in column {column + 1}, expected {expected}, but got {got}") from None
 
 
 def read_table(config: Config, source: Source) -> Iterator[Block]:
@@ -79,6 +71,10 @@ def read_table(config: Config, source: Source) -> Iterator[Block]:
             break
     if not any(text.strip() for _, text in start):
         return
+    wanted, missing = source.hints.columns, source.hints.missing
+    if wanted and "streams" not in config and (header := find_header(start, config, wanted, name)):
+        yield from read_named(header, itertools.chain(start, lines), config, source)
+        return
     configured = config.streams("start", "columns", "label_type", "label_dim", "label_mapping", "label_mapping_file")
     needed = [(c.count("start", 0) or 0) + (c.count("dim") or 1) for c in configured.values()]
     hinted = sum(map(math.prod, source.hints.inputs.values()))
@@ -91,7 +87,8 @@ def read_table(config: Config, source: Source) -> Iterator[Block]:
     if titles := dialect.above - (dialect.names is not None):
         source.skipped[f"title rows of {name}"] += titles
     data = (line for line in itertools.chain(start, lines) if line[0] >= dialect.first_line)
-    rows, width = enumerate(split(data, dialect.delimiter, name)), len(dialect.numeric)
+    width = len(dialect.numeric)
+    rows = enumerate(split(data, dialect.delimiter, name, width if missing else 0))
     # Under a header, the unused cells at the end of a row may be empty.
     used = 1 + max(key_column or 0, *(max(stream.columns) for stream in streams.values()))
     fewest = used if dialect.names and dialect.delimiter != WHITE_SPACE else width
@@ -99,16 +96,21 @@ def read_table(config: Config, source: Source) -> Iterator[Block]:
     while group := list(itertools.islice(rows, step)):
         keys, parsed = [], []
         for position, (line_number, cells) in group:
-            if not cells:
+            if not any(map(str.strip, cells)):
                 # A spreadsheet's spare row, or a sample with no values. It keeps its position, so no key shifts.
                 source.skipped[f"empty rows of {name}"] += 1
                 continue
             try:
                 if not fewest <= len(cells) <= len(dialect.names or dialect.numeric):
                     raise ValueError(f"expected {width} columns, but got {len(cells)}")
-                if key_column is not None and _TOTAL.fullmatch(cells[key_column].strip()):
+                if key_column is not None and TOTAL.fullmatch(cells[key_column].strip()):
                     raise ValueError(f"the row {shown(cells[key_column])} is a spreadsheet's total, not a sample")
-                parsed.append([stream.parse(cells, dialect.decimal) for stream in streams.values()])
+                parsed.append(
+                    [
+                        stream.parse(cells, dialect.decimal, missing and key != "labels")
+                        for key, stream in streams.items()
+                    ]
+                )
                 keys.append(str(position) if key_column is None else cells[key_column].strip())
             except ValueError as cause:
                 hint = "" if position or dialect.above else "; if this row names the columns, set 'header'"

@@ -47,7 +47,15 @@ def write_blocks(writer: Writer, blocks: Iterator[Block], root: Path, being_read
     options = {"overflow_value": CNTK_KALDI_OVERFLOW} if kind == "kaldi" and named.lower() != kind else {}
     options |= {name: value for name, value in config.options.items() if name != "type"}
     with StagedFiles(root, being_read) as output:
+        blocks = blocks if kind in ("csv", "jsonl") else map(_without_strings, blocks)
         WRITERS[kind](blocks, Config(options, f"the {kind} writer"), output)
+
+
+def _without_strings(block: Block) -> Block:
+    for name, column in block.columns.items():
+        if column.rows.dtype.hasobject:
+            raise DataError(f"{name!r} holds strings, which only .csv and .jsonl files can keep.")
+    return block
 
 
 def _streams(sequence: Any, position: int) -> dict[str, Rows]:

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from graphmill_engine.core.node import STRING
 from graphmill_engine.core.sparse import Sparse
+from graphmill_engine.core.strings import json_cells, string_array
 from graphmill_engine.core.values import with_names_for_non_finite
-from graphmill_engine.data.blocks import Block, Rows, width
+from graphmill_engine.data.blocks import Array, Block, Rows, width
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.words import vocabulary
@@ -72,10 +74,14 @@ def write_csv(blocks: Iterator[Block], config: Config, output: StagedFiles) -> N
                 names = [name if dim == 1 else f"{name}[{at}]" for name, dim in widths.items() for at in range(dim)]
                 text.write(",".join(map(_quoted, ["key", *names])) + "\r\n")
             for key, streams in block.records():
-                for step in itertools.zip_longest(*(as_texts(as_matrix(rows)) for rows in streams.values())):
+                for step in itertools.zip_longest(*(_cells(as_matrix(rows)) for rows in streams.values())):
                     cells = (",".join(cells or [""] * dim) for cells, dim in zip(step, widths.values(), strict=True))
                     text.write(",".join([_quoted(key), *cells]) + "\r\n")
             file.write(encoded(text.getvalue()))
+
+
+def _cells(matrix: Array) -> list[list[str]]:
+    return [list(map(_quoted, row)) for row in plain(matrix)] if matrix.dtype == STRING else as_texts(matrix)
 
 
 def _quoted(text: str) -> str:
@@ -87,6 +93,8 @@ def _quoted(text: str) -> str:
 def plain(values: Any) -> Any:
     """Nested lists for JSON, with the shortest numbers that read back, and names for those that JSON lacks."""
     array = np.asarray(values)
+    if array.dtype == STRING:
+        return string_array(json_cells(array), array.shape).tolist()
     if array.dtype.kind in "biu":
         return array.tolist()
     array = array.astype(str).astype(np.float64) if array.dtype in (np.float16, np.float32) else array.astype(float)

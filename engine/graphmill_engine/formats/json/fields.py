@@ -26,7 +26,7 @@ from graphmill_engine.ops.attributes import (
 from graphmill_engine.support.errors import ModelError, listing
 
 VERSION = 1
-INPUT_TYPES = (*FLOAT_TYPES, "int32", "int64", "uint8", "bool")
+INPUT_TYPES = (*FLOAT_TYPES, "int32", "int64", "uint8", "bool", "string")
 
 
 class Record:

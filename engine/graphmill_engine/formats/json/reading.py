@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
+from graphmill_engine.core.values import named_dtype
 from graphmill_engine.formats.json.calls import Calls, Expansion, FindModel
 from graphmill_engine.formats.json.fields import DOCUMENT, INPUT, NODE, PARAMETER, VERSION
 from graphmill_engine.formats.json.text import check_tree, parse
@@ -68,7 +67,7 @@ class Leaves:
             uid, name, shape = _uid(fields), fields["name"], fields["shape"]
             self._limits.check("rank", len(shape or ()), f"The rank of {(name or uid)[:80]!r}")
             if kind == "input":
-                dtype = np.dtype(fields["dtype"])
+                dtype = named_dtype(fields["dtype"])
                 return Variable(kind, uid, name, shape, dtype, fields["dynamicAxes"], fields["sparse"])
             value, initializer = read_value(fields, self._reserve)
         return stored_variable(kind, uid, name, value, initializer)

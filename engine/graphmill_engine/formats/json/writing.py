@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from graphmill_engine.core.values import dtype_name
 from graphmill_engine.formats.json.bundling import Bundle
 from graphmill_engine.formats.json.fields import INPUT_TYPES, VERSION
 from graphmill_engine.formats.json.values import Initializer, written_value
@@ -41,7 +42,7 @@ def _check_writable(bundle: Bundle) -> None:
             )
     for variable in bundle.leaves:
         types = INPUT_TYPES if variable.kind == "input" else FLOAT_TYPES
-        if variable.dtype.name not in types or variable.shape is None or 0 in variable.shape:
+        if dtype_name(variable.dtype) not in types or variable.shape is None or 0 in variable.shape:
             raise UnsupportedError(f"Graph JSON holds floats with a rank and no empty axis, but got {variable}.")
         if variable.kind == "input" and variable.value is not None:
             raise UnsupportedError(f"Graph JSON holds no defaults, but the input {variable.label!r} has one.")
@@ -88,7 +89,7 @@ def _identity(name: str, uid: str | None) -> dict[str, Any]:
 
 def _leaf(variable: Variable) -> dict[str, Any]:
     identity = _identity(variable.name, None if variable.uid == variable.name else variable.uid)
-    return {**identity, "shape": variable.shape, "dtype": variable.dtype.name}
+    return {**identity, "shape": variable.shape, "dtype": dtype_name(variable.dtype)}
 
 
 def _input(variable: Variable) -> dict[str, Any]:

@@ -30,6 +30,8 @@ class Declared(NamedTuple):
     kind: str = "tensor"
     element_type: int = 0
     shape: tuple[int | str | None, ...] | None = None
+    map_values: int = 0
+    """For a map, which travels as a string for each sample, the type of its values."""
 
 
 class Attribute(NamedTuple):
@@ -239,6 +241,10 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 def _declared(type: onnx.TypeProto) -> Declared:
     kind = (type.WhichOneof("value") or "tensor").removesuffix("_type")
+    if kind == "map":
+        return Declared("tensor", onnx.TensorProto.STRING, (None,), type.map_type.value_type.tensor_type.elem_type)
+    if type.sequence_type.elem_type.HasField("map_type"):  # What ZipMap gives, which stays a tensor.
+        return Declared("tensor", onnx.TensorProto.FLOAT)
     tensor = type.tensor_type
     if not tensor.HasField("shape"):
         return Declared(kind, tensor.elem_type)

@@ -4,6 +4,7 @@ The parser would copy every weight twice: once into its own memory, and once mor
 left in the file until the rest has been parsed.
 """
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -12,6 +13,13 @@ from graphmill_engine.formats.wire import DELIMITED, LONGEST_HEADER, VARINT, Wir
 from graphmill_engine.support.mapping import Span
 
 MODEL_GRAPH, GRAPH_INITIALIZER, TENSOR_RAW_DATA = 7, 5, 9
+_ENTRIES = re.compile(
+    rb"""(?: \x3d.{4}                                      # An entry of an attribute's floats,
+    | \x40[\x80-\xff]{0,9}[\x00-\x7f]                      # of its ints,
+    | \x4a(?:\x04LEAF|\x09BRANCH_..|\x0aBRANCH_...) )*+    # or of the modes of a tree's nodes.
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 
 
 def _fields(message: memoryview, most: int) -> Iterator[tuple[int, Any, int]]:
@@ -29,11 +37,21 @@ def is_onnx(content: bytes | memoryview) -> bool:
     return next(tags, None) == 1 << 3 | VARINT and MODEL_GRAPH << 3 | DELIMITED in tags
 
 
+def _past_entries(attribute: memoryview) -> memoryview:
+    """Skip the list that follows an attribute's name. A tree ensemble's have millions of entries, which cost little."""
+    for tag, _, end in _fields(attribute, 1):
+        if tag == 1 << 3 | DELIMITED and (entries := _ENTRIES.match(attribute, end)):
+            return attribute[entries.end() :]
+    return attribute
+
+
 def count_fields(message: memoryview, descriptor: Any, most: int) -> int:
     """The fields of a message and of all those inside it, counted up to just over `most`."""
     count, pending = 0, [(message, descriptor)]
     while pending and count <= most:
         message, descriptor = pending.pop()
+        if descriptor.name == "AttributeProto":
+            message = _past_entries(message)
         for tag, content, _ in _fields(message, most + 1 - count):
             count += 1
             field = descriptor.fields_by_number.get(tag >> 3)

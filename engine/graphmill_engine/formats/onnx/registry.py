@@ -27,6 +27,7 @@ BooleanTensor: TypeAlias = Annotated[Node, "bool"]
 FloatTensor: TypeAlias = Annotated[Node, "float"]
 IntegerTensor: TypeAlias = Annotated[Node, "int8"]
 """Any width passes for the one that is named."""
+StringTensor: TypeAlias = Annotated[Node, "string"]
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class Rule:
 
 MICROSOFT = "com.microsoft"
 """The domain of ONNX Runtime's own ops."""
+ML = "ai.onnx.ml"
 RULES: dict[tuple[str, str], Rule] = {}
 """By domain and name."""
 

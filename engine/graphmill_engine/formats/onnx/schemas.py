@@ -11,7 +11,7 @@ import onnx
 from onnx import defs, helper, numpy_helper
 
 from graphmill_engine.core.elementwise import is_float
-from graphmill_engine.core.node import BOOL, Node
+from graphmill_engine.core.node import BOOL, STRING, Node
 from graphmill_engine.formats.onnx.model import Attribute, Operation, Reader, Routine, Subgraph
 from graphmill_engine.formats.onnx.registry import RULES
 from graphmill_engine.formats.onnx.tensors import TensorReader, code_of
@@ -32,6 +32,7 @@ _ATTRIBUTE_TYPES = {
 }
 _FLAGS = ("ceil_mode", "interleaved", "is_causal", "keepdims", "noop_with_empty_axes", "periodic", "sorted")
 """Runtimes disagree on what any value but 0 and 1 means for these."""
+_NOT_FOR_STRINGS = ("Unique", "NonZero")
 _OPTION = defs.OpSchema.FormalParameterOption
 
 
@@ -40,6 +41,8 @@ def _reader() -> Reader:
 
 
 def _family_of_name(name: str) -> str:
+    if name.startswith("map(") or name == "tensor(string)":  # A map travels as JSON in a string.
+        return "string"
     if not name.startswith("tensor"):
         return "sequence" if "seq(" in name else "optional"
     return "boolean" if "bool" in name else "integer" if "int" in name else "float"
@@ -48,6 +51,8 @@ def _family_of_name(name: str) -> str:
 def _family(value: Any) -> str:
     if not isinstance(value, Node):
         return "sequence" if isinstance(value, tuple) else "optional"
+    if value.dtype == STRING:
+        return "string"
     return "boolean" if value.dtype == BOOL else "float" if is_float(value.dtype) else "integer"
 
 
@@ -98,6 +103,8 @@ class Schema:
             if operand is not None and _family(operand) not in families:
                 expected = " or ".join(sorted(families))
                 raise ModelError(f"Expected {expected} values for the input {name!r}, but got {_family(operand)} ones.")
+            if native.name in _NOT_FOR_STRINGS and _family(operand) == "string":
+                raise UnsupportedError("It is supported for numbers, but not for strings.")
         for name, attribute in attributes.items():
             if name not in self._attributes:
                 raise ModelError(

@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
-from graphmill_engine.core.node import DType
+from graphmill_engine.core.node import STRING, DType
+from graphmill_engine.core.strings import cell_of, string_array
 from graphmill_engine.support.errors import ModelError, UnsupportedError
 from graphmill_engine.support.folders import Folder
 from graphmill_engine.support.limits import Limits
 from graphmill_engine.support.mapping import Copier, Span
 
 _NAMES = {code: name for name, code in TensorProto.DataType.items()}
-_REFUSED = ("UNDEFINED", "STRING", "COMPLEX64", "COMPLEX128")
+_REFUSED = ("UNDEFINED", "COMPLEX64", "COMPLEX128")
 _DTYPES = {code: np.dtype(helper.tensor_dtype_to_np_dtype(code)) for code in _NAMES if _NAMES[code] not in _REFUSED}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _PACKED_BITS = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
@@ -45,6 +46,10 @@ class TensorReader:
     def dense(self, tensor: TensorProto, raw: Span | None = None) -> NDArray[Any]:
         """`raw` stands in for the tensor's raw data, which has been kept from the parser."""
         dtype, shape = dtype_of(tensor.data_type), self._shape(tensor.dims, tensor.name)
+        if dtype == STRING:  # Never from raw bytes, which would be taken for addresses.
+            if len(tensor.string_data) != math.prod(shape):
+                raise ModelError(f"The strings of the tensor {tensor.name!r} do not fill the shape {list(shape)}.")
+            return np.asarray(string_array([cell_of(cell) for cell in tensor.string_data], shape))
         bits = _PACKED_BITS.get(_NAMES[tensor.data_type], 8 * dtype.itemsize)
         expected = (math.prod(shape) * bits + 7) // 8
         if tensor.data_location == TensorProto.EXTERNAL:
@@ -66,7 +71,7 @@ class TensorReader:
         name = tensor.values.name
         values, indices, shape = self.dense(tensor.values), self.dense(tensor.indices), self._shape(tensor.dims, name)
         self._claim(math.prod(shape) * values.itemsize)
-        array = np.zeros(shape, values.dtype)
+        array = np.full(shape, "", STRING) if values.dtype == STRING else np.zeros(shape, values.dtype)
         try:
             places = (indices, array.size) if indices.ndim == 1 else (indices.T, shape)
             array.flat[np.ravel_multi_index(tuple(np.atleast_2d(places[0])), places[1])] = values.reshape(len(indices))

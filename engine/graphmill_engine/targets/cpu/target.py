@@ -31,8 +31,10 @@ from graphmill_engine.targets.cpu import jit, operations
 from graphmill_engine.targets.cpu.alike import write_alike_once
 from graphmill_engine.targets.cpu.attention import write_attention
 from graphmill_engine.targets.cpu.block_products import QUANTISE_RUNS, use_block_products, write_quantising
+from graphmill_engine.targets.cpu.forests import WALK_TREES, use_tree_walks, write_tree_walks
 from graphmill_engine.targets.cpu.frame import Argument, Source
 from graphmill_engine.targets.cpu.instructions import choose_multiplication
+from graphmill_engine.targets.cpu.labels import Labelling, before_labels
 from graphmill_engine.targets.cpu.lengths import RememberedSteps, work_on_lengths
 from graphmill_engine.targets.cpu.line_kernels import LINE_WRITERS, use_line_kernels
 from graphmill_engine.targets.cpu.loops import Iterations, NativeLoopStep, native_schedule
@@ -48,7 +50,7 @@ from graphmill_engine.targets.cpu.transposing import reading_axis, write_transpo
 from graphmill_engine.targets.cpu.winograd import WINOGRAD_WRITERS, use_winograd
 
 Needs = Callable[[Node], Sequence[Node]]
-_OWN_WRITERS = {**WINOGRAD_WRITERS, QUANTISE_RUNS: write_quantising} | LINE_WRITERS
+_OWN_WRITERS = {**WINOGRAD_WRITERS, QUANTISE_RUNS: write_quantising, WALK_TREES: write_tree_walks} | LINE_WRITERS
 
 
 @dataclass
@@ -93,6 +95,7 @@ class CpuTarget(CompiledTarget):
         return loop_over_samples(outputs, self.lower)
 
     def choose_algorithms(self, outputs: Sequence[Node]) -> Sequence[Node]:
+        outputs = use_tree_walks(outputs)
         return use_line_kernels(use_block_products(use_winograd(outputs, self.processor), self.processor))
 
     def lay_out(self, outputs: Sequence[Node]) -> Sequence[Node]:
@@ -144,6 +147,15 @@ class CpuTarget(CompiledTarget):
         return NativeWork(rows, [*loop.needs, *nodes_in(shapes)], own)
 
     def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
+        numbers = before_labels(outputs)
+        if numbers == list(outputs):
+            return self._steps(outputs, compilation)
+        steps = self._steps(numbers, compilation)
+        if steps and type(steps[-1]) is Segment and list(steps[-1].writes) == numbers:
+            return [*steps[:-1], Labelling(steps[-1], outputs)]
+        return self._steps(outputs, compilation)
+
+    def _steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
         schedule = self.schedule(outputs)
         native, picks = self.native_work(schedule, compilation), picks_of(schedule.order)
         picked = {pick for nodes in picks.values() for pick in nodes}

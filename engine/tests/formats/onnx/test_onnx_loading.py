@@ -116,13 +116,13 @@ def test_external_data_must_be_in_a_regular_file_of_the_folder(external, tmp_pat
 def test_one_error_lists_every_missing_op():
     model = parse(
         """(float[1] x, bool on) => (float[1] y) {
-        a = Unheard(x)  b = local.F(a)  c = StringConcat(b, b)
+        a = Unheard(x)  b = local.F(a)  c = DequantizePacked(b, b)
         y = If(on) <then_branch = p () => (float[1] d) { d = other.Inner(c) },
             else_branch = q () => (float[1] e) { e = Neg(c) }>
     } <domain: "local", opset_import: ["": 20]> F (a) => (b) { b = Hidden(a) }""",
         20,
     )
-    with pytest.raises(gm.UnsupportedError, match=r"not supported: Hidden, StringConcat, Unheard, other\.Inner\.$"):
+    with pytest.raises(gm.UnsupportedError, match=r"not supported: DequantizePacked, Hidden, Unheard, other\.Inner\.$"):
         load(model)
 
 
@@ -148,7 +148,7 @@ def test_an_opset_whose_meaning_is_not_known_is_refused(opset, message):
         ("y = Concat(x, x)", "'axis' is missing"),
         ("y = MatMul(x, x)", r"\[2, 3\] and \[2, 3\]"),
         ("y = DepthToSpace<blocksize = 2>(x)", r"shapes \[2, 3\]"),
-        ("y = Cast<to = 8>(x)", "STRING is not supported"),
+        ("y = Cast<to = 14>(x)", "COMPLEX64 is not supported"),
     ],
 )
 def test_a_malformed_graph_is_refused_with_its_cause(nodes, message):

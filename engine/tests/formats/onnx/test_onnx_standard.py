@@ -48,7 +48,7 @@ def with_a_free_batch(graph, feeds):
 def matches(found, expected, case):
     if (found.dtype, found.shape) != (expected.dtype, expected.shape):
         return False
-    if expected.dtype.kind in "iub":
+    if expected.dtype.kind in "iubO":
         return np.array_equal(found, expected)
     # The cases' absolute tolerance is below float32's rounding, and their relative one below bfloat16's.
     rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol

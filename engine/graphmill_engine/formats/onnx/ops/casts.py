@@ -10,7 +10,8 @@ from graphmill_engine.core.blocks import block_size, map_blocks
 from graphmill_engine.core.calls import host
 from graphmill_engine.core.compositions import nonzero
 from graphmill_engine.core.elementwise import cast, is_float, maximum, minimum
-from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, INT32, Array, DType, Node
+from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING, Array, DType, Node
+from graphmill_engine.formats.onnx.ops.strings import read_numbers, write_numbers
 from graphmill_engine.formats.onnx.registry import one_of, op, rounded, widened
 from graphmill_engine.formats.onnx.tensors import dtype_of
 from graphmill_engine.support.budget import reserve
@@ -49,8 +50,13 @@ def _nearby_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
 def convert(x: Node, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Node:
     if x.dtype == dtype:
         return x
+    if x.dtype == STRING:
+        whole = dtype != BOOL and not is_float(dtype)
+        return convert(host(read_numbers, INT64 if whole else FLOAT64, x.shape, x, whole=whole), dtype, saturate)
     # numpy converts the types of ml_dtypes only to and from its own.
     x = cast(x, INT32) if _is_narrow_integer(x.dtype) else widened(x)
+    if dtype == STRING:
+        return host(write_numbers, STRING, x.shape, x)
     if dtype == BOOL:
         return nonzero(x)
     if dtype.name == _POWER_OF_TWO:
@@ -86,7 +92,7 @@ def _view(x: Array, dtype_name: str) -> Array:
 @op("BitCast")
 def reinterpret(x: Node, *, to: int) -> Node:
     dtype = dtype_of(to)
-    if _bits(dtype) != _bits(x.dtype):
+    if STRING in (dtype, x.dtype) or _bits(dtype) != _bits(x.dtype):
         raise ModelError(f"Expected a type as wide as {x.dtype}, but got {dtype}.")
     return host(_view, dtype, x.shape, x, dtype_name=dtype.name)
 

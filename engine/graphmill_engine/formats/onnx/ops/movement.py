@@ -17,6 +17,7 @@ from graphmill_engine.core.node import (
     FLOAT32,
     FLOAT64,
     INT64,
+    STRING,
     Array,
     Node,
     Shape,
@@ -45,7 +46,7 @@ from graphmill_engine.formats.onnx.shapes import (
     wrapped,
 )
 from graphmill_engine.formats.onnx.tensors import dtype_of
-from graphmill_engine.support.errors import InputError, ModelError, UnsupportedError, listing
+from graphmill_engine.support.errors import InputError, ModelError, listing
 
 _FAR = 2**31 - 1
 """Exporters write the largest int32 or int64 for the end of an axis."""
@@ -62,7 +63,7 @@ def literal(**attributes: Any) -> Node:
         raise ModelError(f"Expected one attribute, with the value, but got {listing(attributes)}.")
     ((name, value),) = attributes.items()
     if "string" in name:
-        raise UnsupportedError("The data type STRING is not supported.")
+        return constant(value, STRING)
     return constant(value, FLOAT32 if "float" in name else INT64 if "int" in name else None)
 
 
