@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import graphmill_engine as gm
-from graphmill.commands import bench, convert, evaluate, inspect, run, serve
+from graphmill.commands import bench, check, convert, evaluate, inspect, run, serve
 from graphmill.commands.shared import printable
 
 # Plain help, since the framed kind cuts long flags short.
@@ -23,6 +23,7 @@ app.command("run")(run.run)
 app.command("eval")(evaluate.evaluate)
 app.command("inspect")(inspect.inspect)
 app.command("bench")(bench.bench)
+app.command("check")(check.check)
 app.command("convert")(convert.convert)
 
 

@@ -21,12 +21,14 @@ from graphmill_engine.core.values import (
 from graphmill_engine.formats.finding import model_file
 from graphmill_engine.graph.reductions import REQUEST_REDUCTIONS
 from graphmill_engine.graph.wildcards import expand_wildcards
+from graphmill_engine.pool.devices import find_devices
 from graphmill_engine.pool.failures import without_frames
 from graphmill_engine.support.errors import listing, suggestion
 from graphmill_engine.support.files import publish, sync_folder
 from graphmill_engine.support.folders import MOST_FILES, Folder, is_litter
 from graphmill_engine.support.machine import host_cores
 from graphmill_engine.support.options import Precision
+from graphmill_engine.targets.checking import Finding, compare, kernel_checks
 
 __all__ = [
     "EXACT_BELOW",
@@ -34,6 +36,7 @@ __all__ = [
     "REQUEST_REDUCTIONS",
     "STRING",
     "STRING_OVERHEAD",
+    "Finding",
     "Folder",
     "NoSequences",
     "Precision",
@@ -42,11 +45,14 @@ __all__ = [
     "as_sparse",
     "bytes_of_cell",
     "cell_of",
+    "compare",
     "concatenated",
     "expand_wildcards",
+    "find_devices",
     "host_cores",
     "is_litter",
     "json_cells",
+    "kernel_checks",
     "listing",
     "may_hold_rounded_integers",
     "model_file",

@@ -1,5 +1,6 @@
 """What the pool needs of a device, and the devices that this machine has."""
 
+import logging
 import platform
 from collections.abc import Iterable
 
@@ -10,6 +11,8 @@ from graphmill_engine.support.errors import DeviceError
 from graphmill_engine.support.limits import Limits
 from graphmill_engine.support.machine import host_memory
 from graphmill_engine.targets.cuda import opening as cards
+
+log = logging.getLogger("graphmill.pool")
 
 
 class Device:
@@ -27,6 +30,10 @@ class Device:
 
     @property
     def disabled_kernels(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def dropped_candidates(self) -> tuple[str, ...]:
         return ()
 
     def load(self, graph: Graph, threads: int, limits: Limits) -> Program:
@@ -48,25 +55,41 @@ class _Gpu(Device):
     def disabled_kernels(self) -> tuple[str, ...]:
         return tuple(sorted(self._card.disabled))
 
+    @property
+    def dropped_candidates(self) -> tuple[str, ...]:
+        return self._card.verdicts.dropped
+
     def release(self) -> None:
         self._card.release()
 
 
-def find_devices(wanted: Iterable[str | Device], cores: int) -> list[Device]:
-    """The devices that these names stand for, each once."""
+def find_devices(wanted: Iterable[str | Device], cores: int, processes: int = 1) -> list[Device]:
+    """The devices that these names stand for, each once. So many `processes` divide the memory of each."""
     found: dict[str, Device] = {}
     for item in wanted:
         for device in [item] if isinstance(item, Device) else _named(item, cores):
             found.setdefault(device.name, device)
     if not found:
         raise DeviceError("A pool needs at least one device.")
+    for device in found.values():
+        device.memory //= processes
     return list(found.values())
+
+
+def _usable_gpus() -> list[Device]:
+    found: list[Device] = []
+    for index in range(cards.count()):
+        try:
+            found.append(_Gpu(index))
+        except DeviceError as error:
+            log.warning("The device 'auto' leaves a GPU out. %s", error)
+    return found
 
 
 def _named(name: str, cores: int) -> list[Device]:
     kind, index = parse_device(name, also=["auto"])
     if kind == "auto":
-        return [_Gpu(index) for index in range(cards.count())] or _named("cpu", cores)
+        return _usable_gpus() or _named("cpu", cores)
     if kind == "cuda":
         return [_Gpu(index)]
     description = f"{platform.machine()}, {cores} core{'s' * (cores > 1)}" if kind == "cpu" else "numpy reference"

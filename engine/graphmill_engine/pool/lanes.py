@@ -47,6 +47,8 @@ class DeviceStatus:
     models: tuple[str, ...]
     """The resident models, least recently used first."""
     disabled_kernels: tuple[str, ...]
+    dropped_candidates: tuple[str, ...] = ()
+    """For a GPU, a line for each library routine that lost a trial there, and why."""
 
 
 @dataclass(eq=False)
@@ -91,6 +93,7 @@ class Lane:
             memory_budget=self.budget,
             models=tuple(model.name for model in self.residents if not tenancy_of(model).transient),
             disabled_kernels=self.device.disabled_kernels,
+            dropped_candidates=self.device.dropped_candidates,
         )
 
     def use(self, model: PooledModel, action: Callable[[Program], _Value]) -> _Value:

@@ -1,4 +1,4 @@
-"""A strict stand-in for CuPy and cuBLAS, whose "card" is host memory and whose kernels are built by g++.
+"""A strict stand-in for CuPy, whose "card" is host memory and whose kernels are built by g++.
 
 It refuses what a real card would refuse or get silently wrong: host arrays mixed with device arrays, pointers that
 are not to live device memory, asynchronous copies from memory that is not pinned, and anything but launches while a
@@ -7,7 +7,6 @@ wrong answer. New memory is filled with NaNs, and has guard bytes that are check
 Calls of the array functions must fit the signatures of the real CuPy, which imports without a driver.
 """
 
-import bisect
 import ctypes
 import functools
 import hashlib
@@ -17,8 +16,6 @@ import operator
 import re
 import subprocess
 import tempfile
-import threading
-import weakref
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,58 +24,28 @@ from unittest import mock
 import cupy as real
 import numpy as np
 
-from graphmill_engine.targets.cuda import blas, cards, nvrtc, opening
+import cudnn_double
+from card_double import (
+    BFLOAT16,
+    GUARD,
+    Graph,
+    Stream,
+    current,
+    device_memory,
+    get_current_stream,
+    get_elapsed_time,
+    machine,
+    pinned_memory,
+    set_device,
+    streams,
+    thread,
+    use_device,
+)
+from cublas_double import Cublas, CublasLt
+from graphmill_engine.targets.cuda import blas, blas_lt, cards, dnn, nvrtc, opening
 
 HEADER = Path(__file__).with_name("host_cuda.h")
-GUARD = 64
 _folder = tempfile.TemporaryDirectory()
-_lock = threading.RLock()
-_thread = threading.local()
-
-
-class Machine:
-    """What a test can set and read."""
-
-    def __init__(self):
-        self.cards, self.processors, self.free_bytes, self.broken = 1, 4, 1 << 40, False
-        self.sources, self.compute_types = [], set()
-        self.launches = self.replays = self.downloads = self.uploads = 0
-
-
-machine = Machine()
-
-
-class _Blocks:
-    """Live allocations, by address."""
-
-    def __init__(self):
-        self.starts, self.blocks = [], {}
-
-    def allocate(self, size):
-        block = np.full(size + 2 * GUARD, 0xFF, np.uint8)
-        start = block.ctypes.data + GUARD
-        with _lock:
-            if start not in self.blocks:
-                bisect.insort(self.starts, start)
-            self.blocks[start] = weakref.ref(block)
-        return block[GUARD : GUARD + size]
-
-    def holding(self, address, size=0):
-        with _lock:
-            while at := bisect.bisect(self.starts, address):
-                start = self.starts[at - 1]
-                if (block := self.blocks[start]()) is not None:
-                    assert address + size <= start + block.size - 2 * GUARD, "The access is outside its allocation."
-                    return block
-                del self.blocks[start], self.starts[at - 1]
-        raise AssertionError("The address is not in live memory of this kind.")
-
-
-_device_memory, _pinned_memory = _Blocks(), _Blocks()
-
-
-def _current(name, default):
-    return getattr(_thread, name, default)
 
 
 class Device:
@@ -86,91 +53,48 @@ class Device:
         self.id = device
 
     def __enter__(self):
-        self.before, _thread.device = _current("device", 0), self.id
+        self.before = current("device", 0)
+        set_device(self.id)
         return self
 
     def __exit__(self, *_):
-        _thread.device = self.before
+        set_device(self.before)
 
 
-class Stream:
-    def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
-        self.ptr, self.queue, self.captured = id(self), [], None
-        _streams[self.ptr] = self
-
-    def __enter__(self):
-        _thread.streams = (*_current("streams", ()), self)
-        return self
-
-    def __exit__(self, *_):
-        _thread.streams = _thread.streams[:-1]
-
-    def submit(self, work, *blocks):
-        """A graph holds addresses only, so its work must find its memory again each time."""
-        if self.captured is None:
-            self.queue.append((work, blocks))
-        else:
-            self.captured.append(work)
-
-    def synchronize(self):
-        assert self.captured is None, "A stream cannot be waited for, or used by CuPy, while it is captured."
-        if machine.broken:
-            raise real.cuda.runtime.CUDARuntimeError(700)
-        with _lock:
-            while self.queue:
-                self.queue[0][0]()
-                del self.queue[0]
-
-    def begin_capture(self, mode=None):
-        self.captured = []
-
-    def end_capture(self):
-        graph, self.captured = Graph(self.captured), None
-        return graph
-
-
-_streams = weakref.WeakValueDictionary()
-_null_stream = Stream(null=True)
-
-
-def get_current_stream(device_id=-1):
-    return (_current("streams", ()) or [_null_stream])[-1]
-
-
-class Graph:
-    def __init__(self, works):
-        self.works = works
-
-    def launch(self, stream=None):
-        machine.replays += 1
-        for work in self.works:
-            stream.submit(work)
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        assert device_id == current("device", 0)
+        self.ptr, self.owner, self.block = ptr, owner, device_memory.holding(ptr, size)
+        self.__array_interface__ = {"data": (ptr, False), "shape": (size,), "typestr": "|u1", "version": 3}
 
 
 class MemoryPointer:
-    def __init__(self, ptr):
-        self.ptr = ptr
-
-    def _move(self, target, source, size, stream):
-        assert size > 0
-        find = lambda: [kind.holding(address, size) for kind, address in (target, source)]  # noqa: E731
-        # CuPy's pool orders the reuse of device memory on a stream, but not that of pinned memory.
-        kept = [block for block, (kind, _) in zip(find(), (target, source), strict=True) if kind is _device_memory]
-        stream.submit(lambda: (find(), ctypes.memmove(target[1], source[1], size)), kept)
-
-    def copy_from_host_async(self, mem, size, stream=None):
-        machine.uploads += 1
-        self._move((_device_memory, self.ptr), (_pinned_memory, mem), size, stream)
-
-    def copy_to_host_async(self, mem, size, stream=None):
-        machine.downloads += 1
-        self._move((_pinned_memory, mem), (_device_memory, self.ptr), size, stream)
-
-    def copy_from_device_async(self, src, size, stream=None):
-        self._move((_device_memory, self.ptr), (_device_memory, src.ptr), size, stream)
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, (mem.ptr if mem else 0) + offset
 
     def memset_async(self, value, size, stream=None):
-        stream.submit(lambda: ctypes.memset(self.ptr, value, size), _device_memory.holding(self.ptr, size))
+        stream.submit(lambda: ctypes.memset(self.ptr, value, size), device_memory.holding(self.ptr, size))
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    to_card, from_card, within = (
+        getattr(real.cuda.runtime, f"memcpy{way}") for way in ("HostToDevice", "DeviceToHost", "DeviceToDevice")
+    )
+    assert size > 0 and kind in (to_card, from_card, within)
+    machine.uploads += kind == to_card
+    machine.downloads += kind == from_card
+    ends = [
+        (pinned_memory if kind == from_card else device_memory, dst),
+        (pinned_memory if kind == to_card else device_memory, src),
+    ]
+
+    def work():
+        for memory, address in ends:
+            memory.holding(address, size)
+        ctypes.memmove(dst, src, size)
+
+    # CuPy's pool orders the reuse of device memory on a stream, but not that of pinned memory.
+    streams[stream].submit(work, [memory.holding(address, size) for memory, address in ends if memory is device_memory])
 
 
 def _unwrap(value):
@@ -187,12 +111,12 @@ def _wrap(value, sources=()):
         return value
     value = np.asarray(value)
     if any(isinstance(source, np.ndarray) and np.may_share_memory(value, source) for source in sources):
-        return ndarray(value)
+        return _on_card(value)
     result = (
         empty(value.T.shape, value.dtype)._array.T if np.isfortran(value) else empty(value.shape, value.dtype)._array
     )
     result[...] = value
-    return ndarray(result)
+    return _on_card(result)
 
 
 def _like(function, model=None, waits=True):
@@ -208,7 +132,11 @@ def _like(function, model=None, waits=True):
         if waits:
             get_current_stream().synchronize()
         arguments = _unwrap(arguments)
-        return _wrap(function(*arguments, **{key: _unwrap(value) for key, value in keywords.items()}), arguments)
+        result = function(*arguments, **{key: _unwrap(value) for key, value in keywords.items()})
+        if isinstance(function, np.ufunc) and getattr(result, "dtype", None) == np.float32 and "out" not in keywords:
+            # CuPy compiles all of its kernels with -ftz=true.
+            result = np.where(np.abs(result) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), result), result)
+        return _wrap(result, arguments)
 
     if hasattr(model, "at"):
         call.at = _like(function.at)
@@ -219,8 +147,8 @@ class ndarray:
     __array_ufunc__ = None
     __hash__ = None
 
-    def __init__(self, array):
-        self._array, self.device = array, Device(_current("device", 0))
+    def __init__(self, shape, dtype=float, memptr=None):
+        self._array, self.device = np.asarray(memptr.mem).view(dtype).reshape(shape), Device(current("device", 0))
 
     def __getattr__(self, name):
         found = getattr(self._array, name) if hasattr(real.ndarray, name) and name[0] != "_" else None
@@ -233,7 +161,7 @@ class ndarray:
 
     @property
     def data(self):
-        return MemoryPointer(self._array.ctypes.data if self._array.size else 0)
+        return MemoryPointer(None, self._array.ctypes.data if self._array.size else 0)
 
     @property
     def __cuda_array_interface__(self):
@@ -262,6 +190,12 @@ class ndarray:
         (stream or get_current_stream()).submit(functools.partial(np.copyto, self._array, arr.copy()))
 
 
+def _on_card(array):
+    made = ndarray.__new__(ndarray)
+    made._array, made.device = array, Device(current("device", 0))
+    return made
+
+
 for _name in "add sub mul truediv floordiv mod pow and or xor".split():  # noqa: SIM905
     for _form in f"__{_name}__", f"__r{_name}__", f"__i{_name}__":
         setattr(ndarray, _form, _like(getattr(np.ndarray, _form)))
@@ -272,11 +206,12 @@ for _name in "lt le gt ge eq ne neg abs invert setitem int float bool".split(): 
 def empty(shape, dtype=float, order="C"):
     assert get_current_stream().captured is None, "Nothing may be allocated while a stream is captured."
     dtype, shape = np.dtype(dtype), shape if isinstance(shape, tuple) else (shape,)
-    if dtype.kind not in "biuf" or dtype.type.__module__ != "numpy":
+    use_device()
+    if dtype != BFLOAT16 and (dtype.kind not in "biuf" or dtype.type.__module__ != "numpy"):
         raise ValueError(f"Unsupported dtype {dtype}")
     if (size := math.prod(shape) * dtype.itemsize) > machine.free_bytes:
         raise real.cuda.memory.OutOfMemoryError(size, 0)
-    return ndarray(_device_memory.allocate(size).view(dtype).reshape(shape))
+    return _on_card(device_memory.allocate(size).view(dtype).reshape(shape))
 
 
 def asarray(a, dtype=None, order=None, *, copy=None, blocking=False):
@@ -291,7 +226,7 @@ def asnumpy(a, stream=None, order="C", out=None, *, blocking=True):
 
 
 def alloc_pinned_memory(size):
-    return _pinned_memory.allocate(size)
+    return pinned_memory.allocate(size)
 
 
 def _build(source, *flags):
@@ -340,7 +275,7 @@ class Function:
         addresses = [value for kind, value in zip(self.kinds, args, strict=True) if kind.endswith("*") and value]
 
         def work():
-            blocks = [_device_memory.holding(address) for address in addresses]
+            blocks = [device_memory.holding(address) for address in addresses]
             values = (ctypes.c_longlong * len(args))(*args)
             diverged = _runtime().launch(ctypes.cast(self.entry, ctypes.c_void_p), values, *(*grid, 1, 1)[:3])
             assert not diverged, "Only some threads of a block reached a barrier."
@@ -348,58 +283,7 @@ class Function:
             assert not guards.strip(b"\xff"), "A kernel wrote outside an array."
 
         machine.launches += 1
-        stream.submit(work, [_device_memory.holding(address) for address in addresses])
-
-
-class Cublas:
-    """Column-major, as documented, with the arguments checked against the signatures that the target declares."""
-
-    def __init__(self):
-        self.streams = {}
-
-    def __getattr__(self, name):
-        def call(*arguments):
-            for kind, argument in zip(blas.SIGNATURES[name], arguments, strict=True):
-                kind.from_param(argument)
-            if name == "cublasCreate_v2":
-                arguments[0][0] = len(self.streams) + 1
-                self.streams[len(self.streams) + 1] = None
-            elif name == "cublasSetStream_v2":
-                self.streams[arguments[0].value] = arguments[1]
-            elif name == "cublasGemmEx":
-                head, tail = arguments[:10], arguments[17:]
-                self.multiply(*head, 0, *arguments[10:13], 0, *arguments[13:17], 0, 1, *tail)
-            elif name == "cublasGemmStridedBatchedEx":
-                self.multiply(*arguments)
-            return 0
-
-        return call
-
-    def multiply(self, handle, flip_a, flip_b, m, n, k, alpha, *rest):
-        a, b, beta, c, (count, compute, _) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
-        scalar = ctypes.c_double if compute == 70 else ctypes.c_float
-        assert (scalar.from_address(alpha).value, scalar.from_address(beta).value) == (1, 0)
-        assert (compute == 70) == (a[1] == 1) and min(m, n, k, count) > 0
-        machine.compute_types.add(compute)
-
-        def stack(address, kind, leading, stride, rows, columns):
-            dtype = np.dtype({0: "float32", 1: "float64", 2: "float16"}[kind])
-            assert leading >= rows
-            size = ((count - 1) * stride + (columns - 1) * leading + rows) * dtype.itemsize
-            block = _device_memory.holding(address, size)
-            strides = [step * dtype.itemsize for step in (stride, 1, leading)]
-            return np.ndarray((count, rows, columns), dtype, block, address - block.ctypes.data, strides)
-
-        def operands():
-            left = stack(*a, k, m).mT if flip_a else stack(*a, m, k)
-            return left, stack(*b, n, k).mT if flip_b else stack(*b, k, n), stack(*c, m, n)
-
-        @np.errstate(all="ignore")
-        def work():
-            left, right, result = operands()
-            result[...] = left.astype(scalar) @ right.astype(scalar)
-
-        _streams[self.streams[handle.value]].submit(work, operands())
+        stream.submit(work, [device_memory.holding(address) for address in addresses], kind="kernel")
 
 
 class _Namespace:
@@ -418,8 +302,8 @@ def _properties(device):
         "name": b"Double",
         "totalGlobalMem": 1 << 34,
         "multiProcessorCount": machine.processors,
-        "major": 9,
-        "minor": 0,
+        "major": machine.capability // 10,
+        "minor": machine.capability % 10,
     }
 
 
@@ -427,20 +311,31 @@ _pool = SimpleNamespace(free_all_blocks=lambda: None)
 cuda = SimpleNamespace(
     Device=Device,
     Stream=Stream,
+    Graph=Graph,
     Module=Module,
+    MemoryPointer=MemoryPointer,
+    UnownedMemory=UnownedMemory,
+    get_elapsed_time=get_elapsed_time,
     get_current_stream=get_current_stream,
     alloc_pinned_memory=alloc_pinned_memory,
-    driver=SimpleNamespace(CUDADriverError=real.cuda.driver.CUDADriverError),
+    driver=SimpleNamespace(
+        CUDADriverError=real.cuda.driver.CUDADriverError, ctxGetCurrent=lambda: int(current("has_context", False))
+    ),
     runtime=SimpleNamespace(
         CUDARuntimeError=real.cuda.runtime.CUDARuntimeError,
         getDeviceCount=lambda: machine.cards,
         getDeviceProperties=_properties,
+        getDevice=lambda: current("device", 0),
+        setDevice=set_device,
+        memcpyAsync=memcpyAsync,
+        driverGetVersion=lambda: 13000,
     ),
     # The "cubin" is the source, which Module builds for the host. The tests give the same sources to the real NVRTC.
     nvrtc=SimpleNamespace(
-        getSupportedArchs=lambda: (90,),
+        getSupportedArchs=lambda: machine.architectures,
         createProgram=lambda src, name, headers, include_names: src,
         compileProgram=lambda prog, options: None,
+        getPTX=lambda prog: prog.encode(),
         getCUBIN=lambda prog: prog.encode(),
         destroyProgram=lambda prog: None,
     ),
@@ -462,11 +357,15 @@ cupy = _Namespace(
 def installed(self_test=False):
     """Make "cuda:N" mean the double. The self-test takes seconds, so it is left out unless asked for."""
     machine.__init__()
-    library = Cublas()
+    thread.__dict__.clear()
+    cublas, cublas_lt, card = Cublas(), CublasLt(), cards.Card(cupy, 0)
+    card.libraries = frozenset(opening.LIBRARIES)
     with (
         mock.patch.object(opening, "import_cupy", lambda: cupy),
-        mock.patch.object(opening, "_cards", {} if self_test else {0: cards.Card(cupy, 0)}),
-        mock.patch.object(blas, "load_library", lambda: library),
+        mock.patch.object(opening, "_cards", {} if self_test else {0: card}),
+        mock.patch.object(blas, "load_library", lambda: cublas),
+        mock.patch.object(blas_lt, "load_library", lambda: cublas_lt),
+        mock.patch.object(dnn, "load_frontend", lambda: cudnn_double),
     ):
         yield machine
 

@@ -94,6 +94,7 @@ template <class T> T pow(T a, T b) {
 }
 
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_half(double value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 

@@ -17,9 +17,9 @@ from typer import Option
 
 import graphmill_engine as gm
 from graphmill.commands import arguments
-from graphmill.commands.inputs import read_inputs
+from graphmill.commands.inputs import made_up, read_inputs
 from graphmill.commands.shared import first_device, load_model, local_settings, printable
-from graphmill.wire.tensors import is_optional, is_sequence
+from graphmill.wire.tensors import is_optional
 
 _PROFILED_RUNS = 5
 
@@ -62,7 +62,7 @@ def bench(
         exact = gm.compile(graph, device, settings.threads, options=options, limits=settings.limits)
     for size in batch_sizes or [1]:
         values = {
-            variable.uid: given[variable] if variable in given else _made_up(variable, program, size, steps)
+            variable.uid: given[variable] if variable in given else made_up(variable, program, size, steps)
             for variable in graph.inputs
             if variable in given or not is_optional(variable)
         }
@@ -82,24 +82,6 @@ def bench(
     if top:
         console.print(f"\nThe slowest kernels at batch {samples}:")
         console.print(_profile([program.profile(values, outputs) for _ in range(_PROFILED_RUNS)], top))
-
-
-def _made_up(variable: gm.Variable, program: gm.Program, batch: int, length: int) -> Any:
-    """Normal numbers; ones for integers, which suits both token ids and masks; one-hot rows if it is sparse."""
-    random, sample = np.random.default_rng(0), list(program.graph.example_shapes(batch, length).get(variable, ()))
-    steps = 1 if program.accepts_plain_batch(variable) else length
-    rows = [batch * steps] if variable.dynamic_axes else []
-    data: Any
-    if variable.sparse and rows:
-        dimension = int(np.prod(sample))
-        data = gm.Sparse.one_hot(random.integers(dimension, size=rows), dimension, dtype=variable.dtype)
-    elif variable.dtype.kind == "O":
-        data = np.full(rows + sample, "", object)
-    elif variable.dtype.kind in "biu":
-        data = np.ones(rows + sample, variable.dtype)
-    else:
-        data = random.standard_normal(rows + sample).astype(variable.dtype)
-    return gm.Sequences(data, [steps] * batch) if is_sequence(variable) else data
 
 
 def _batch_size(values: dict[str, Any], asked: int) -> int:

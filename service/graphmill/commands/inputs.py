@@ -1,9 +1,11 @@
-"""From the text of `--input` and `--lengths`, which is JSON or a file's name, to the values for `run` and `bench`."""
+"""From the text of `--input` and `--lengths`, which is JSON or a file's name, to the values of a model's inputs."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import graphmill_engine as gm
 from graphmill.commands.arguments import Texts
@@ -25,6 +27,24 @@ def read_inputs(
         counts = _read_value(text, None, f"The lengths of {name!r}", settings)
         values[name] = tensors.with_lengths(values[name], counts, f"Input {name!r}")
     return values
+
+
+def made_up(variable: gm.Variable, program: gm.Program, batch: int, length: int) -> Any:
+    """Normal numbers; ones for integers, which suits both token ids and masks; one-hot rows if it is sparse."""
+    random, sample = np.random.default_rng(0), list(program.graph.example_shapes(batch, length).get(variable, ()))
+    steps = 1 if program.accepts_plain_batch(variable) else length
+    rows = [batch * steps] if variable.dynamic_axes else []
+    data: Any
+    if variable.sparse and rows:
+        dimension = int(np.prod(sample))
+        data = gm.Sparse.one_hot(random.integers(dimension, size=rows), dimension, dtype=variable.dtype)
+    elif variable.dtype.kind == "O":
+        data = np.full(rows + sample, "", object)
+    elif variable.dtype.kind in "biu":
+        data = np.ones(rows + sample, variable.dtype)
+    else:
+        data = random.standard_normal(rows + sample).astype(variable.dtype)
+    return gm.Sequences(data, [steps] * batch) if tensors.is_sequence(variable) else data
 
 
 def named_values(arguments: Texts, graph: gm.Graph) -> list[tuple[str, str]]:

@@ -6,6 +6,7 @@ hands the ticket to `account`. Batching, limits, deadlines and metrics follow fr
 
 import asyncio
 import logging
+import signal
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -27,7 +28,7 @@ from graphmill.models.inline_graphs import InlineGraphs
 from graphmill.models.registry import Registry, ServedModel
 from graphmill.settings import Settings, spelled
 from graphmill.telemetry.metrics import Metrics, ModelMetrics, Values
-from graphmill_engine.hosting import host_cores
+from graphmill_engine.hosting import find_devices, host_cores
 
 logger = logging.getLogger("graphmill")
 
@@ -51,16 +52,17 @@ class DataPlane:
         self.settings = settings
         self.keys = Keys(settings.keys) if settings.keys else None
         self.metrics = Metrics()
+        cores = settings.threads or max(1, host_cores() // settings.workers)
         self.pool = gm.Pool(
-            settings.device,
-            threads=settings.threads or (max(1, host_cores() // settings.workers) if settings.workers > 1 else None),
+            find_devices(settings.device, cores, processes=settings.workers),
+            threads=cores,
             max_queue=settings.max_queue,
             device_memory=settings.device_memory,
             max_batch=settings.max_batch,
             limits=settings.limits,
             on_batch=self.metrics.batch,
         )
-        if settings.device == ["auto"] and find_spec("cupy"):
+        if settings.device == ["auto"] and self.pool.status()[0].name == "cpu" and find_spec("cupy"):
             _warn_without_gpu()
         self._streams = Streams(settings.sequence_idle_seconds, settings.max_sequences)
         self._buffered = 0
@@ -77,9 +79,23 @@ class DataPlane:
     def ready(self) -> bool:
         return self.models.warm and self.pool.ready
 
+    @property
+    def live(self) -> bool:
+        """A device that has failed stays so until the process ends, so with none left only a restart helps."""
+        return self.pool.ready or any(status.state != "failed" for status in self.pool.status())
+
+    def check_live(self) -> None:
+        if not self.live:
+            raise NotReadyError("Every device has failed.")
+
     def check_ready(self) -> None:
+        self.check_live()
         if not self.ready:
-            raise NotReadyError("Every device has failed." if self.models.warm else "The models are still loading.")
+            raise NotReadyError("The server is stopping." if self.models.warm else "The models are still loading.")
+
+    async def check_model_ready(self, name: str, number: int | None) -> None:
+        await self.models.check_ready(name, number)
+        self.check_live()
 
     def reserve(self, ticket: Ticket, size: int) -> None:
         """Count bytes that a request holds in memory, until `release`."""
@@ -178,6 +194,10 @@ class DataPlane:
                     await asyncio.to_thread(allocator.release_memory)
             except Exception:
                 logger.exception("Cannot follow the model store.")
+            if self.settings.workers > 1 and not self.live:
+                # The probes reach the other workers too, so they would never see this. The first process replaces us.
+                logger.error("Every device of this worker has failed, so it stops.")
+                return signal.raise_signal(signal.SIGTERM)
             await asyncio.sleep(1)
 
 

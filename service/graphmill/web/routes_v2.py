@@ -41,7 +41,8 @@ async def get_server_metadata() -> documents.ServerMetadata:
 
 @router.get("/health/live")
 async def check_live(plane: Plane) -> documents.Health:
-    """The liveness probe."""
+    """The liveness probe: 503 if every device has failed, which only a restart mends."""
+    plane.check_live()
     return documents.Health(live=True, ready=plane.ready)
 
 
@@ -71,7 +72,7 @@ async def get_model_metadata(name: Name, version: Version, plane: Plane) -> docu
 @router.get("/models/{name}/ready")
 async def check_model_ready(name: Name, version: Version, plane: Plane) -> documents.ModelReadiness:
     """200 if the newest version can be evaluated."""
-    await plane.models.check_ready(name, version)
+    await plane.check_model_ready(name, version)
     return documents.ModelReadiness(name=name, ready=True)
 
 

@@ -218,6 +218,7 @@ class Device(Told):
     memory_budget: Size
     models: list[str] = Field(description="The resident ones, as name/version.")
     disabled_kernels: list[str] = Field(description="Tuned GPU kernels that failed the self-test.")
+    dropped_candidates: list[str] = Field([], description="GPU library routines that lost a trial, and why.")
 
 
 class DeviceList(Told):

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill_engine.core.node import BOOL, FLOAT16, FLOAT64, DType
+from graphmill_engine.core.elementwise import is_float
+from graphmill_engine.core.node import BFLOAT16, BOOL, FLOAT16, FLOAT64, DType
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 C_TYPES = {
@@ -14,10 +15,14 @@ C_TYPES = {
     **{np.dtype(f"i{size}"): f"signed {name}" for size, name in _INTEGERS.items()},
     **{np.dtype(f"u{size}"): f"unsigned {name}" for size, name in _INTEGERS.items()},
     np.dtype("float16"): "float",
+    BFLOAT16: "float",
     np.dtype("float32"): "float",
     FLOAT64: "double",
 }
 """The type that each dtype is computed in. Other dtypes stay on the host."""
+
+NARROW_FLOATS = {FLOAT16: "half", BFLOAT16: "bfloat"}
+"""These are stored as their bits. The prelude converts each by its name here."""
 
 _LIBRARY = "floor ceil rint sqrt exp expm1 log log1p tanh erf sin cos tan sinh cosh".split()  # noqa: SIM905
 _FOR_ALL = {
@@ -65,22 +70,26 @@ _FOR_INTEGERS = {
 _TEMPLATES = {"f": _FOR_FLOATS, "i": _FOR_INTEGERS, "u": _FOR_INTEGERS, "b": {**_FOR_INTEGERS, "invert": "!{0}"}}
 
 
+def _templates(dtype: DType) -> dict[str, str]:
+    return _TEMPLATES["f" if is_float(dtype) else dtype.kind]
+
+
 def storage_type(dtype: DType) -> str:
-    return "unsigned short" if dtype == FLOAT16 else C_TYPES[dtype]
+    return "unsigned short" if dtype in NARROW_FLOATS else C_TYPES[dtype]
 
 
 def loaded(element: str, dtype: DType) -> str:
-    return f"from_half({element})" if dtype == FLOAT16 else element
+    return f"from_{NARROW_FLOATS[dtype]}({element})" if dtype in NARROW_FLOATS else element
 
 
 def stored(value: str, dtype: DType) -> str:
-    return f"to_half({value})" if dtype == FLOAT16 else value
+    return f"to_{NARROW_FLOATS[dtype]}({value})" if dtype in NARROW_FLOATS else value
 
 
 def literal(number: Any, dtype: DType) -> str:
     with np.errstate(all="ignore"):
         value = np.asarray(number).astype(dtype).item()
-    if dtype.kind != "f":
+    if not is_float(dtype):
         text = f"{int(value) % 2**64:#x}ULL"
     elif math.isfinite(value):
         text = repr(value)
@@ -91,8 +100,8 @@ def literal(number: Any, dtype: DType) -> str:
 
 def apply_elementwise(name: str, operands: Sequence[str], dtype: DType) -> str:
     """An op on operands of this dtype."""
-    return _TEMPLATES[dtype.kind][name].format(*operands)
+    return _templates(dtype)[name].format(*operands)
 
 
 def has_elementwise(name: str, dtype: DType) -> bool:
-    return name in _TEMPLATES[dtype.kind]
+    return name in _templates(dtype)

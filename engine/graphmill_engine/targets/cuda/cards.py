@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from graphmill_engine.support.errors import DeviceError
-from graphmill_engine.targets.cuda.blas import BlasError
+from graphmill_engine.targets.cuda.libraries import Library
 from graphmill_engine.targets.cuda.nvrtc import Compiler
 from graphmill_engine.targets.cuda.streams import Stream
+from graphmill_engine.targets.cuda.verdicts import Verdicts
 
-FAMILIES = ("elementwise", "reduction", "scatter", "product", "convolution", "recurrence", "replay")
+FAMILIES = ("elementwise", "reduction", "scatter", "product", "convolution", "recurrence", "bfloat16", "replay")
 """The kinds of tuned kernel. Plain CuPy stands in for any that is switched off."""
 
 _OUT_OF_MEMORY = 2
@@ -24,9 +25,13 @@ class Card:
         self.description: str = properties["name"].decode(errors="replace")
         self.memory: int = properties["totalGlobalMem"]
         self.processors: int = properties["multiProcessorCount"]
-        self.compiler = Compiler(cupy, properties["major"] * 10 + properties["minor"])
+        self.capability: int = properties["major"] * 10 + properties["minor"]
+        self.compiler = Compiler(cupy, self.capability)
         self.disabled: frozenset[str] = frozenset()
         """The families that failed the self-test."""
+        self.libraries: frozenset[type[Library]] = frozenset()
+        """Those that work on it."""
+        self.verdicts = Verdicts(f"cuda:{index}")
         self._idle: list[Stream] = []
 
     @contextmanager
@@ -34,20 +39,33 @@ class Card:
         """Make this the thread's device, and turn CUDA's errors into the two that callers can act on."""
         cuda = self.cupy.cuda
         try:
-            with cuda.Device(self.index):
+            with self._selected():
                 yield
-        except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, BlasError) as error:
-            if not isinstance(error, BlasError) and error.status == _OUT_OF_MEMORY:
+        except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            if error.status == _OUT_OF_MEMORY:
                 raise MemoryError(str(error)) from None
             if self._answers():
                 raise  # The card is well, so the fault is ours.
             raise DeviceError(f"cuda:{self.index}: {error}") from None
 
+    @contextmanager
+    def _selected(self) -> Iterator[None]:
+        """Selecting a device takes a context on it. So a thread goes back only to one that it was really using."""
+        runtime = self.cupy.cuda.runtime
+        before = runtime.getDevice() if self.cupy.cuda.driver.ctxGetCurrent() else None
+        if before != self.index:
+            runtime.setDevice(self.index)
+        try:
+            yield
+        finally:
+            if before not in (None, self.index):
+                runtime.setDevice(before)
+
     def _answers(self) -> bool:
         """After a real fault, every call on the device fails until the process ends."""
         cuda = self.cupy.cuda
         try:
-            with cuda.Device(self.index):
+            with self._selected():
                 cuda.Stream(non_blocking=True).synchronize()
         except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError):
             return False

@@ -18,7 +18,7 @@ from graphmill_engine.targets.cuda.nvrtc import THREADS
 from graphmill_engine.targets.cuda.steps import NodeStep, Sizes, bad_index, shape_of
 from graphmill_engine.targets.cuda.streams import current_stream
 
-_EACH_ITEM = (
+EACH_ITEM = (
     "for (long long item = (long long)blockIdx.x * THREADS + threadIdx.x; item < items; "
     "item += (long long)gridDim.x * THREADS)"
 )
@@ -51,7 +51,7 @@ class ScatterStep(NodeStep):
     if (indices[order[0]] < 0) report(errors, check, indices[order[0]], size);
     if (indices[order[count - 1]] >= size) report(errors, check, indices[order[count - 1]], size);
   }}
-  {_EACH_ITEM} {{
+  {EACH_ITEM} {{
     const long long within = item % inner, place = item / inner % size, outer = item / inner / size;
     long long low = 0, high = count;
     while (low < high) {{
@@ -93,7 +93,7 @@ class RunningSumStep(NodeStep):
         super().__init__(node)
         dtype, kind = node.dtype, storage_type(node.dtype)
         body = f"""
-  {_EACH_ITEM} {{
+  {EACH_ITEM} {{
     {C_TYPES[dtype]} total = 0;
     for (long long step = 0; step < size; ++step) {{
       const long long place = (item / inner * size + step) * inner + item % inner;
@@ -119,7 +119,7 @@ class RequireStep(NodeStep):
 
     def __init__(self, card: Card, node: Node) -> None:
         super().__init__(node)
-        body = f"  {_EACH_ITEM}\n    if (!condition[item]) report(errors, check, 0, 0);"
+        body = f"  {EACH_ITEM}\n    if (!condition[item]) report(errors, check, 0, 0);"
         parameters = ["const bool* condition", "bits64* errors", *_integers("check items")]
         self.entries = (card.compiler.entry(parameters, body),)
 

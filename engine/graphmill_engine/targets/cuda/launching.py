@@ -67,6 +67,8 @@ class Launcher(ABC):
     kernels: Sequence[Kernel]
     entries: Sequence[Entry]
     """Those that it is likely to launch, which are compiled with the plan. Others are when they are first needed."""
+    needs: Sequence[Node] = ()
+    """Constants and sizes that it reads, besides those of its kernels."""
 
     @abstractmethod
     def __call__(self, values: Values, known: Sizes) -> None: ...
@@ -82,7 +84,7 @@ class KernelStep(DeviceStep):
         self._launchers = launchers
         kernels = [kernel for launcher in launchers for kernel in launcher.kernels]
         written = list(dict.fromkeys(kernel.store.buffer for kernel in kernels))
-        needs = needs_of(kernels)
+        needs = [*needs_of(kernels), *(node for launcher in launchers for node in launcher.needs)]
         super().__init__([*needs, *nodes_in(tuple(node.shape for node in (*needs, *written)))], written)
         self.entries = [entry for launcher in launchers for entry in launcher.entries]
 

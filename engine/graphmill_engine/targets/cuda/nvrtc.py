@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from importlib.resources import files
 from typing import Any
 
+from graphmill_engine.support.errors import DeviceError
+
 THREADS = 256
 """The threads in every block of every kernel."""
 
@@ -33,13 +35,22 @@ class Entry:
         self.function: Any = None
 
 
+def architecture(nvrtc: Any, capability: int) -> str:
+    """What to compile for: the card itself, or if it is newer than NVRTC, PTX for the driver to finish."""
+    supported = nvrtc.getSupportedArchs()
+    if capability < min(supported):
+        raise DeviceError(
+            f"Its compute capability is {capability / 10}, and the installed CUDA needs {min(supported) / 10}. "
+            "For an older card, install graphmill[cuda12] in place of [cuda13]."
+        )
+    earlier = max(known for known in supported if known <= capability)
+    return f"sm_{capability}" if earlier == capability else f"compute_{earlier}"
+
+
 def compile_source(nvrtc: Any, source: str, capability: int) -> bytes:
-    """A cubin for this compute capability, or PTX for the driver to finish if the card is newer than NVRTC."""
-    supported = [known for known in nvrtc.getSupportedArchs() if known <= capability]
-    if not supported:
-        raise RuntimeError(f"This version of CUDA cannot compile for compute capability {capability / 10}.")
-    exact = capability in supported
-    target = f"sm_{capability}" if exact else f"compute_{max(supported)}"
+    """A cubin, or PTX."""
+    target = architecture(nvrtc, capability)
+    exact = target.startswith("sm_")
     program = nvrtc.createProgram(source, "graphmill.cu", (), ())
     try:
         nvrtc.compileProgram(program, (f"--gpu-architecture={target}", *_OPTIONS))
@@ -54,14 +65,21 @@ class Compiler:
     """Loads kernels onto one card. Programs that generate the same kernel share it while any of them lives."""
 
     def __init__(self, cupy: Any, capability: int) -> None:
+        architecture(cupy.cuda.nvrtc, capability)  # It refuses a card that is too old.
         self._cuda, self._capability = cupy.cuda, capability
         self._entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
+        self._kept: set[Entry] = set()
         self._lock = threading.Lock()
 
     def entry(self, parameters: Iterable[str], body: str) -> Entry:
         entry = Entry(parameters, body)
         with self._lock:
             return self._entries.setdefault(entry.name, entry)
+
+    def keep(self, entry: Entry) -> None:
+        """Load one of the few kernels that belong to no program."""
+        self.load([entry])
+        self._kept.add(entry)
 
     def load(self, entries: Iterable[Entry], check: Callable[[], None] = lambda: None) -> None:
         """Compile those that are new, many to a module. The card must be current. `check` may raise, to stop early."""

@@ -3,26 +3,36 @@
 from collections.abc import Sequence
 
 from graphmill_engine.compiler.forms import checks_of
-from graphmill_engine.compiler.grouping import is_bookkeeping
+from graphmill_engine.compiler.grouping import is_bookkeeping, is_fusable
 from graphmill_engine.compiler.plan import holds_a_size
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import HOST, RESULT
 from graphmill_engine.core.elementwise import cast, checked, equal, select
-from graphmill_engine.core.indexing import densify, gather, scatter
+from graphmill_engine.core.indexing import SCATTER, densify, gather, scatter
 from graphmill_engine.core.movement import fold, full, positions, reshape
-from graphmill_engine.core.node import INT64, SEVERAL, Node, as_node, constant
-from graphmill_engine.core.reductions import reduce
+from graphmill_engine.core.node import BFLOAT16, INT64, SEVERAL, Node, as_node, constant
+from graphmill_engine.core.reductions import REDUCE, reduce
 from graphmill_engine.core.sizes import REQUIRE
 from graphmill_engine.core.walk import rewrite
 from graphmill_engine.passes.cleanup import first_of
 from graphmill_engine.targets.cuda.c_scalars import C_TYPES
 
 
-def fits_a_card(node: Node) -> bool:
-    return all(part.dtype in C_TYPES or part.dtype == SEVERAL for part in (node, *node.inputs))
+def fits_a_card(node: Node, has_bfloat16: bool) -> bool:
+    """bfloat16 values are moved, mapped and multiplied there, but nothing is summed in that type."""
+    dtypes = {part.dtype for part in (node, *node.inputs)}
+    if BFLOAT16 in dtypes and not (has_bfloat16 and _takes_bfloat16(node)):
+        return False
+    return all(dtype in C_TYPES or dtype == SEVERAL for dtype in dtypes)
 
 
-def host_nodes(order: Sequence[Node]) -> set[Node]:
+def _takes_bfloat16(node: Node) -> bool:
+    if any(0 in part.shape for part in (node, *node.inputs)):  # It has no kernel, and CuPy has few for the type.
+        return False
+    return is_fusable(node) and node.op not in (REDUCE, SCATTER, densify, fold)
+
+
+def host_nodes(order: Sequence[Node], has_bfloat16: bool) -> set[Node]:
     """Sizes, host calls, dtypes that a card lacks, and the integer vectors from which the host's operands follow.
 
     Computing those vectors on the card would mean waiting for it, which also rules out a replay.
@@ -37,7 +47,7 @@ def host_nodes(order: Sequence[Node]) -> set[Node]:
         steers = holds_a_size(node) and node.op is not REQUIRE and node in vectors
         if node in found or steers or node.op is HOST or is_bookkeeping(node):
             found.update([node, *vectors.intersection(node.inputs)])
-        elif not fits_a_card(node) or (node.op is RESULT and node.inputs[0].op is HOST):
+        elif not fits_a_card(node, has_bfloat16) or (node.op is RESULT and node.inputs[0].op is HOST):
             found.add(node)
     return found
 

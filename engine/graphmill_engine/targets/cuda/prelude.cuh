@@ -23,6 +23,13 @@ INLINE unsigned short to_half(float value) {
 }
 #endif
 
+// A bfloat16 is the upper half of a float, rounded to even. Older cards have no instruction for it.
+INLINE float from_bfloat(unsigned short bits) { return __int_as_float((int)((unsigned)bits << 16)); }
+INLINE unsigned short to_bfloat(float value) {
+  const unsigned bits = __float_as_int(value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T smaller(T a, T b) { return a < b || a != a ? a : b; }
 INLINE bool inside(long long index, long long size) { return 0 <= index && index < size; }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from graphmill_engine.compiler.kernels import Access, Index, Kernel, Term
 from graphmill_engine.compiler.plan import holds_a_size
 from graphmill_engine.core import sizes
-from graphmill_engine.core.node import FLOAT16, Node, Size
+from graphmill_engine.core.node import BFLOAT16, FLOAT16, Node, Size
 from graphmill_engine.targets.cuda.c_scalars import C_TYPES, apply_elementwise, literal, loaded, stored
 
 
@@ -131,5 +131,8 @@ class Printer:
             return f"look_up({operands[0]}, {self.size(term.detail)}, errors, {check})"
         found = apply_elementwise(term.op, operands, point.kernel.terms[term.operands[-1]].dtype)
         if term.dtype == FLOAT16 and term.op == "cast":
-            return f"from_half(to_half((double)({found})))"
+            source = point.kernel.terms[term.operands[0]].dtype  # By way of a float, a double would round twice.
+            return f"from_half(to_half(({'float' if source.itemsize <= 4 else 'double'})({found})))"
+        if term.dtype == BFLOAT16:
+            return f"from_bfloat(to_bfloat((float)({found})))"
         return f"({C_TYPES[term.dtype]})({found})"

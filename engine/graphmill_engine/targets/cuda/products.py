@@ -1,27 +1,30 @@
-"""Contractions. Plain matrices go to cuBLAS, other views to a tiled kernel, and narrow ones or cells to teams.
-
-The tiled and the team kernel apply the epilogue themselves. After cuBLAS or a split sum, one more launch does.
-"""
+"""Contractions. The plain way is a tiled kernel, or teams of threads for narrow ones and cells; both apply the
+epilogue themselves. The tiled kernel competes with the libraries that can take its work."""
 
 import math
-from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import product as combinations
 from typing import NamedTuple
 
 from graphmill_engine.compiler.cells import Cell
-from graphmill_engine.compiler.kernels import Access, Index, row_major
-from graphmill_engine.core.node import Array
+from graphmill_engine.core.elementwise import is_float
+from graphmill_engine.core.node import Node
 from graphmill_engine.support.errors import LimitError
-from graphmill_engine.targets.cuda.blas import DATA_TYPES, LARGEST_DIMENSION, Matrices
+from graphmill_engine.support.options import Options
+from graphmill_engine.targets.cuda.blas import LARGEST_DIMENSION
 from graphmill_engine.targets.cuda.c_scalars import C_TYPES
+from graphmill_engine.targets.cuda.candidates import Candidate, Contest, Work, tolerance_of
 from graphmill_engine.targets.cuda.cards import Card
+from graphmill_engine.targets.cuda.convolutions import DnnConvolution, geometry_of
+from graphmill_engine.targets.cuda.epilogues import Fused, fused_epilogue
 from graphmill_engine.targets.cuda.launching import Launcher, Printed, Values
-from graphmill_engine.targets.cuda.nests import PointLauncher, grid_for, power_of_two, print_each_point
+from graphmill_engine.targets.cuda.matrices import BlasProduct, FusedBlasProduct, suits_blas
+from graphmill_engine.targets.cuda.nests import PointLauncher, grid_for, power_of_two
 from graphmill_engine.targets.cuda.printer import Point, Printer
-from graphmill_engine.targets.cuda.steps import Sizes, shape_of, value_of
+from graphmill_engine.targets.cuda.steps import Sizes, shape_of
 from graphmill_engine.targets.cuda.streams import current_stream
+from graphmill_engine.targets.cuda.sums import Sums
 from graphmill_engine.targets.cuda.tiles import DEPTH_STEP, SIDE, print_tiles, sum_type
+from graphmill_engine.targets.cuda.trial_data import Recipe
 
 CELL_ROWS = 8
 """A cell's one kernel reads the weights once for each sequence. With more sequences, its product runs apart."""
@@ -30,7 +33,6 @@ _FEWEST_TILED_COLUMNS = 8
 _MOST_FOR_ONE_LAUNCH = 1 << 22
 """Multiplications that should take less time than a second launch."""
 _MOST_SPLITS = 16
-_MOST_CALLS = 64
 
 
 class _Extent(NamedTuple):
@@ -51,36 +53,25 @@ class _Tiles(NamedTuple):
 
 
 class ProductLauncher(Launcher):
-    def __init__(self, card: Card, cell: Cell, tf32: bool) -> None:
-        self._card, self._cell, self._kernel, self._tf32 = card, cell, cell.first, tf32
+    def __init__(self, card: Card, cell: Cell, options: Options) -> None:
+        self._card, self._cell, self._kernel, self._options = card, cell, cell.first, options
         self.kernels, self._axes = cell.kernels, cell.first.product_axes()
-        self._order = [*self._axes.batch, *self._axes.rows, self._axes.column]
-        """The outer axes, as sums lie in scratch memory."""
-        self._sums = self._kernel.terms[self._kernel.anchor_term()].dtype
-        left, right = (access.buffer.dtype for access in self._kernel.operands)
-        self._suits_blas = left == right and left.name in DATA_TYPES and len(self._axes.depth) <= 1
+        self._sums = Sums(card, self._kernel, [*self._axes.batch, *self._axes.rows, self._axes.column])
         columns = self._kernel.outer[-1]
         self._is_narrow = isinstance(columns, int) and columns < _FEWEST_TILED_COLUMNS
         self._large_tile = (8, 8 if isinstance(columns, int) and columns >= 128 else 4)
         self._tiled: dict[tuple[int, int], Printed] = {}
         self._followers = [PointLauncher(card, kernel) for kernel in cell.followers]
-        likely = [] if self._is_plain else [self._finishing]
-        if cell.followers or (self._is_narrow and not self._suits_blas) or (self._suits_blas and not self._is_plain):
+        self._contest = self._make_contest()
+        likely = [] if self._sums.are_the_result else [self._sums.finishing]
+        if cell.followers or self._is_narrow or (len(self._axes.depth) <= 1 and not self._sums.are_the_result):
             likely.append(self._teams)
-        if not (self._suits_blas or self._is_narrow):
-            likely += [self._tiled_kernel(self._large_tile), self._tiled_kernel((4, 4))]
+        if not self._is_narrow:
+            likely.append(self._tiled_kernel((4, 4)))
         self.entries = [
             *(printed.entry for printed in likely),
             *(x for other in self._followers for x in other.entries),
         ]
-
-    @cached_property
-    def _is_plain(self) -> bool:
-        """Whether it has no epilogue, and stores its sums in the order in which they lie in scratch memory."""
-        kernel = self._kernel
-        moving = [axis for axis in self._order if kernel.shape[axis] != 1]
-        in_order = row_major([Index.of(axis) for axis in moving], [kernel.shape[axis] for axis in moving])
-        return len(kernel.terms) == 1 and kernel.store.position == in_order
 
     def _extent(self, known: Sizes) -> _Extent:
         shape, (batch, rows, column, depth) = shape_of(self._kernel.shape, known), self._axes
@@ -88,34 +79,90 @@ class ProductLauncher(Launcher):
 
     def scratch_bytes(self, known: Sizes) -> int:
         extent = self._extent(known)
-        copies = int(not self._is_plain) if self._suits_blas else 0
+        copies = int(self._contest is not None and not self._sums.are_the_result)
         if not self._is_narrow and (splits := self._arrange_tiles(extent).splits) > 1:
             copies = splits
-        return copies * math.prod(extent[:3]) * self._sums.itemsize
+        return copies * math.prod(extent[:3]) * self._sums.dtype.itemsize
 
     def __call__(self, values: Values, known: Sizes) -> None:
         extent = self._extent(known)
         if not (count := math.prod(extent[:3])):
             return
-        calls = self._blas_calls(known) if self._suits_blas and extent.depth else None
-        saves_launches = self._followers or (not self._is_plain and count * extent.depth <= _MOST_FOR_ONE_LAUNCH)
-        if (saves_launches and extent.rows <= CELL_ROWS) or (calls is None and self._is_narrow):
-            # Teams are for filling the card. With 32 in each, a block still reads 8 adjacent columns of the weights.
-            team = min(32, power_of_two(self._card.processors * 2048 // count), power_of_two(extent.depth))
-            return self._teams.launch(values, known, grid_for(self._card, count * team), team)
-        if calls is None:
-            self._run_tiles(values, known, extent)
+        is_small = not self._sums.are_the_result and count * extent.depth <= _MOST_FOR_ONE_LAUNCH
+        if ((self._followers or is_small) and extent.rows <= CELL_ROWS) or (self._followers and self._is_narrow):
+            return self._run_teams(known, extent, values)
+        plain = partial(self._run_teams if self._is_narrow else self._run_tiles, known, extent)
+        if self._contest and extent.depth:
+            self._contest.run(values, known, extent, plain)
         else:
-            self._run_blas(values, known, extent, *calls)
+            plain(values)
         for follower in self._followers:
             follower(values, known)
 
+    # Libraries.
+
+    def _make_contest(self) -> Contest | None:
+        """The candidates come in the order in which they are preferred, where nothing is timed."""
+        card, kernel, options = self._card, self._kernel, self._options
+        candidates: list[Candidate] = []
+        sources: dict[Node, Node] = {}
+        needs: list[Node] = []
+
+        def fused_for(sums: Sums) -> Fused | None:
+            fused = None if sums.are_the_result or self._is_narrow else fused_epilogue(kernel, sums.order)
+            sources.update(fused.sources if fused else {})
+            return fused
+
+        if suits_blas(kernel):
+            if fused := fused_for(self._sums):
+                candidates.append(FusedBlasProduct(kernel, options.allow_tf32, fused))
+            candidates.append(BlasProduct(kernel, options.allow_tf32, self._sums))
+        if geometry := geometry_of(kernel):
+            sums, needs = Sums(card, kernel, range(len(kernel.outer))), geometry.sizes()
+            # With several groups, a kernel's column is not cuDNN's feature, by which a bias goes.
+            if not self._axes.batch and (fused := fused_for(sums)):
+                candidates.append(DnnConvolution(kernel, geometry, options, sums, fused))
+            candidates.append(DnnConvolution(kernel, geometry, options, sums, None))
+        if not (candidates := [candidate for candidate in candidates if candidate.library in card.libraries]):
+            return None
+        self.needs = [*needs, *sources]
+        output, anchor = kernel.store.buffer, kernel.anchor
+        label = f"{kernel.operands[0].buffer.dtype} {anchor['label'] if anchor is not None else ''}"
+        identity = self._tiled_kernel((4, 4)).entry.name, options.allow_tf32
+        work = Work(label, identity, self._recipes(sources), output, tolerance_of(output.dtype))
+        return Contest(card, work, candidates, options.force_deterministic_algorithms)
+
+    def _recipes(self, added: dict[Node, Node]) -> dict[Node, Recipe]:
+        """Values whose sums are exact and near 1, so that every way gives the same, whatever the epilogue makes of it.
+
+        `added` are the buffers that a library adds, with the kernel's own for each. Those get a NaN, for its ReLU.
+        """
+        kernel = self._kernel
+        recipes = {access.buffer: Recipe(seed) for seed, access in enumerate(kernel.reads(), 1)}
+        for source in added.values():
+            recipes[source] = recipes[source]._replace(starts_with_nan=True)
+        left, right = (access.buffer for access in kernel.operands)
+        if is_float(left.dtype):
+            depth = math.prod(size if isinstance(size, int) else 64 for size in kernel.inner)
+            recipes[right] = Recipe(recipes[right].seed, steps=2, shift=(depth.bit_length() + 1) // 2)
+            # With more bits than TF32 has, so that a library shows up if it uses that unasked.
+            is_exact = left.dtype.itemsize >= 4 and not self._options.allow_tf32 and left is not right
+            recipes[left] = Recipe(recipes[left].seed, *((4096, 12) if is_exact else ()))
+        return recipes | {buffer: recipes[source] for buffer, source in added.items()}
+
     # Teams.
+
+    def _run_teams(self, known: Sizes, extent: _Extent, values: Values) -> None:
+        # Teams are for filling the card. With 32 in each, a block still reads 8 adjacent columns of the weights.
+        count = math.prod(extent[:3])
+        team = min(32, power_of_two(self._card.processors * 2048 // count), power_of_two(extent.depth))
+        self._teams.launch(values, known, grid_for(self._card, count * team), team)
 
     @cached_property
     def _teams(self) -> Printed:
         """A team of threads for each unit of each row. It shares the sums of the unit's gates, then does the rest."""
         printer, kernel, (*_, column, depth) = Printer(), self._kernel, self._axes
+        dtype = self._sums.dtype
         gates = kernel.anchor["gates"] if kernel.anchor is not None else 1
         units, others = printer.size(kernel.outer[-1] // gates), range(column)
         printer.line("const int team = team_size, width = THREADS / team, member = threadIdx.x / width;")
@@ -127,17 +174,17 @@ class ProductLauncher(Launcher):
             printer.line(f"const index_t unit = item % {units}, row = item / {units};")
             row = printer.coordinates(kernel, others, "row")
             places = [{**row, column: f"(unit + {gate} * {units})"} for gate in range(gates)]
-            totals = [printer.variable(sum_type(self._sums), "0") for _ in places]
+            totals = [printer.variable(sum_type(dtype), "0") for _ in places]
             printer.line("#pragma unroll 4")
             with printer.scope(f"for (index_t step = member; step < {printer.count(kernel, depth)}; step += team)"):
                 step = printer.coordinates(kernel, depth, "step")
                 for place, total in zip(places, totals, strict=True):
                     left, right = (printer.load(Point(kernel, place | step, {}), x) for x in kernel.operands)
-                    printer.line(f"{total} = multiply_add<{sum_type(self._sums)}>({left}, {right}, {total});")
+                    printer.line(f"{total} = multiply_add<{sum_type(dtype)}>({left}, {right}, {total});")
             printer.line(*(f"{total} = combine<Sum>({total}, member, team, width);" for total in totals))
             with printer.scope("if (member == 0 && item == wanted)"):
                 for place, total in zip(places, totals, strict=True):
-                    printer.store(Point(kernel, place, {kernel.anchor_term(): f"({C_TYPES[self._sums]}){total}"}))
+                    printer.store(Point(kernel, place, {kernel.anchor_term(): f"({C_TYPES[dtype]}){total}"}))
                 for follower in self._cell.followers:
                     printer.store(Point(follower, {0: "row", 1: "unit"}, {}))
         return Printed(self._card, printer, self.kernels, ["team_size"])
@@ -160,99 +207,11 @@ class ProductLauncher(Launcher):
         wanted = 2 * self._card.processors // max(blocks, 1)
         return _Tiles((rows, columns), blocks, max(1, min(wanted, extent.depth // (4 * DEPTH_STEP), _MOST_SPLITS)))
 
-    def _run_tiles(self, values: Values, known: Sizes, extent: _Extent) -> None:
+    def _run_tiles(self, known: Sizes, extent: _Extent, values: Values) -> None:
         per_thread, blocks, splits = self._arrange_tiles(extent)
         if blocks > LARGEST_DIMENSION:
             raise LimitError(f"A product of {extent.rows:,} rows is too large for a GPU.", "memory")
-        parts = current_stream().empty((splits, *extent[:3]), self._sums) if splits > 1 else None
+        parts = current_stream().empty((splits, *extent[:3]), self._sums.dtype) if splits > 1 else None
         self._tiled_kernel(per_thread).launch(values, known, (blocks, splits), splits, scratch=parts)
         if splits > 1:
-            self._finish(values, known, parts)
-
-    @cached_property
-    def _finishing(self) -> Printed:
-        """Adds the parts of each sum in a fixed order, and applies the epilogue."""
-        printer, kernel = Printer(), self._kernel
-        kind, count = C_TYPES[self._sums], printer.count(kernel, self._order)
-
-        def add_parts() -> dict[int, str]:
-            total = printer.variable(sum_type(self._sums), "0")
-            printer.line(
-                f"for (long long part = 0; part < parts; ++part) {total} += (({kind}*)scratch)[part * {count} + item];"
-            )
-            return {kernel.anchor_term(): f"({kind}){total}"}
-
-        print_each_point(printer, kernel, self._order, add_parts)
-        return Printed(self._card, printer, self.kernels, ["parts"])
-
-    def _finish(self, values: Values, known: Sizes, parts: Array) -> None:
-        self._finishing.launch(values, known, grid_for(self._card, parts.size // len(parts)), len(parts), scratch=parts)
-
-    # cuBLAS.
-
-    def _blas_calls(self, known: Sizes) -> tuple[list[tuple[int, int]], int, Matrices, Matrices] | None:
-        """The operands as stacks of matrices: where each call's stacks start, their height, and their layouts.
-
-        cuBLAS steps through one axis of the batch, so any others take a call for each point. None if the views are not
-        matrices, or would take too many calls.
-        """
-        shape, (batch, rows, column, depth) = shape_of(self._kernel.shape, known), self._axes
-        operands = self._kernel.operands
-        stacked, row_axes, depths = (_merged(axes, shape, operands, known) for axes in (batch, rows, depth))
-        *looped, (height, left_stride, right_stride) = stacked
-        if (
-            len(row_axes) > 1
-            or math.prod(size for size, _, _ in looped) > _MOST_CALLS
-            or max(shape) > LARGEST_DIMENSION
-        ):
-            return None
-        ((row_count, row_step, _),), ((length, left_step, right_step),) = row_axes, depths
-        column_step = value_of(operands[1].position.step(column), known)
-        left = Matrices.laid_out((row_count, length), (row_step, left_step), left_stride)
-        right = Matrices.laid_out((length, shape[column]), (right_step, column_step), right_stride)
-        if left is None or right is None or max(row_count, height) > LARGEST_DIMENSION:
-            return None
-        starts = []
-        for counters in combinations(*(range(size) for size, _, _ in looped)):
-            moved = [sum(n * axis[side] for n, axis in zip(counters, looped, strict=True)) for side in (1, 2)]
-            first, second = (value_of(x.position.offset, known) + by for x, by in zip(operands, moved, strict=True))
-            starts.append((first, second))
-        return starts, height, left, right
-
-    def _run_blas(
-        self,
-        values: Values,
-        known: Sizes,
-        extent: _Extent,
-        starts: Sequence[tuple[int, int]],
-        height: int,
-        *layouts: Matrices,
-    ) -> None:
-        stream, operands = current_stream(), self._kernel.operands
-        sums = values[self._kernel.store.buffer] if self._is_plain else stream.empty((1, *extent[:3]), self._sums)
-        arrays = [stream.device(values[access.buffer]) for access in operands]
-        sizes = (height, extent.rows, extent.depth, extent.columns)
-        stream.blas.use_stream(stream.handle.ptr)
-        for number, offsets in enumerate(starts):
-            left, right = (
-                layout._replace(address=array.data.ptr + offset * array.dtype.itemsize)
-                for layout, array, offset in zip(layouts, arrays, offsets, strict=True)
-            )
-            result = sums.data.ptr + number * (sums.nbytes // len(starts))
-            stream.act(partial(stream.blas.multiply, left, right, result, sizes, arrays[0].dtype, self._tf32))
-        if not self._is_plain:
-            self._finish(values, known, sums)
-
-
-def _merged(
-    axes: Sequence[int], shape: Sequence[int], operands: Sequence[Access], known: Sizes
-) -> list[tuple[int, int, int]]:
-    """Each axis as its size and its steps in the two operands, with neighbours merged if possible. Never empty."""
-    found: list[tuple[int, int, int]] = []
-    for axis in axes:
-        size, (left, right) = shape[axis], (value_of(access.position.step(axis), known) for access in operands)
-        if found and found[-1][1:] == (left * size, right * size):
-            size *= found.pop()[0]
-        if size != 1:
-            found.append((size, left, right))
-    return found or [(1, 0, 0)]
+            self._sums.finish(values, known, parts)

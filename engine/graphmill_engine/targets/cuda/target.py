@@ -14,7 +14,7 @@ from graphmill_engine.compiler.products import Multiplication, Product
 from graphmill_engine.compiler.target import Compilation, CompiledTarget
 from graphmill_engine.core.indexing import SCATTER, densify
 from graphmill_engine.core.movement import fold
-from graphmill_engine.core.node import FLOAT16, FLOAT32, PLACEHOLDER, Array, Node
+from graphmill_engine.core.node import BFLOAT16, FLOAT16, FLOAT32, PLACEHOLDER, Array, Node
 from graphmill_engine.core.values import is_on_device
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.passes.loops import LOOP
@@ -40,6 +40,8 @@ _FAMILY_OF = {
     "convolution": "convolution",
 }
 """Every other generated kernel is in the family "elementwise"."""
+_BFLOAT16_CORES = 80
+"""From this compute capability on, tensor cores take bfloat16. Before it, rounding would gain nothing."""
 
 
 class CudaTarget(CompiledTarget):
@@ -49,13 +51,14 @@ class CudaTarget(CompiledTarget):
         super().__init__()
         self.card, self.xp = card, card.cupy
         self._disabled = card.disabled if disabled is None else disabled
-        self._replayer = Replayer(enabled="replay" not in self._disabled)
+        self.replayer = Replayer(card.verdicts, enabled="replay" not in self._disabled)
+        self._has_bfloat16 = not {"bfloat16", "elementwise"} & set(self._disabled)
         self._held: weakref.WeakKeyDictionary[Node, Mirrored] = weakref.WeakKeyDictionary()
         self._holding = threading.Lock()
 
     @property
     def memory(self) -> int:
-        return super().memory + self._replayer.memory
+        return super().memory + self.replayer.memory
 
     def plan(self, parameters: Sequence[Node], outputs: Sequence[Node], compilation: Compilation) -> Plan:
         with self.card.current():
@@ -65,7 +68,7 @@ class CudaTarget(CompiledTarget):
             return plan
 
     def prints(self, node: Node) -> bool:
-        if not fits_a_card(node) or not self._enabled(node) or node.op in (densify, fold):
+        if not fits_a_card(node, self._has_bfloat16) or not self._enabled(node) or node.op in (densify, fold):
             return False
         if node.op is SCATTER:
             return bool(node["distinct"]) and node["combine"] == "replace"
@@ -77,10 +80,15 @@ class CudaTarget(CompiledTarget):
         return _FAMILY_OF.get(node.attributes.get("label", node.op.name), "elementwise") not in self._disabled
 
     def multiplication(self, product: Product) -> Multiplication:
-        """cuBLAS takes two float16 operands. Our own kernels read any types, and convert as they do."""
-        may_round = product.precision == FLOAT16 and product.has_weights
-        if product.sums == FLOAT32 and (may_round or product.left == product.right == FLOAT16):
-            return Multiplication(FLOAT16, FLOAT16)
+        """The libraries take two operands of one type. Our own kernels read any types, and convert as they do."""
+        if product.sums == FLOAT32:
+            for narrow in (FLOAT16, BFLOAT16) if self._has_bfloat16 else (FLOAT16,):
+                if product.left == product.right == narrow:
+                    return Multiplication(narrow, narrow)
+            if product.precision == FLOAT16 and product.has_weights:
+                return Multiplication(FLOAT16, FLOAT16)
+            if product.precision == BFLOAT16 and self._has_bfloat16 and self.card.capability >= _BFLOAT16_CORES:
+                return Multiplication(BFLOAT16, BFLOAT16)
         if product.sums.kind == "f":
             return Multiplication(product.sums, product.sums)
         return Multiplication(product.left, product.right)
@@ -89,7 +97,7 @@ class CudaTarget(CompiledTarget):
         return outputs if "elementwise" in self._disabled else without_collisions(outputs)
 
     def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
-        on_host = host_nodes(in_order(outputs))
+        on_host = host_nodes(in_order(outputs), self._has_bfloat16)
         schedule = self.schedule(outputs, lambda node: node not in on_host and self.has_kernel(node))
         computed = [node for node in schedule.order if not node.is_constant and node.op is not PLACEHOLDER]
         cells = None if "recurrence" in self._disabled else schedule.as_cells()
@@ -119,7 +127,7 @@ class CudaTarget(CompiledTarget):
 
     def _launcher(self, cell: Cell, compilation: Compilation) -> Launcher:
         if cell.first.anchor is not None:
-            return ProductLauncher(self.card, cell, compilation.options.allow_tf32)
+            return ProductLauncher(self.card, cell, compilation.options)
         reduces = any(term.op == "reduce" for term in cell.first.terms)
         return (RowLauncher if reduces else PointLauncher)(self.card, cell.first)
 
@@ -163,22 +171,19 @@ class CudaTarget(CompiledTarget):
         """No step changes its operands, and a download is a copy. So only a caller's own CuPy array needs one."""
         stream = current_stream()
         on_card = isinstance(array, self.xp.ndarray) or (isinstance(array, Mirrored) and array.device is not None)
-        return stream.device(array).copy() if stream.on_device and on_card else array
+        if not (stream.on_device and on_card):
+            return array
+        source = stream.device(array)
+        copy = stream.empty(source.shape, source.dtype)
+        stream.copy(copy, source)
+        return copy
 
     def execute(self, plan: Plan, arguments: Sequence[Array], run: Run) -> list[Array]:
         on_device = any(map(is_on_device, arguments))
         with self.card.stream() as stream, stream.running(on_device):
-            if not on_device:
-                return self._replayer.run(stream, plan, arguments, run)
-            outputs = plan.run(
-                [self._admit(stream, *pair) for pair in zip(plan.parameters, arguments, strict=True)], run
-            )
-            outputs = [
-                stream.device(value) if node.dtype in C_TYPES else np.array(stream.host(value))
-                for node, value in zip(plan.outputs, outputs, strict=True)
-            ]
-            stream.finish()
-            return outputs
+            if on_device:
+                arguments = [self._admit(stream, *pair) for pair in zip(plan.parameters, arguments, strict=True)]
+            return self.replayer.run(stream, plan, arguments, run)
 
     def _admit(self, stream: Stream, parameter: Node, value: Array) -> Array:
         if not is_on_device(value):
@@ -186,4 +191,4 @@ class CudaTarget(CompiledTarget):
         if isinstance(value, self.xp.ndarray) and value.device.id != self.card.index:
             raise InputError(f"The program runs on cuda:{self.card.index}, but an input is on cuda:{value.device.id}.")
         array = self.xp.asarray(value, order="C")
-        return stream.host(array) if holds_a_size(parameter) else array
+        return array.get(stream.handle) if holds_a_size(parameter) else array
