@@ -134,6 +134,7 @@ class _Builder:
             dtype=FLOAT32,
             shape=(*self.batch, query_count, columns),
             label="attention",
+            precision=self.product.attributes.get("precision"),
             zero_if_undefined=len(row_conditions) < len(conditions),
         )
         for condition in row_conditions:

@@ -17,6 +17,7 @@ from graphmill_engine.core.node import (
     FLOAT16,
     FLOAT32,
     INT8,
+    INT32,
     INT64,
     Array,
     DType,
@@ -127,7 +128,7 @@ def _image_layers(dtype: DType, feeds: Feeds) -> list[Node]:
 
 def _integer_layer(feeds: Feeds) -> list[Node]:
     x, weights = ((feeds.numbers(*shape) * 127).astype(INT8) for shape in ((128, 384), (384, 256)))
-    return [cast(feeds.given(x), np.dtype("int32")) @ cast(constant(weights, INT8), np.dtype("int32"))]
+    return [cast(feeds.given(x), INT32) @ cast(constant(weights, INT8), INT32)]
 
 
 def _attention(dtype: DType, feeds: Feeds) -> list[Node]:
@@ -149,6 +150,7 @@ SMALL_PROBES = {
     "scatter": Probe(_scatter),
     "product": Probe(_product),
     "convolution": Probe(_convolution),
+    "attention": Probe(partial(_attention, FLOAT32)),
     "recurrence": Probe(_recurrence),
     "bfloat16": Probe(_bfloat16),
     "replay": Probe(_replay),

@@ -23,7 +23,7 @@ class Machine:
         self.capability, self.architectures, self.captures = 90, (75, 90), True
         self.sources, self.compute_types, self.contexts = [], set(), set()
         self.launches = self.replays = self.downloads = self.uploads = 0
-        self.milliseconds = {"kernel": 1.0, "cuBLAS": 0.1, "cuBLASLt": 0.05, "cuDNN": 0.2}
+        self.milliseconds = {"product kernel": 1.0, "other kernel": 0.01, "cuBLAS": 0.1, "cuBLASLt": 0.05, "cuDNN": 0.2}
         """What each kind of work takes on the card's clock."""
         self.clock = 0.0
         self.faults = {}

@@ -171,9 +171,14 @@ class pygraph:
         def compute(q, k, v, bias=0):
             k, v = (np.repeat(x, heads // x.shape[1], 1) for x in (k, v))
             scores = q @ k.mT * np.float32(1 if attn_scale is None else attn_scale) + bias
-            raised = np.exp(scores - scores.max(-1, keepdims=True))
+            # It works in powers of two, where the least float overflows. A row with nothing left gives zeros.
+            scores = scores * np.float32(np.log2(np.e))
+            top = scores.max(-1, keepdims=True)
+            raised = np.exp2(scores - np.where(top == -np.inf, 0, top))
             return (
-                raised.astype(_DTYPES[self.inputs[0].data_type]).astype(np.float32) @ v / raised.sum(-1, keepdims=True)
+                raised.astype(_DTYPES[self.inputs[0].data_type]).astype(np.float32)
+                @ v
+                / np.maximum(raised.sum(-1, keepdims=True), 1)
             )
 
         operands = [x for x in (q, k, v, bias) if x is not None]

@@ -94,7 +94,8 @@ def memcpyAsync(dst, src, size, kind, stream):
         ctypes.memmove(dst, src, size)
 
     # CuPy's pool orders the reuse of device memory on a stream, but not that of pinned memory.
-    streams[stream].submit(work, [memory.holding(address, size) for memory, address in ends if memory is device_memory])
+    blocks = [(memory, memory.holding(address, size)) for memory, address in ends]
+    streams[stream].submit(work, [block for memory, block in blocks if memory is device_memory])
 
 
 def _unwrap(value):
@@ -253,6 +254,11 @@ class Module:
             name: [parameter.rpartition(" ")[0].removesuffix(" __restrict__") for parameter in parameters.split(", ")]
             for name, parameters in re.findall(r"\) (kernel_\w+)\((.*)\) \{", source)
         }
+        bodies = source.split('extern "C" __global__')[1:]
+        self.multiplies = {
+            name: "multiply_add<" in body or "fma(" in body for name, body in zip(self.parameters, bodies, strict=True)
+        }
+        self.guarded = set(re.findall(r"(kernel_\w+)\(.* only_if_flagged\)", source))
         for name, kinds in self.parameters.items():
             assert all(kind == "long long" or kind.endswith("*") for kind in kinds)
             casts = ", ".join(f"({kind})values[{number}]" for number, kind in enumerate(kinds))
@@ -267,6 +273,7 @@ class Module:
 class Function:
     def __init__(self, module, funcname):
         self.kinds, self.entry = module.parameters[funcname], getattr(module.library, f"call_{funcname}")
+        self.multiplies, self.is_guarded = module.multiplies[funcname], funcname in module.guarded
 
     def __call__(self, grid, block, args, shared_mem=0, stream=None):
         assert block == (256,) and type(grid) is tuple
@@ -283,7 +290,8 @@ class Function:
             assert not guards.strip(b"\xff"), "A kernel wrote outside an array."
 
         machine.launches += 1
-        stream.submit(work, [device_memory.holding(address) for address in addresses], kind="kernel")
+        kind = "product kernel" if self.multiplies and not (self.is_guarded and args[-1]) else "other kernel"
+        stream.submit(work, [device_memory.holding(address) for address in addresses], kind=kind)
 
 
 class _Namespace:

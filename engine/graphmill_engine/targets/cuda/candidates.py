@@ -8,10 +8,10 @@ results must be repeatable nothing is timed: each exact size gets the first cand
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphmill_engine.compiler.plan import holds_a_size
-from graphmill_engine.core.node import Array, Node
+from graphmill_engine.core.node import Array, DType, Node
 from graphmill_engine.support.caching import Recent
 from graphmill_engine.targets.cuda.cards import Card
 from graphmill_engine.targets.cuda.launching import Values
@@ -31,7 +31,7 @@ _TIMED_RUNS = 3
 _MOST_SIZES = 512
 
 
-def tolerance_of(dtype: Any) -> float:
+def tolerance_of(dtype: DType) -> float:
     return _TOLERANCES.get(dtype.name, 0.0)
 
 
@@ -50,8 +50,8 @@ class Work(NamedTuple):
     label: str
     identity: Hashable
     """Steps with the same one share their verdicts, in any program."""
-    recipes: Mapping[Node, Recipe]
-    """For every array that any of the ways reads."""
+    recipes: Mapping[Node, Recipe | None]
+    """For every array that any of the ways reads. With None, the request's own is used."""
     output: Node
     tolerance: float
 
@@ -82,6 +82,8 @@ class Contest:
         magnitude = extent if self._deterministic else tuple(size.bit_length() for size in extent)
         key, verdicts = (self._work.identity, self._deterministic, magnitude, *ways), self._card.verdicts
         if (winner := verdicts.winners.get(key)) is None:
+            for node in [node for node, recipe in self._work.recipes.items() if recipe is None]:
+                current_stream().device(values[node])  # The run needs this copy too, so it is not made aside.
             try:
                 with verdicts.trying, current_stream().aside():
                     winner = verdicts.winners.get(key) or self._hold_trial(values, known, extent, plain, ways)
@@ -96,13 +98,14 @@ class Contest:
         self, values: Values, known: Sizes, extent: tuple[int, ...], plain: Way, ways: Mapping[str, Way]
     ) -> str:
         work, stream, data = self._work, current_stream(), TrialData(self._card)
-        made_up = {node: value for node, value in values.items() if holds_a_size(node)}
+        made_up = dict(values)
         for node, recipe in work.recipes.items():
-            made_up.setdefault(node, None if holds_a_size(node) else data.made_up(*_type_of(node, known), recipe))
+            if recipe and not holds_a_size(node):
+                made_up[node] = data.made_up(shape_of(node.shape, known), node.dtype, recipe)
 
         def attempt(way: Way) -> tuple[Array, Trace]:
             # A step may write only a part of its buffer, so the rest starts the same each time.
-            output = data.made_up(*_type_of(work.output, known), Recipe(seed=0))
+            output = data.made_up(shape_of(work.output.shape, known), work.output.dtype, Recipe(seed=0))
             trace = stream.trace = Trace()
             way({**made_up, work.output: output})
             stream.trace = None
@@ -150,7 +153,3 @@ class Contest:
     def _drop(self, name: str, error: Exception, extent: tuple[int, ...]) -> None:
         reason = NO_KERNEL if isinstance(error, NoKernelError) else FAILED
         self._card.verdicts.drop(name, reason, f"{self._described(extent)}. {error}")
-
-
-def _type_of(node: Node, known: Sizes) -> tuple[tuple[int, ...], Any]:
-    return shape_of(node.shape, known), node.dtype

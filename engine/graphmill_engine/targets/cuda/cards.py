@@ -10,7 +10,17 @@ from graphmill_engine.targets.cuda.nvrtc import Compiler
 from graphmill_engine.targets.cuda.streams import Stream
 from graphmill_engine.targets.cuda.verdicts import Verdicts
 
-FAMILIES = ("elementwise", "reduction", "scatter", "product", "convolution", "recurrence", "bfloat16", "replay")
+FAMILIES = (
+    "elementwise",
+    "reduction",
+    "scatter",
+    "product",
+    "convolution",
+    "attention",
+    "recurrence",
+    "bfloat16",
+    "replay",
+)
 """The kinds of tuned kernel. Plain CuPy stands in for any that is switched off."""
 
 _OUT_OF_MEMORY = 2
@@ -25,8 +35,9 @@ class Card:
         self.description: str = properties["name"].decode(errors="replace")
         self.memory: int = properties["totalGlobalMem"]
         self.processors: int = properties["multiProcessorCount"]
-        self.capability: int = properties["major"] * 10 + properties["minor"]
-        self.compiler = Compiler(cupy, self.capability)
+        self.compiler = Compiler(cupy, properties["major"] * 10 + properties["minor"])
+        self.has_modern_cores: bool = properties["major"] >= 8
+        """Whether its tensor cores take bfloat16, and cuDNN has attention for it."""
         self.disabled: frozenset[str] = frozenset()
         """The families that failed the self-test."""
         self.libraries: frozenset[type[Library]] = frozenset()

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,6 +42,27 @@ class Convolution(NamedTuple):
     deterministic: bool
 
 
+class Attention(NamedTuple):
+    """Its arrays are contiguous: the queries, keys, values and result in `dtype`, and then any bias in float32.
+
+    The heads share the bias. It has `bias_rows` for each of the batch, which is 0, 1 or one for each query.
+    """
+
+    dtype: DType
+    scale: float
+    bias_rows: int
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    depth: int
+    columns: int
+
+
+def _contiguous(dtype: DType, *shape: int) -> Layout:
+    return Layout(dtype, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
 class Built(NamedTuple):
     """A graph that is ready to run. The identifier of each of its tensors is its place among the arrays, from 1."""
 
@@ -64,6 +86,7 @@ class Dnn(Library):
         self._handle = self._cudnn.create_handle()
         weakref.finalize(self, self._cudnn.destroy_handle, self._handle).atexit = False
         self._built: Recent[Any, Built] = Recent(_MOST_GRAPHS)
+        self._kernel_caches: Recent[Any, Any] = Recent(_MOST_GRAPHS)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -100,6 +123,24 @@ class Dnn(Library):
         exact = problem.image.dtype == FLOAT32 and not problem.tf32
         barred = ["DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", *["TENSOR_CORE"] * exact]
         return self._finish(graph, barred + ["NONDETERMINISTIC"] * problem.deterministic)
+
+    def attention(self, problem: Attention) -> Built:
+        return self._remembered(problem, self._build_attention)
+
+    def _build_attention(self, problem: Attention) -> Built:
+        dtype, scale, bias_rows, batch, heads, queries, keys, depth, columns = problem
+        # cuDNN compiles this kernel as it builds. Graphs that differ only in their sizes can share it by a cache.
+        form, caches = (dtype, min(bias_rows, 2), depth, columns), self._kernel_caches
+        cache = caches.get(form) or caches.remember(form, self._cudnn.create_kernel_cache())
+        graph = self._graph(io_data_type=self._data_type(dtype), kernel_cache=cache, is_dynamic_shape_enabled=True)
+        operands = [
+            self._tensor(graph, _contiguous(dtype, batch, heads, *matrix), identifier)
+            for identifier, matrix in enumerate([(queries, depth), (keys, depth), (keys, columns)], 1)
+        ]
+        bias = self._tensor(graph, _contiguous(FLOAT32, batch, 1, bias_rows, keys), 5) if bias_rows else None
+        result, _ = graph.sdpa(*operands, attn_scale=scale, bias=bias, generate_stats=False)
+        self._mark_result(result, _contiguous(dtype, batch, heads, queries, columns), 4)
+        return self._finish(graph, [])
 
     def _graph(self, **options: Any) -> Any:
         single = self._cudnn.data_type.FLOAT

@@ -1,7 +1,8 @@
 """The loops of kernels without a product: a thread for each point, or a team of threads for each row of a reduction."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from graphmill_engine.compiler.kernels import Kernel
@@ -28,11 +29,18 @@ def grid_for(card: Card, threads: int) -> tuple[int]:
     return (min(-(-threads // THREADS), _BLOCKS_PER_PROCESSOR * card.processors),)
 
 
-def print_each_point(printer: Printer, kernel: Kernel, axes: Sequence[int], find: Callable[[], dict[int, str]]) -> None:
-    """A thread stores each `item`, counted in row-major order along the axes. `find` prints terms that it has to."""
+@contextmanager
+def each_item(printer: Printer, kernel: Kernel, axes: Sequence[int]) -> Iterator[dict[int, str]]:
+    """A loop in which a thread takes each `item`, counted in row-major order along the axes. Gives their counters."""
     start, stride = "(index_t)blockIdx.x * THREADS + threadIdx.x", "(index_t)gridDim.x * THREADS"
     with printer.scope(f"for (index_t item = {start}; item < {printer.count(kernel, axes)}; item += {stride})"):
-        printer.store(Point(kernel, printer.coordinates(kernel, axes, "item"), find()))
+        yield printer.coordinates(kernel, axes, "item")
+
+
+def print_each_point(printer: Printer, kernel: Kernel, axes: Sequence[int], find: Callable[[], dict[int, str]]) -> None:
+    """Stores each item. `find` prints terms that it has to."""
+    with each_item(printer, kernel, axes) as counters:
+        printer.store(Point(kernel, counters, find()))
 
 
 class PointLauncher(Launcher):

@@ -133,6 +133,6 @@ class Printer:
         if term.dtype == FLOAT16 and term.op == "cast":
             source = point.kernel.terms[term.operands[0]].dtype  # By way of a float, a double would round twice.
             return f"from_half(to_half(({'float' if source.itemsize <= 4 else 'double'})({found})))"
-        if term.dtype == BFLOAT16:
+        if term.dtype == BFLOAT16 and term.op == "cast":
             return f"from_bfloat(to_bfloat((float)({found})))"
         return f"({C_TYPES[term.dtype]})({found})"

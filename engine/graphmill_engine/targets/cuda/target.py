@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from graphmill_engine.compiler.attention import ATTEND
 from graphmill_engine.compiler.cells import Cell
 from graphmill_engine.compiler.forms import buffer_of
 from graphmill_engine.compiler.grouping import is_bookkeeping
@@ -14,11 +15,12 @@ from graphmill_engine.compiler.products import Multiplication, Product
 from graphmill_engine.compiler.target import Compilation, CompiledTarget
 from graphmill_engine.core.indexing import SCATTER, densify
 from graphmill_engine.core.movement import fold
-from graphmill_engine.core.node import BFLOAT16, FLOAT16, FLOAT32, PLACEHOLDER, Array, Node
+from graphmill_engine.core.node import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, PLACEHOLDER, Array, Node
 from graphmill_engine.core.values import is_on_device
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.passes.loops import LOOP
 from graphmill_engine.support.errors import InputError
+from graphmill_engine.targets.cuda.attention import AttentionLauncher
 from graphmill_engine.targets.cuda.c_scalars import C_TYPES, has_elementwise
 from graphmill_engine.targets.cuda.cards import Card
 from graphmill_engine.targets.cuda.indexing import RequireStep, RunningSumStep, ScatterStep
@@ -38,10 +40,9 @@ _FAMILY_OF = {
     "cumulative_sum": "scatter",
     "matmul": "product",
     "convolution": "convolution",
+    "attention": "attention",
 }
 """Every other generated kernel is in the family "elementwise"."""
-_BFLOAT16_CORES = 80
-"""From this compute capability on, tensor cores take bfloat16. Before it, rounding would gain nothing."""
 
 
 class CudaTarget(CompiledTarget):
@@ -53,6 +54,7 @@ class CudaTarget(CompiledTarget):
         self._disabled = card.disabled if disabled is None else disabled
         self.replayer = Replayer(card.verdicts, enabled="replay" not in self._disabled)
         self._has_bfloat16 = not {"bfloat16", "elementwise"} & set(self._disabled)
+        self.attends = "attention" not in self._disabled
         self._held: weakref.WeakKeyDictionary[Node, Mirrored] = weakref.WeakKeyDictionary()
         self._holding = threading.Lock()
 
@@ -87,10 +89,14 @@ class CudaTarget(CompiledTarget):
                     return Multiplication(narrow, narrow)
             if product.precision == FLOAT16 and product.has_weights:
                 return Multiplication(FLOAT16, FLOAT16)
-            if product.precision == BFLOAT16 and self._has_bfloat16 and self.card.capability >= _BFLOAT16_CORES:
+            if product.precision == BFLOAT16 and self._has_bfloat16 and self.card.has_modern_cores:
                 return Multiplication(BFLOAT16, BFLOAT16)
         if product.sums.kind == "f":
             return Multiplication(product.sums, product.sums)
+        left_bytes = product.left == INT8 or product.left_shifts
+        right_bytes = product.right == INT8 or product.right_shifts
+        if product.sums == INT32 and left_bytes and right_bytes:
+            return Multiplication(INT8, INT8, group=4)
         return Multiplication(product.left, product.right)
 
     def restructure(self, outputs: Sequence[Node], compilation: Compilation) -> Sequence[Node]:
@@ -126,6 +132,8 @@ class CudaTarget(CompiledTarget):
         return [KernelStep(launchers) for launchers in groups.values()]
 
     def _launcher(self, cell: Cell, compilation: Compilation) -> Launcher:
+        if cell.first.anchor is not None and cell.first.anchor.op is ATTEND:
+            return AttentionLauncher(self.card, cell.first, compilation.options)
         if cell.first.anchor is not None:
             return ProductLauncher(self.card, cell, compilation.options)
         reduces = any(term.op == "reduce" for term in cell.first.terms)

@@ -13,14 +13,12 @@ from graphmill_engine.compiler.target import Compilation
 from graphmill_engine.core.compositions import relu
 from graphmill_engine.core.elementwise import cast, rint, tanh
 from graphmill_engine.core.movement import pad, slice_axis, transpose
-from graphmill_engine.core.node import BFLOAT16, FLOAT16, FLOAT32, constant
+from graphmill_engine.core.node import BFLOAT16, FLOAT16, FLOAT32, INT32, constant
 from graphmill_engine.core.products import convolution
 from graphmill_engine.support.limits import Limits
 from graphmill_engine.targets.cuda import opening
 from graphmill_engine.targets.opening import open_target
 from graphmill_engine.targets.probes import difference
-
-INT32 = np.dtype("int32")
 
 
 def numbers(*shape):
@@ -74,6 +72,12 @@ def integer_product(feeds, depth=24):
     return cast(feeds.given(left), INT32) @ cast(constant(right, right.dtype), INT32)
 
 
+def shifted_product(feeds):
+    left, right = (np.abs(numbers(*shape) * 255).astype(np.uint8) for shape in ((20, 24), (24, 16)))
+    zero_point = cast(feeds.given(np.array([[7]], np.uint8)), INT32)
+    return (cast(feeds.given(left), INT32) - zero_point) @ (cast(constant(right, right.dtype), INT32) - 200)
+
+
 WORK = {
     "bias and ReLU": (layer, "cuBLASLt float32 bias relu"),
     "a residual": (lambda feeds: layer(feeds, residual=True), "cuBLASLt float32 bias residual relu"),
@@ -91,7 +95,14 @@ WORK = {
         "cuBLAS float16",
     ),
     "int8": (integer_product, "cuBLAS int8"),
-    "int8 in lines that are not whole words": (lambda feeds: integer_product(feeds, 23), None),
+    "int8 in lines that are not whole words": (lambda feeds: integer_product(feeds, 23), "cuBLAS int8"),
+    "uint8 less a zero point": (shifted_product, "cuBLAS int8"),
+    "int8 columns that are not whole words": (
+        lambda feeds: (
+            cast(feeds.given(np.ones((20, 8), np.int8)), INT32) @ cast(feeds.given(np.ones((8, 9), np.int8)), INT32)
+        ),
+        None,
+    ),
     "a convolution": (image_layer, "cuDNN float32 convolution bias relu NONDETERMINISTIC"),
     "a float16 convolution": (
         lambda feeds: image_layer(feeds, FLOAT16, True),
@@ -103,22 +114,22 @@ WORK = {
     ),
     "a line": (lambda feeds: convolved(feeds, (2, 9, 4), strides=2), "cuDNN float32 convolution NONDETERMINISTIC"),
     "a volume": (lambda feeds: convolved(feeds, (1, 3, 2, 3, 2)), "cuDNN float32 convolution NONDETERMINISTIC"),
-    "an image stored transposed": (lambda feeds: tanh(transpose(convolved(feeds), (0, 2, 1, 3))), ...),
+    "an image stored transposed": (lambda feeds: transpose(convolved(feeds) + fixed(16), (0, 2, 1, 3)), None),
 }
 
 
 @pytest.mark.parametrize("name", WORK)
 def test_work_goes_to_the_library_in_its_own_type(machine, name):
     build, call = WORK[name]
-    calls = library_calls(machine, build, 8e-3 if "16" in (call if isinstance(call, str) else "") else 2e-5)
-    assert call is ... or calls == [call] * (call is not None)
+    calls = library_calls(machine, build, 8e-3 if "16" in (call or "") else 2e-5)
+    assert calls == [call] * (call is not None)
     assert all("was slower" in line for line in dropped())
 
 
 @pytest.mark.parametrize(("build", "start"), [(layer, "cuBLASLt"), (image_layer, "cuDNN")])
 def test_precision_holds_for_products_and_convolutions(machine, build, start):
     assert library_calls(machine, build, 2e-2, precision="bfloat16")[0].startswith(f"{start} bfloat16")
-    opening.open_card(0).capability = 75
+    opening.open_card(0).has_modern_cores = False
     assert library_calls(machine, build, precision="bfloat16")[0].startswith(f"{start} float32")
 
 
@@ -139,17 +150,16 @@ def test_repeatable_runs_time_nothing_and_take_only_deterministic_engines(machin
         ("uses TF32", "cuBLASLt differed: float32 matmul of 1 x 20 x 16 x 24, by ", "WARNING"),
         ("drops NaN", "cuBLASLt differed: float32 matmul of 1 x 20 x 16 x 24, in its NaNs.", "WARNING"),
         ("has no kernel", "cuBLASLt had no kernel: float32 matmul", "INFO"),
-        ("is slow", "cuBLASLt was slower: float32 matmul of 1 x 20 x 16 x 24 took 9000 us, against 1100 us", "INFO"),
+        ("is slow", "cuBLASLt was slower: float32 matmul of 1 x 20 x 16 x 24 took 9000 us, against 110 us", "INFO"),
     ],
 )
 def test_a_bad_candidate_is_dropped_for_the_next(machine, caplog, fault, line, level):
     caplog.set_level(logging.INFO)
     machine.faults["cuBLASLt"] = fault
     machine.milliseconds["cuBLASLt"] = 9 if fault == "is slow" else 0.01
-    machine.milliseconds["cuBLAS"] = -0.5  # With its second launch, it still beats the generated kernel.
     assert library_calls(machine, layer) == ["cuBLAS float32"]
     (found,), (record,) = dropped(), caplog.records
-    assert found.startswith(line.replace("1100", "500")) and found in record.message and record.levelname == level
+    assert found.startswith(line) and found in record.message and record.levelname == level
 
 
 @pytest.mark.parametrize("fault", ["fails", "is wrong", "uses TF32", "has no kernel"])
