@@ -36,6 +36,15 @@ spec:
         - {containerPort: 8080, protocol: TCP}
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
+      startupProbe:
+        httpGet: {path: /v2/health/live, port: 8080}
+        periodSeconds: 2
+        failureThreshold: 150
+      livenessProbe:
+        httpGet: {path: /v2/health/live, port: 8080}
+        periodSeconds: 10
+        timeoutSeconds: 10
+        failureThreshold: 6
       resources:
         requests: {cpu: "2", memory: 4Gi}
         limits: {cpu: "2", memory: 4Gi}

@@ -3,6 +3,10 @@ kind: Deployment
 metadata:
   name: graphmill
 spec:
+  # An old pod leaves before its successor starts. Otherwise a cluster with no spare GPU could never schedule that.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app.kubernetes.io/name: graphmill}
   template:
@@ -44,7 +48,7 @@ spec:
             timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /v2/health/live, port: http}
-            periodSeconds: 20
+            periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
           lifecycle:

@@ -54,6 +54,15 @@ def test_the_resources_find_each_other():
     assert {"name": "store", "persistentVolumeClaim": {"claimName": claim}} in POD["spec"]["volumes"]
 
 
+def test_a_rollout_needs_no_spare_gpu():
+    assert RESOURCES["deployment.yaml"]["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+
+
+def test_a_container_without_a_working_device_is_restarted():
+    for container in POD["spec"]["containers"] + RUNTIME["containers"]:
+        assert container["livenessProbe"]["httpGet"]["path"] == "/v2/health/live"
+
+
 def test_every_variable_is_a_setting():
     used = {
         each["name"] for container in POD["spec"]["containers"] + RUNTIME["containers"] for each in container["env"]

@@ -11,7 +11,7 @@ import numpy as np
 
 from card_double import BFLOAT16, as_tf32, library_relu, machine, strided, submit_library_work
 
-data_type = enum.Enum("data_type", "NOT_SET FLOAT HALF BFLOAT16")
+data_type = enum.Enum("data_type", "NOT_SET FLOAT HALF BFLOAT16 INT8 INT32")
 heur_mode = enum.Enum("heur_mode", "A B FALLBACK")
 build_plan_policy = enum.Enum("build_plan_policy", "HEURISTICS_CHOICE ALL")
 numerical_note = enum.Enum(
@@ -19,6 +19,7 @@ numerical_note = enum.Enum(
 )
 
 _DTYPES = {data_type.FLOAT: np.dtype("float32"), data_type.HALF: np.dtype("float16"), data_type.BFLOAT16: BFLOAT16}
+_DTYPES |= {data_type.INT8: np.dtype("int8"), data_type.INT32: np.dtype("int32")}
 _ENGINES = [
     {numerical_note.DOWN_CONVERT_INPUTS, numerical_note.TENSOR_CORE},
     {numerical_note.NONDETERMINISTIC},
@@ -101,7 +102,8 @@ class pygraph:
         kernel_cache=None,
         is_dynamic_shape_enabled=False,
     ):
-        assert handle in _streams and intermediate_data_type == compute_data_type == data_type.FLOAT
+        assert handle in _streams and intermediate_data_type == compute_data_type
+        self.sums = _DTYPES[compute_data_type]
         assert is_dynamic_shape_enabled or kernel_cache is None, "A kernel cache needs dynamic shapes."
         self.inputs, self.computed, self.words, self.stage, self.engines = [], [], [], 0, list(_ENGINES)
 
@@ -126,16 +128,18 @@ class pygraph:
         groups = channels // depth
         assert channels % depth == 0 and features % groups == 0
         assert image.data_type == weight.data_type
+        assert self.sums == (np.int32 if image.data_type == data_type.INT8 else np.float32)
         axes = list(zip(sides, window, _integers(padding), _integers(stride), _integers(dilation), strict=True))
         places = [(side + 2 * pad - (taps - 1) * apart - 1) // by + 1 for side, taps, pad, by, apart in axes]
 
         def compute(x, w):
-            if numerical_note.TENSOR_CORE in self.engine or machine.faults.get("cuDNN") == "uses TF32":
+            rounds = numerical_note.TENSOR_CORE in self.engine or machine.faults.get("cuDNN") == "uses TF32"
+            if rounds and x.dtype == np.float32:
                 x, w = as_tf32(x), as_tf32(w)
             if numerical_note.DOWN_CONVERT_INPUTS in self.engine:
                 x = x.astype(BFLOAT16).astype(np.float32)
             x = np.pad(x, [(0, 0), (0, 0), *((pad, pad) for pad in padding)])
-            result = np.zeros((batch, groups, features // groups, *places), np.float32)
+            result = np.zeros((batch, groups, features // groups, *places), self.sums)
             for tap in np.ndindex(*window):
                 starts = [at * apart for at, apart in zip(tap, dilation, strict=True)]
                 cut = [slice(at, at + (n - 1) * by + 1, by) for at, n, by in zip(starts, places, stride, strict=True)]
@@ -229,7 +233,7 @@ class pygraph:
 
         def compute(*arrays):
             arrays[-1][...] = 0xFF
-            values = {x: array.astype(np.float32) for x, array in zip(self.inputs, arrays, strict=False)}
+            values = {x: array.astype(self.sums) for x, array in zip(self.inputs, arrays, strict=False)}
             for x in self.computed:
                 values[x] = x.compute(*(values[operand] for operand in x.operands))
             return values[self.output]

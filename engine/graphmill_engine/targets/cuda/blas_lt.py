@@ -103,8 +103,9 @@ class Setup:
         self.operation = _Opaque(library, "cublasLtMatmulDesc", compute_type(self.dtype, tf32), sums)
         self.operation.set(_TRANSPOSE_FIRST, c_int32(right.transposed))
         self.operation.set(_TRANSPOSE_SECOND, c_int32(left.transposed))
-        self.operation.set(_EPILOGUE, c_uint32(_BIAS * epilogue.bias + _RELU * epilogue.relu or _NO_EPILOGUE))
-        if epilogue.bias:  # The search only looks at how this address is aligned. Each call sets the real one.
+        has_bias = epilogue.bias is not None
+        self.operation.set(_EPILOGUE, c_uint32(_BIAS * has_bias + _RELU * epilogue.relu or _NO_EPILOGUE))
+        if has_bias:  # The search only looks at how this address is aligned. Each call sets the real one.
             self.operation.set(_BIAS_ADDRESS, c_void_p(alignment))
         self.heuristic = self._search(handle, alignment)
 

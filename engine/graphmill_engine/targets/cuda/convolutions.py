@@ -9,10 +9,11 @@ from graphmill_engine.compiler.forms import buffer_of
 from graphmill_engine.compiler.kernels import Access, Index, Kernel, atoms_of, row_major
 from graphmill_engine.compiler.views import VIEWS, source_indices
 from graphmill_engine.core.movement import PAD, windows
-from graphmill_engine.core.node import FLOAT32, UINT8, DType, Node, Shape
+from graphmill_engine.core.node import FLOAT32, INT32, UINT8, DType, Node, Shape
 from graphmill_engine.support.options import Options
+from graphmill_engine.targets.cuda.blas import SUM_TYPES
 from graphmill_engine.targets.cuda.candidates import Candidate, Way
-from graphmill_engine.targets.cuda.dnn import DATA_TYPES, Convolution, Dnn, Layout
+from graphmill_engine.targets.cuda.dnn import Convolution, Dnn, Layout
 from graphmill_engine.targets.cuda.epilogues import Fused
 from graphmill_engine.targets.cuda.launching import Values
 from graphmill_engine.targets.cuda.libraries import Epilogue
@@ -52,9 +53,9 @@ class Geometry(NamedTuple):
 def geometry_of(kernel: Kernel) -> Geometry | None:
     """None unless the kernel is a convolution that cuDNN can take."""
     anchor, (left, right) = kernel.anchor, kernel.operands
-    if anchor is None or anchor["label"] != "convolution" or anchor.dtype != FLOAT32:
+    if anchor is None or anchor["label"] != "convolution" or anchor.dtype not in (FLOAT32, INT32):
         return None
-    if left.buffer.dtype != right.buffer.dtype or left.buffer.dtype.name not in DATA_TYPES:
+    if left.buffer.dtype != right.buffer.dtype or SUM_TYPES.get(left.buffer.dtype.name) != anchor.dtype.name:
         return None
     patches, weights = anchor.inputs
     while patches.op is not windows and patches.op in VIEWS and buffer_of(patches) is not left.buffer:
@@ -110,7 +111,7 @@ class DnnConvolution(Candidate):
         if merged(written) != merged(axes_of(self._kernel, self._sums.order, known)):
             return None
         dtype = self._kernel.operands[0].buffer.dtype
-        epilogue = self._fused.epilogue if self._fused else Epilogue(FLOAT32)
+        epilogue = self._fused.epilogue if self._fused else Epilogue(self._sums.dtype)
         result_steps = [features * math.prod(places[axis:]) for axis in range(spatial + 1)]
         flat = (1,) * (spatial == 1)
         problem = Convolution(

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from graphmill_engine.core.node import FLOAT32, DType
+from graphmill_engine.core.node import FLOAT32, INT8, INT32, DType
 from graphmill_engine.support.caching import Recent
 from graphmill_engine.targets.cuda.libraries import Epilogue, Library, LibraryError, NoKernelError, locate
 
-DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
+DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16", "int8": "INT8", "int32": "INT32"}
 MOST_WORKSPACE_BYTES = 256 << 20
 _ALIGNMENT = 16
 _MOST_GRAPHS = 1024
@@ -107,16 +107,17 @@ class Dnn(Library):
         return self._remembered(problem, self._build_convolution)
 
     def _build_convolution(self, problem: Convolution) -> Built:
-        graph, result, epilogue = self._graph(), problem.result, problem.epilogue
+        result, epilogue = problem.result, problem.epilogue
+        graph = self._graph(INT32 if problem.image.dtype == INT8 else FLOAT32)
         image, weights = self._tensor(graph, problem.image, 1), self._tensor(graph, problem.weights, 2)
         geometry = {"stride": list(problem.strides), "dilation": list(problem.dilations)}
         value = graph.conv_fprop(image, weights, padding=[0] * len(problem.strides), **geometry)
         # In this order, the steps also fit the engines that cuDNN has compiled in advance.
         if epilogue.residual:
             value = graph.add(value, self._tensor(graph, result, 4))
-        if epilogue.bias:
+        if epilogue.bias is not None:
             features, ones = result.shape[1], [1] * len(problem.strides)
-            bias = Layout(result.dtype, (1, features, *ones), (features, 1, *[features] * len(ones)))
+            bias = Layout(epilogue.bias, (1, features, *ones), (features, 1, *[features] * len(ones)))
             value = graph.bias(value, self._tensor(graph, bias, 4 + epilogue.residual))
         self._mark_result(graph.relu(value) if epilogue.relu else value, result, 3)
         # Its tensor cores read float32 as TF32.
@@ -132,7 +133,9 @@ class Dnn(Library):
         # cuDNN compiles this kernel as it builds. Graphs that differ only in their sizes can share it by a cache.
         form, caches = (dtype, min(bias_rows, 2), depth, columns), self._kernel_caches
         cache = caches.get(form) or caches.remember(form, self._cudnn.create_kernel_cache())
-        graph = self._graph(io_data_type=self._data_type(dtype), kernel_cache=cache, is_dynamic_shape_enabled=True)
+        graph = self._graph(
+            FLOAT32, io_data_type=self._data_type(dtype), kernel_cache=cache, is_dynamic_shape_enabled=True
+        )
         operands = [
             self._tensor(graph, _contiguous(dtype, batch, heads, *matrix), identifier)
             for identifier, matrix in enumerate([(queries, depth), (keys, depth), (keys, columns)], 1)
@@ -142,11 +145,9 @@ class Dnn(Library):
         self._mark_result(result, _contiguous(dtype, batch, heads, queries, columns), 4)
         return self._finish(graph, [])
 
-    def _graph(self, **options: Any) -> Any:
-        single = self._cudnn.data_type.FLOAT
-        return self._cudnn.pygraph(
-            intermediate_data_type=single, compute_data_type=single, handle=self._handle, **options
-        )
+    def _graph(self, sums: DType, **options: Any) -> Any:
+        kind = self._data_type(sums)
+        return self._cudnn.pygraph(intermediate_data_type=kind, compute_data_type=kind, handle=self._handle, **options)
 
     def _data_type(self, dtype: DType) -> Any:
         return getattr(self._cudnn.data_type, DATA_TYPES[dtype.name])

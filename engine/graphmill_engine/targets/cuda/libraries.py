@@ -30,7 +30,8 @@ class Epilogue(NamedTuple):
     """What a library does to its sums: it adds a bias and a residual, applies ReLU, and stores them in `dtype`."""
 
     dtype: DType
-    bias: bool = False
+    bias: DType | None = None
+    """Its type, if there is one."""
     residual: bool = False
     relu: bool = False
 

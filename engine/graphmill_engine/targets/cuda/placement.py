@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from graphmill_engine.compiler.forms import checks_of
 from graphmill_engine.compiler.grouping import is_bookkeeping, is_fusable
 from graphmill_engine.compiler.plan import holds_a_size
+from graphmill_engine.compiler.products import CONTRACT
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import HOST, RESULT
 from graphmill_engine.core.elementwise import cast, checked, equal, select
 from graphmill_engine.core.indexing import SCATTER, densify, gather, scatter
-from graphmill_engine.core.movement import fold, full, positions, reshape
+from graphmill_engine.core.movement import RESHAPE, fold, full, positions, reshape
 from graphmill_engine.core.node import BFLOAT16, INT64, SEVERAL, Node, as_node, constant
 from graphmill_engine.core.reductions import REDUCE, reduce
 from graphmill_engine.core.sizes import REQUIRE
@@ -33,20 +34,21 @@ def _takes_bfloat16(node: Node) -> bool:
 
 
 def host_nodes(order: Sequence[Node], has_bfloat16: bool) -> set[Node]:
-    """Sizes, host calls, dtypes that a card lacks, and the integer vectors from which the host's operands follow.
+    """Sizes, host calls, dtypes that a card lacks, and the small integer arrays from which the host's operands follow.
 
-    Computing those vectors on the card would mean waiting for it, which also rules out a replay.
+    Those are vectors such as sequence lengths, and the masks that they may be counted from. Computing them on the card
+    would mean waiting for it, which also rules out a replay.
     """
-    vectors: set[Node] = set()
+    small: set[Node] = set()
     for node in order:
-        from_vectors = node.inputs[0].op is HOST if node.op is RESULT else vectors.issuperset(node.inputs)
-        if node.dtype.kind in "iub" and node.rank <= 1 and from_vectors:
-            vectors.add(node)
+        from_small = node.inputs[0].op is HOST if node.op is RESULT else small.issuperset(node.inputs)
+        if node.dtype.kind in "iub" and (node.rank <= 1 or (node.rank == 2 and node.op is not CONTRACT)) and from_small:
+            small.add(node)
     found: set[Node] = set()
     for node in reversed(order):
-        steers = holds_a_size(node) and node.op is not REQUIRE and node in vectors
+        steers = holds_a_size(node) and node.op is not REQUIRE and node in small
         if node in found or steers or node.op is HOST or is_bookkeeping(node):
-            found.update([node, *vectors.intersection(node.inputs)])
+            found.update([node, *small.intersection(node.inputs)])
         elif not fits_a_card(node, has_bfloat16) or (node.op is RESULT and node.inputs[0].op is HOST):
             found.add(node)
     return found
@@ -85,3 +87,25 @@ def _fold_by_gathering(node: Node) -> Node | None:
 def without_collisions(outputs: Sequence[Node]) -> list[Node]:
     """Adding into one place from many threads would need atomics, whose order varies. `scatter` sorts instead."""
     return rewrite(outputs, first_of([_densify_by_scatter, _fold_by_gathering]))
+
+
+def with_scalars_on_the_card(outputs: Sequence[Node]) -> list[Node]:
+    """An integer scalar counts as a size, which the host would wait for. One that comes from data, such as a zero
+    point found as the model runs, is given an axis wherever arithmetic on arrays uses it."""
+    with_axis: dict[Node, Node] = {}
+
+    def lifted(x: Node) -> Node:
+        return with_axis.get(x, x) if holds_a_size(x) else reshape(x, (1,))
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.fixed or not (node.op.elementwise or node.op is RESHAPE) or node.op is checked:
+            return None
+        if holds_a_size(node):
+            if any(x in with_axis or not (x.fixed or x.dtype.kind in "ib") for x in node.inputs):
+                operands = [lifted(x) for x in node.inputs]
+                with_axis[node] = operands[0] if node.op is RESHAPE else node.op(*operands, **node.attributes)
+        elif node.shape and any(x in with_axis for x in node.inputs):
+            return node.op(*(with_axis.get(x, x) for x in node.inputs), **node.attributes)
+        return None
+
+    return rewrite(outputs, rule)

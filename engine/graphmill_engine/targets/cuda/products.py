@@ -15,7 +15,7 @@ from graphmill_engine.targets.cuda.c_scalars import C_TYPES
 from graphmill_engine.targets.cuda.candidates import Candidate, Contest, Work, tolerance_of
 from graphmill_engine.targets.cuda.cards import Card
 from graphmill_engine.targets.cuda.convolutions import DnnConvolution, geometry_of
-from graphmill_engine.targets.cuda.epilogues import Fused, fused_epilogue
+from graphmill_engine.targets.cuda.epilogues import Fused, fused_epilogue, rounded_type
 from graphmill_engine.targets.cuda.launching import Launcher, Printed, Values
 from graphmill_engine.targets.cuda.matrices import BlasProduct, FusedBlasProduct, suits_blas
 from graphmill_engine.targets.cuda.nests import PointLauncher, grid_for, power_of_two
@@ -108,19 +108,21 @@ class ProductLauncher(Launcher):
         sources: dict[Node, Node] = {}
         needs: list[Node] = []
 
-        def fused_for(sums: Sums) -> Fused | None:
-            fused = None if sums.are_the_result or self._is_narrow else fused_epilogue(kernel, sums.order)
+        def fused_for(sums: Sums, takes_wide_bias: bool) -> Fused | None:
+            if sums.are_the_result or self._is_narrow:
+                return None
+            fused = fused_epilogue(kernel, sums.order, takes_wide_bias)
             sources.update(fused.sources if fused else {})
             return fused
 
         if suits_blas(kernel):
-            if fused := fused_for(self._sums):
+            if fused := fused_for(self._sums, takes_wide_bias=False):
                 candidates.append(FusedBlasProduct(kernel, options.allow_tf32, fused))
             candidates.append(BlasProduct(kernel, options.allow_tf32, self._sums))
         if geometry := geometry_of(kernel):
             sums, needs = Sums(card, kernel, range(len(kernel.outer))), geometry.sizes()
             # With several groups, a kernel's column is not cuDNN's feature, by which a bias goes.
-            if not self._axes.batch and (fused := fused_for(sums)):
+            if not self._axes.batch and (fused := fused_for(sums, takes_wide_bias=True)):
                 candidates.append(DnnConvolution(kernel, geometry, options, sums, fused))
             candidates.append(DnnConvolution(kernel, geometry, options, sums, None))
         if not (candidates := [candidate for candidate in candidates if candidate.library in card.libraries]):
@@ -129,7 +131,7 @@ class ProductLauncher(Launcher):
         output, anchor = kernel.store.buffer, kernel.anchor
         label = f"{kernel.operands[0].buffer.dtype} {anchor['label'] if anchor is not None else ''}"
         identity = self._tiled_kernel((4, 4)).entry.name, options.allow_tf32
-        work = Work(label, identity, self._recipes(sources), output, tolerance_of(output.dtype))
+        work = Work(label, identity, self._recipes(sources), output, tolerance_of(rounded_type(kernel)))
         return Contest(card, work, candidates, options.force_deterministic_algorithms)
 
     def _recipes(self, added: dict[Node, Node]) -> dict[Node, Recipe]:

@@ -11,6 +11,7 @@ arguments into that, and its results out.
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ _MOST_ACTIONS = 100_000
 _MOST_KEPT_BYTES = 256 << 20
 _MOST_ARGUMENT_BYTES = 64 << 20
 """Beyond this, copying the arguments costs more than the launches do."""
-_MOST_KEY_BYTES = 64 << 10
+_MOST_KEY_BYTES = 256 << 10
 _MOST_SIGHTINGS = 4096
 
 
@@ -156,7 +157,7 @@ class Replayer:
         if _bytes_in(read) > _MOST_KEY_BYTES or _bytes_in(arguments) > _MOST_ARGUMENT_BYTES:
             return None
         shapes = tuple([int(value) if _is_size(value) else value.shape for value in arguments])
-        return plan, stream.on_device, shapes, places, *(array.tobytes() for array in read)
+        return plan, stream.on_device, shapes, places, *(sha256(array.tobytes()).digest() for array in read)
 
     def _note(self, stream: Stream, plan: Plan, arguments: Sequence[Array], values: Sequence[Any]) -> Hashable:
         """Learn from a run which arguments the host reads, and whether it could be replayed. Gives its key."""

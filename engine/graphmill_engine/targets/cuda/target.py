@@ -26,7 +26,12 @@ from graphmill_engine.targets.cuda.cards import Card
 from graphmill_engine.targets.cuda.indexing import RequireStep, RunningSumStep, ScatterStep
 from graphmill_engine.targets.cuda.launching import KernelStep, Launcher
 from graphmill_engine.targets.cuda.nests import PointLauncher, RowLauncher
-from graphmill_engine.targets.cuda.placement import fits_a_card, host_nodes, without_collisions
+from graphmill_engine.targets.cuda.placement import (
+    fits_a_card,
+    host_nodes,
+    with_scalars_on_the_card,
+    without_collisions,
+)
 from graphmill_engine.targets.cuda.products import ProductLauncher
 from graphmill_engine.targets.cuda.recurrence import RecurrenceStep
 from graphmill_engine.targets.cuda.replay import Replayer
@@ -101,6 +106,9 @@ class CudaTarget(CompiledTarget):
 
     def restructure(self, outputs: Sequence[Node], compilation: Compilation) -> Sequence[Node]:
         return outputs if "elementwise" in self._disabled else without_collisions(outputs)
+
+    def lay_out(self, outputs: Sequence[Node]) -> Sequence[Node]:
+        return with_scalars_on_the_card(outputs)
 
     def steps(self, outputs: Sequence[Node], compilation: Compilation) -> list[Step]:
         on_host = host_nodes(in_order(outputs), self._has_bfloat16)

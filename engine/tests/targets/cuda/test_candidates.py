@@ -78,11 +78,18 @@ def shifted_product(feeds):
     return (cast(feeds.given(left), INT32) - zero_point) @ (cast(constant(right, right.dtype), INT32) - 200)
 
 
+def integer_convolution(feeds):
+    x, weights = ((numbers(*shape) * 127).astype(np.int8) for shape in ((2, 6, 5, 3), (3, 2, 3, 16)))
+    operands = cast(feeds.given(x), INT32), cast(constant(weights, weights.dtype), INT32)
+    return convolution(*operands, strides=(1, 1), dilations=(1, 1), groups=1)
+
+
 WORK = {
     "bias and ReLU": (layer, "cuBLASLt float32 bias relu"),
     "a residual": (lambda feeds: layer(feeds, residual=True), "cuBLASLt float32 bias residual relu"),
     "float16": (lambda feeds: layer(feeds, FLOAT16, True), "cuBLASLt float16 bias residual relu"),
     "bfloat16": (lambda feeds: layer(feeds, BFLOAT16), "cuBLASLt bfloat16 bias relu"),
+    "float16 that is stored wide": (lambda feeds: cast(layer(feeds, FLOAT16), FLOAT32), "cuBLASLt float16 bias relu"),
     "a stack": (lambda feeds: given(feeds, 3, 9, 8) @ given(feeds, 3, 8, 10) + fixed(10), "cuBLASLt float32 bias"),
     "a view that is not aligned": (
         lambda feeds: slice_axis(given(feeds, 20, 25), 1, 1, 24) @ fixed(24, 16) + fixed(16),
@@ -108,6 +115,11 @@ WORK = {
         lambda feeds: image_layer(feeds, FLOAT16, True),
         "cuDNN float16 convolution residual bias relu NONDETERMINISTIC",
     ),
+    "a convolution with a bias that has more bits than the result": (
+        lambda feeds: cast(convolved(feeds, dtype=FLOAT16) + fixed(16), FLOAT16),
+        "cuDNN float16 convolution bias NONDETERMINISTIC",
+    ),
+    "an int8 convolution": (integer_convolution, "cuDNN int8 convolution NONDETERMINISTIC"),
     "groups, strides and dilations": (
         lambda feeds: convolved(feeds, groups=2, strides=2, dilations=2) + fixed(16),
         "cuDNN float32 convolution NONDETERMINISTIC",

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper
 
 import graphmill_engine as gm
 from cupy_double import cupy
 from graphmill_engine.targets.cuda import opening, replay
+from onnx_models import parse
 from pool_helpers import assert_same, dense, load, node, random, recurrence, sequence
 
 
@@ -50,28 +50,32 @@ def test_a_run_that_the_data_steers_is_never_replayed(machine):
     assert not machine.replays
 
 
-def onnx_lstm():
-    inputs = [
-        helper.make_tensor_value_info("x", TensorProto.FLOAT, ["steps", "batch", 3]),
-        helper.make_tensor_value_info("lengths", TensorProto.INT32, ["batch"]),
-    ]
-    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("y", "h")]
-    fixed = [numpy_helper.from_array(random(1, 2, 8, 3), "W"), numpy_helper.from_array(random(2, 2, 8, 2), "R")]
-    lstm = helper.make_node(
-        "LSTM", ["x", "W", "R", "", "lengths"], ["y", "h"], hidden_size=2, direction="bidirectional"
-    )
-    graph = helper.make_graph([lstm], "lstm", inputs, outputs, fixed)
-    return gm.load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString())
-
-
-def test_an_onnx_lstm_with_sequence_lens_is_replayed(machine):
-    program, reference = programs(onnx_lstm())
+@pytest.mark.parametrize("given_as", ["int32[b] lengths", "int64[b, s] mask"])
+def test_an_onnx_lstm_with_sequence_lens_is_replayed(machine, given_as):
+    counting = """axes = Constant <value = int64[1] {1}> ()  counts = ReduceSum <keepdims = 0> (mask, axes)
+        lengths = Cast <to = 6> (counts)"""
+    model = parse(f"""(float[s, b, 3] x, float[2, 8, 3] W, float[2, 8, 2] R, {given_as}) => (float[] y, float[] h) {{
+        {counting * ("mask" in given_as)}
+        y, h = LSTM <hidden_size = 2, direction = "bidirectional"> (x, W, R, , lengths) }}""")
+    program, reference = programs(gm.load(model.SerializeToString()))
     for seed, lengths in enumerate([[3, 1]] * 4 + [[1, 3], [3, 1]]):
-        inputs = {"x": random(seed, 3, 2, 3), "lengths": np.array(lengths, np.int32)}
+        mask = (np.arange(3) < np.array(lengths)[:, None]).astype(np.int64)
+        inputs = {"x": random(seed, 3, 2, 3), "W": random(1, 2, 8, 3), "R": random(2, 2, 8, 2)}
+        inputs |= {"mask": mask} if "mask" in given_as else {"lengths": np.array(lengths, np.int32)}
         assert_same(program.run(inputs), reference.run(inputs))
     assert machine.replays == 3
     with pytest.raises(gm.InputError, match="sequence_lens from 0 to 3"):
-        program.run({**inputs, "lengths": np.array([4, 1], np.int32)})
+        program.run({name: value * 2 for name, value in inputs.items()})
+
+
+def test_a_zero_point_that_the_run_finds_stays_on_the_card(machine):
+    model = parse("""(float[b, 8] x, int8[8, 8] W) => (int32[] y) {
+        levels, scale, zero = DynamicQuantizeLinear(x)  y = MatMulInteger(levels, W, zero) }""")
+    program, reference = programs(gm.load(model.SerializeToString()))
+    for seed in range(4):
+        inputs = {"x": random(seed, 3, 8) + seed / 4, "W": (random(0, 8, 8) * 20).astype(np.int8)}
+        assert_same(program.run(inputs), reference.run(inputs))
+    assert machine.replays == 2
 
 
 def deep(layers=12, width=32):
