@@ -11,9 +11,10 @@ RUN python3 -m venv /opt/graphmill \
     && /opt/graphmill/bin/pip install --no-cache-dir -c requirements.txt ".[data,otel]"
 
 FROM build AS build-gpu
-# cuda13 needs driver 580 or newer on the host, and cuda12 needs 525.
+# cuda13 needs driver 580 or newer on the host, and a Turing card or newer. cuda12 needs 525.
 ARG CUDA=cuda13
-RUN /opt/graphmill/bin/pip install --no-cache-dir -c requirements.txt ".[${CUDA}]"
+COPY requirements-${CUDA}.txt ./
+RUN /opt/graphmill/bin/pip install --no-cache-dir -c requirements.txt -c requirements-${CUDA}.txt ".[${CUDA}]"
 
 FROM ${RUNTIME_IMAGE} AS runtime
 RUN groupadd --gid 10001 graphmill \

@@ -30,9 +30,16 @@ sdk:
 	PYTHON=$(PYTHON) openapi/make-sdks
 
 # Keeps the versions that are pinned already; `make pins FLAGS=--upgrade` moves them on.
+# The two CUDA extras need different versions of one package, so each has a file for what it adds.
 pins: $(DEVELOPING)
 	$(BIN)/uv pip compile pyproject.toml --extra development --universal --python-version 3.11 \
 		--no-header --no-annotate --no-strip-markers --quiet --output-file requirements.txt $(FLAGS)
+	for extra in cuda12 cuda13; do \
+		$(BIN)/uv pip compile pyproject.toml --extra $$extra --constraint requirements.txt --python-version 3.11 \
+			--python-platform x86_64-manylinux_2_28 --no-header --no-annotate --quiet \
+			--output-file requirements-$$extra.txt $(FLAGS) \
+			&& sed -i -E '/^(cuda|cupy|nvidia)-/!d' requirements-$$extra.txt || exit 1; \
+	done
 
 $(INSTALLED): pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11 ...")'

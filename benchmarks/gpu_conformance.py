@@ -5,6 +5,7 @@ Every case runs three times, since the second run is recorded as a CUDA graph an
 
 import io
 import json
+import re
 import sys
 import warnings
 import zipfile
@@ -109,23 +110,38 @@ def problem_with(case: Case, device: str, runs: int) -> str | None:
     return None
 
 
-def run(device: str, folder: Path | None, first: int, stride: int) -> bool:
+def status_of(device: str) -> gm.DeviceStatus:
     with gm.Pool([device]) as pool:
-        (status,) = pool.status()
+        return pool.status()[0]
+
+
+def faults_of(status: gm.DeviceStatus) -> list[str]:
+    """A library that fails, or a CUDA graph that cannot be captured, leaves the answers right. It still counts."""
+    return [line for line in status.dropped_candidates if re.match(r"[^:]* (failed|differed)", line)]
+
+
+def run(device: str, folder: Path | None, first: int, stride: int) -> bool:
+    status = status_of(device)
     if status.disabled_kernels:
         print(f"The self-test switched off: {', '.join(status.disabled_kernels)}")
     counts: Counter[str] = Counter()
     for name, read in islice(chain(onnx_cases(), cntk_cases(folder) if folder else ()), first, None, stride):
         case = read()
-        if not (problem := problem_with(case, device, runs=3)):
+        try:
+            problem = problem_with(case, device, runs=3)
+        except gm.DeviceError as error:
+            raise gm.DeviceError(f"{name}: the device failed. {error}") from None
+        before, status = status, status_of(device)
+        new_faults = [line for line in faults_of(status) if line not in faults_of(before)]
+        if not (problem := problem or " ".join(new_faults)):
             counts["passed"] += 1
-        elif problem_with(case, "numpy", runs=1):
+        elif not new_faults and problem_with(case, "numpy", runs=1):
             counts["not passed by the reference either"] += 1
         else:
             counts["failed"] += 1
-            print(f"{name}: {problem}", flush=True)
+            print(f"{name}: {problem}")
     summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-    print(f"conformance {first}/{stride} on {status.description}: {summary}", flush=True)
+    print(f"conformance {first}/{stride} on {status.description}: {summary}")
     return bool(counts["passed"]) and not counts["failed"] and not status.disabled_kernels
 
 

@@ -1,46 +1,66 @@
-"""The timed parts of gpu.py: graphmill against PyTorch eager, both in true float32, in alternating blocks."""
+"""The timed parts of gpu.py: graphmill against PyTorch eager, in alternating blocks.
+
+Each precision is compared twice: with PyTorch held to the same arithmetic and tuning its convolutions, and with
+PyTorch as it comes, which uses TF32 for convolutions and recurrences, and tunes nothing.
+"""
 
 import io
 import statistics
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gpu_networks import build, example
 
 import graphmill_engine as gm
 
-BLOCKS, BLOCK_SECONDS = 5, 0.4
+BLOCKS, BLOCK_SECONDS = 4, 0.15
+BATCH_TARGETS = {1: 2, 64: 1}
+"""For each batch size, how many times PyTorch's speed is wanted."""
 
 
-class Lstm(torch.nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = torch.nn.LSTM(128, 256, num_layers=2, batch_first=True)
+class Switches(NamedTuple):
+    tf32_products: bool
+    tf32_in_cudnn: bool
+    tunes: bool
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.layers(x)[0]
-
-
-def build(name: str) -> tuple[torch.nn.Module, tuple[int, ...]]:
-    """A network with random weights, and the shape of one sample."""
-    if name == "mlp":
-        linear, relu = torch.nn.Linear, torch.nn.ReLU
-        return torch.nn.Sequential(linear(784, 512), relu(), linear(512, 512), relu(), linear(512, 10)), (784,)
-    if name == "lstm":
-        return Lstm(), (50, 128)
-    import torchvision
-
-    return getattr(torchvision.models, name)(), (3, 224, 224)
+    def apply(self) -> None:
+        torch.backends.cuda.matmul.allow_tf32 = self.tf32_products
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = self.tf32_in_cudnn, self.tunes
 
 
-def race(*contenders: Callable[[], object]) -> list[float]:
-    """Each one's seconds for a call: the median within a block, and the best of the blocks."""
+DEFAULTS = Switches(
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark
+)
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    tf32: bool
+    tolerance: float
+    """From PyTorch's answer in true float32, as a fraction of its largest value."""
+
+
+PRECISIONS = {
+    "float32": Precision(torch.float32, False, 1e-4),
+    "TF32": Precision(torch.float32, True, 1e-2),
+    "float16": Precision(torch.float16, False, 2e-2),
+}
+
+
+def race(*contenders: Callable[[], object], before: Callable[[int], None] = lambda _: None) -> list[float]:
+    """Each one's seconds for a call: the median within a block, and the best of the blocks.
+
+    `before` is given a contender's number ahead of each of its blocks.
+    """
     best = [float("inf")] * len(contenders)
     for _ in range(BLOCKS + 1):  # The first block compiles, tunes and records.
         for number, call in enumerate(contenders):
+            before(number)
             times, end = [], time.perf_counter() + BLOCK_SECONDS
             while not times or time.perf_counter() < end:
                 start = time.perf_counter()
@@ -66,44 +86,61 @@ def finished(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def is_right(label: str, found: Any, expected: torch.Tensor) -> bool:
+def is_right(label: str, found: Any, expected: torch.Tensor, tolerance: float = 1e-4) -> bool:
     found, wanted = found.get() if hasattr(found, "get") else found, expected.cpu().numpy()
     error = np.abs(found - wanted).max() / np.abs(wanted).max()
-    if not error < 1e-4:
+    if not error < tolerance:
         print(f"{label}: WRONG, by {error:.1e} of the largest output")
-    return bool(error < 1e-4)
+    return bool(error < tolerance)
 
 
-def time_batch(label: str, program: gm.Program, network: torch.nn.Module, x: torch.Tensor) -> bool:
+def time_batch(
+    label: str, run: Callable[[Any], Any], network: torch.nn.Module, x: torch.Tensor, precision: Precision
+) -> list[Any]:
+    """Prints a row for each place that the input may be in, and gives graphmill's answers."""
     host, resident = x.cpu().numpy(), on_device(x)
     rows = {
-        "host to host": (
-            lambda: program.run({"x": host})["z"],
-            lambda: network(torch.from_numpy(host).to(x.device)).cpu(),
-        ),
-        "on the device": (lambda: program.run({"x": resident})["z"], lambda: finished(network(x))),
+        "host": (partial(run, host), lambda: network(torch.from_numpy(host).to(x.device)).cpu()),
+        "card": (partial(run, resident), lambda: finished(network(x))),
     }
-    right, target = True, 2 if len(x) == 1 else 1
+    alike, target = Switches(precision.tf32, precision.tf32, tunes=True), BATCH_TARGETS[len(x)]
     for where, (ours, theirs) in rows.items():
-        own, other = race(ours, theirs)
-        right &= is_right(label, ours(), theirs())
-        print(
-            f"{label}, {where}: {own * 1e3:.3f} ms, PyTorch {other * 1e3:.3f} ms, {other / own:.2f} times its speed "
-            f"(target {target}: {'met' if other / own >= target else 'MISSED'})",
-            flush=True,
-        )
-    return right
+        own, *others = race(ours, theirs, theirs, before=lambda number: (DEFAULTS if number == 2 else alike).apply())
+        verdicts = [
+            f"{other * 1e3:9.3f}{other / own:6.2f}x {'met   ' if other / own >= target else 'MISSED'}"
+            for other in others
+        ]
+        print(f"{label:30}{where:6}{own * 1e3:10.3f}  {'  '.join(verdicts)}")
+    return [ours() for ours, _ in rows.values()]
 
 
-def time_network(device: str, name: str) -> bool:
-    network, shape = build(name)
+def exported(network: torch.nn.Module, x: torch.Tensor) -> gm.Graph:
     file = io.BytesIO()
     names = {"input_names": ["x"], "output_names": ["z"], "dynamic_axes": {"x": {0: "batch"}, "z": {0: "batch"}}}
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(network.eval(), (torch.randn(1, *shape),), file, dynamo=False, **names)
-    program, network = gm.compile(gm.load(file.getvalue()), device), network.to(device)
-    batches = {f"{name}, batch {size}": torch.randn(size, *shape, device=device) for size in (1, 64)}
-    return all([time_batch(label, program, network, x) for label, x in batches.items()])  # noqa: C419
+        torch.onnx.export(network, (x,), file, dynamo=False, **names)
+    return gm.load(file.getvalue())
+
+
+def time_network(device: str, name: str) -> bool:
+    print(f"{'Milliseconds':30}{'input':6}{'graphmill':>10}  {'PyTorch alike':>16}{'PyTorch defaults':>25}")
+    right, reference = True, build(name).to(device)
+    for kind, precision in PRECISIONS.items():
+        network = build(name).to(device, precision.dtype)
+        graph = exported(network, example(name, 1, precision.dtype).to(device))
+        program = gm.compile(graph, device, options=gm.Options(allow_tf32=precision.tf32))
+        for size in BATCH_TARGETS:
+            label, x = f"{name}, {kind}, batch {size}", example(name, size, precision.dtype).to(device)
+            try:
+                answers = time_batch(
+                    label, lambda x, program=program: program.run({"x": x})["z"], network, x, precision
+                )
+            except gm.DeviceError as error:
+                raise gm.DeviceError(f"{label}: the device failed. {error}") from None
+            Switches(False, False, False).apply()
+            expected = reference(x.float() if x.is_floating_point() else x)
+            right &= all([is_right(label, answer, expected, precision.tolerance) for answer in answers])  # noqa: C419
+    return right
 
 
 def time_reductions(device: str) -> bool:
@@ -140,15 +177,15 @@ def time_reductions(device: str) -> bool:
         share = (x.nbytes + found.nbytes) / own / (2 * x.nbytes / copying)
         print(
             f"{label}, {side} x {side}: {own * 1e3:.3f} ms, PyTorch {other * 1e3:.3f} ms, {share:.0%} of the copy "
-            f"bandwidth of {2 * x.nbytes / copying / 1e9:.0f} GB/s (target 80%: {'met' if share >= 0.8 else 'MISSED'})",
-            flush=True,
+            f"bandwidth of {2 * x.nbytes / copying / 1e9:.0f} GB/s (target 80%: {'met' if share >= 0.8 else 'MISSED'})"
         )
     return right
 
 
 def run(device: str, part: str) -> bool:
-    torch.manual_seed(0)
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = True
-    with torch.no_grad():
-        return time_reductions(device) if part == "reductions" else time_network(device, part)
+    with gm.Pool([device]) as pool, torch.no_grad():
+        print(f"\n{part} on {pool.status()[0].description}, against PyTorch {torch.__version__}")
+        right = time_reductions(device) if part == "reductions" else time_network(device, part)
+        for line in pool.status()[0].dropped_candidates:
+            print(f"Dropped: {line}")
+    return right

@@ -16,6 +16,7 @@ from graphmill import cli
 from graphmill.dataplane import plane
 from graphmill.settings import Settings
 from graphmill.web import server
+from graphmill_engine.targets import checking, probes
 from graphmill_engine.targets.cuda import opening
 from graphs import SEQUENCE, WITH_DEFAULT, X, Z, embedding, graph, node, scaled, upload, values
 from onnx_models import normal, parse
@@ -213,6 +214,42 @@ def test_bench_chooses_its_device_as_the_other_commands_do(graphmill, monkeypatc
     monkeypatch.setenv("GRAPHMILL_DEVICE", "numpy")
     assert "compiled for numpy" in graphmill("bench", AFFINE_FILE, "--seconds", 0)
     assert "compiled for cpu" in graphmill("bench", AFFINE_FILE, "--seconds", 0, "--device", "cpu")
+
+
+def test_check_runs_each_family_of_kernels(graphmill, monkeypatch):
+    monkeypatch.setattr(checking, "_TIMED_RUNS", 1)
+    monkeypatch.setattr(checking, "LARGE_PROBES", {"dense layers, int8": probes.LARGE_PROBES["dense layers, int8"]})
+    report = graphmill("check", "--device", "cpu")
+    assert [line[:26].strip() for line in report.splitlines() if line.endswith(" ok")] == [
+        *probes.SMALL_PROBES,
+        "dense layers, int8",
+    ]
+    assert f"numpy {np.__version__}" in report and report.endswith("All agree with the reference.\n")
+
+
+def test_check_runs_a_model_on_made_up_or_given_inputs(graphmill):
+    assert re.search(r"batch 1 .* ok\nbatch 4 .* ok\n", graphmill("check", EXAMPLES / "running_sum.json"))
+    assert re.search(r"the given inputs .* ok\n", graphmill("check", AFFINE_FILE, "-i", f"x={X}"))
+    assert "none is named" in graphmill("check", "-i", f"x={X}", fails=True)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.01, "DIFFERS"), (np.nan, "DIFFERS"), (None, "FAILED: TypeError")])
+def test_check_exits_with_1_if_a_later_run_goes_wrong(monkeypatch, capfd, factor, verdict):
+    evaluate, runs = gm.Program.evaluate, []
+
+    def spoiled(program, request):
+        result = evaluate(program, request)
+        runs.append(program.device)
+        if program.device == "cpu" and runs.count("cpu") == 3:
+            result.outputs["z"] = result.outputs["z"] * factor
+        return result
+
+    monkeypatch.setattr(gm.Program, "evaluate", spoiled)
+    monkeypatch.setattr(sys, "argv", ["graphmill", "check", str(AFFINE_FILE), "--device", "cpu"])
+    with pytest.raises(SystemExit) as stop:
+        cli.main()
+    report = capfd.readouterr().out
+    assert stop.value.code == 1 and re.search(f"batch 1 .*{verdict}", report) and report.endswith("1 failed.\n")
 
 
 def test_a_server_with_cupy_but_no_card_says_that_it_uses_the_cpu(tmp_path, monkeypatch, caplog):

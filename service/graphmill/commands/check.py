@@ -23,8 +23,11 @@ Checks = Iterable[tuple[str, Callable[[], Finding]]]
 
 _PACKAGES = re.compile(r"graphmill|numpy|llvmlite|cupy.*|nvidia[-_](cublas|cudnn|cuda[-_]nvrtc).*", re.IGNORECASE)
 _BATCH_SIZES, _STEPS = (1, 4), 32
-_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2}
-"""For a whole model, by the narrowest type that it computes in. TF32 has the bits of float16."""
+_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2, "int8": 5e-2, "uint8": 5e-2}
+"""For a whole model, by the narrowest type that it computes in. TF32 has the bits of float16.
+
+In a quantised model, a last bit can tip a value into the next level.
+"""
 _MODEL_HELP = "A CNTK, ONNX or graph JSON file. Without one, each family of kernels is checked."
 _TOLERANCE_HELP = "For a model: the difference allowed, as a fraction of an output's largest value."
 
@@ -36,14 +39,15 @@ def check(
     tolerance: Annotated[float | None, Option(metavar="FRACTION", min=0, help=_TOLERANCE_HELP)] = None,
     device: arguments.Device = None,
     threads: arguments.Threads = None,
+    precision: arguments.Precision = None,
 ) -> None:
     """Compare a device with the numpy reference, and time it. The exit status is 1 if anything differs.
 
     A model's inputs are made up, unless they are given or have a default.
     """
-    settings = local_settings(device=device, threads=threads)
-    if model is None and (inputs or lengths or tolerance is not None):
-        raise gm.InputError("--input, --lengths and --tolerance are for a model, but none is named.")
+    settings = local_settings(device=device, threads=threads, precision=precision)
+    if model is None and (inputs or lengths or precision or tolerance is not None):
+        raise gm.InputError("--input, --lengths, --precision and --tolerance are for a model, but none is named.")
     graph = model and load_model(model, settings)
     given = read_inputs(graph, inputs, lengths, settings) if graph else {}
     packages = {f"{each.name} {each.version}" for each in distributions() if _PACKAGES.fullmatch(each.name or "")}
@@ -91,6 +95,11 @@ def _report(checks: Checks) -> int:
     return failures
 
 
+def _tolerance_for(graph: gm.Graph, options: gm.Options) -> float:
+    types = {variable.dtype.name for variable in graph.variables} | {options.precision}
+    return max(_TOLERANCES.get(name, 0) for name in (types | {"float16"} if options.allow_tf32 else types))
+
+
 def _model_checks(
     graph: gm.Graph, given: dict[str, Any], tolerance: float | None, device: str, settings: Settings
 ) -> Checks:
@@ -99,8 +108,7 @@ def _model_checks(
         for name in (device, "numpy")
     )
     if tolerance is None:
-        types = {variable.dtype.name for variable in graph.variables} | {settings.options.precision}
-        tolerance = max(_TOLERANCES.get(name, 0) for name in types | {"float16" * settings.options.allow_tf32})
+        tolerance = _tolerance_for(graph, settings.options)
     known = {graph.find(name): value for name, value in given.items()}
     wanted = [variable for variable in graph.inputs if variable in known or not is_optional(variable)]
     for size in _BATCH_SIZES[: 1 if known else None]:
