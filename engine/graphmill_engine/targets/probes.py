@@ -104,7 +104,9 @@ def _bfloat16(feeds: Feeds) -> list[Node]:
 
 
 def _replay(feeds: Feeds) -> list[Node]:
-    return [softmax(feeds.random(3, 17) @ feeds.random(17, 11), [1])]
+    """It needs no other family than the first, since plain CuPy cannot be recorded."""
+    x = tanh(feeds.random(17, 17))
+    return [x + swap_last_axes(x)]
 
 
 def _layers(dtype: DType, feeds: Feeds) -> list[Node]:

@@ -112,7 +112,12 @@ class Contest:
             return output, trace
 
         expected, trace = attempt(plain)
-        seconds = {PLAIN: math.inf if self._deterministic else self._seconds(stream, trace)}
+        seconds, as_graph = {PLAIN: math.inf}, "replay" not in self._card.disabled
+        if not self._deterministic:
+            try:
+                seconds[PLAIN] = _seconds(stream, trace, as_graph)
+            except RuntimeError:  # If no graph can be captured, that is no fault of the candidates.
+                seconds[PLAIN], as_graph = _seconds(stream, trace, False), False
         for name, way in ways.items():
             try:
                 found, trace = attempt(way)
@@ -122,7 +127,7 @@ class Contest:
                 elif self._deterministic:
                     return name
                 else:
-                    seconds[name] = self._seconds(stream, trace)
+                    seconds[name] = _seconds(stream, trace, as_graph)
             except MemoryError:
                 raise
             except Exception as error:
@@ -135,21 +140,22 @@ class Contest:
             self._card.verdicts.drop(name, SLOWER, f"{self._described(extent)} took {times}.")
         return winner
 
-    def _seconds(self, stream: Stream, trace: Trace) -> float:
-        """The card's own time. As a CUDA graph, the work shows no delay from Python, and proves fit to be recorded."""
-        cuda, handle = stream.cupy.cuda, stream.handle
-        actions = trace.actions if "replay" in self._card.disabled else [stream.capture(trace.actions).launch]
-        events = [handle.record()]
-        for _ in range(_TIMED_RUNS):
-            for action in actions:
-                action(handle)
-            events.append(handle.record())
-        handle.synchronize()
-        return float(min(map(cuda.get_elapsed_time, events, events[1:]))) / 1000
-
     def _described(self, extent: tuple[int, ...]) -> str:
         return f"{self._work.label} of {' x '.join(map(str, extent))}"
 
     def _drop(self, name: str, error: Exception, extent: tuple[int, ...]) -> None:
         reason = NO_KERNEL if isinstance(error, NoKernelError) else FAILED
         self._card.verdicts.drop(name, reason, f"{self._described(extent)}. {error}")
+
+
+def _seconds(stream: Stream, trace: Trace, as_graph: bool) -> float:
+    """The card's own time. As a CUDA graph, the work shows no delay from Python, and proves fit to be recorded."""
+    handle = stream.handle
+    actions = [stream.capture(trace.actions).launch] if as_graph else trace.actions
+    events = [handle.record()]
+    for _ in range(_TIMED_RUNS):
+        for action in actions:
+            action(handle)
+        events.append(handle.record())
+    handle.synchronize()
+    return float(min(map(stream.cupy.cuda.get_elapsed_time, events, events[1:]))) / 1000

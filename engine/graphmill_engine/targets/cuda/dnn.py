@@ -83,7 +83,8 @@ class Dnn(Library):
 
     def __init__(self, cupy: Any) -> None:
         self._cudnn = load_frontend()
-        self._handle = self._cudnn.create_handle()
+        with self._errors():
+            self._handle = self._cudnn.create_handle()
         weakref.finalize(self, self._cudnn.destroy_handle, self._handle).atexit = False
         self._built: Recent[Any, Built] = Recent(_MOST_GRAPHS)
         self._kernel_caches: Recent[Any, Any] = Recent(_MOST_GRAPHS)

@@ -19,7 +19,7 @@ from pool_helpers import assert_same, dense, random
 @pytest.fixture
 def unopened(monkeypatch):
     """A card that has yet to be opened. Its self-test has only the families that are quick on the double."""
-    monkeypatch.setattr(selftest, "FAMILIES", ("product", "replay"))
+    monkeypatch.setattr(selftest, "FAMILIES", ("elementwise", "replay"))
     with cupy_double.installed(self_test=True) as machine:
         yield machine
 
@@ -47,6 +47,8 @@ def test_a_variable_keeps_a_library_out(unopened, monkeypatch):
 
 
 def test_a_card_on_which_no_product_works_is_refused(unopened, monkeypatch):
+    monkeypatch.setattr(selftest, "FAMILIES", ("product",))
+
     def fail(*_):
         raise RuntimeError("It is broken.")
 

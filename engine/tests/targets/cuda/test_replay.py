@@ -151,8 +151,8 @@ def test_cupy_inputs_are_replayed_into_results_that_the_caller_keeps(machine, ow
 def test_a_failed_capture_is_reported_and_not_tried_again(machine):
     with gm.Pool(["cuda:0"]) as pool:
         model, request = pool.add(dense()), gm.Request({"x": random(0, 4, 3)})
-        expected = pool.evaluate(model, request).result.outputs
         machine.captures = False
+        expected = gm.compile(model.graph, "numpy").run(request.inputs)
         for _ in range(4):
             assert_same(pool.evaluate(model, request).result.outputs, expected)
         (line,) = [line for line in pool.status()[0].dropped_candidates if "graph" in line]
