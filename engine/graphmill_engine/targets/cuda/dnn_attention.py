@@ -25,6 +25,8 @@ from graphmill_engine.targets.cuda.printer import Point, Printer
 from graphmill_engine.targets.cuda.steps import Sizes, shape_of
 from graphmill_engine.targets.cuda.streams import current_stream
 
+FEWEST_PLACES = 32
+"""With fewer queries or keys, its six launches cannot win. A decoder would also have it build a graph for each step."""
 _MASKED = -6e4
 """A score replaced by a number below this counts for nothing, and so does one that has it added."""
 _LARGEST_BIAS = 1000
@@ -100,10 +102,12 @@ class DnnAttention(Candidate):
         sizes.append(self._has_bias * self._count([*self._batch, *self._bias_rows, self._key], known) * 4)
         return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=_ALIGNMENT))
 
-    def way(self, known: Sizes) -> Way:
+    def way(self, known: Sizes) -> Way | None:
         parts = self._batch, self._heads, self._rows, [self._key], self._arrays[0][-1:], self._arrays[2][-1:]
         bias_rows = self._count(self._bias_rows, known) * self._has_bias
         problem = Attention(self.dtype, self._scale, bias_rows, *(self._count(axes, known) for axes in parts))
+        if min(problem.queries, problem.keys) < FEWEST_PLACES:
+            return None
         return partial(self._run, problem, self.starts(known), known)
 
     def _run(self, problem: Attention, starts: Sequence[int], known: Sizes, values: Values) -> None:

@@ -14,7 +14,7 @@ from graphmill_engine.core.elementwise import cast, equal, select, tanh
 from graphmill_engine.core.movement import broadcast, positions, reshape, swap_last_axes, transpose
 from graphmill_engine.core.node import FLOAT16, FLOAT32
 from graphmill_engine.support.limits import Limits
-from graphmill_engine.targets.cuda import opening
+from graphmill_engine.targets.cuda import dnn_attention, opening
 from graphmill_engine.targets.opening import open_target
 from graphmill_engine.targets.probes import difference
 
@@ -22,7 +22,8 @@ ROUNDING = gm.Options(precision="bfloat16")
 
 
 @pytest.fixture
-def feeds():
+def feeds(monkeypatch):
+    monkeypatch.setattr(dnn_attention, "FEWEST_PLACES", 6)  # The double is slow.
     return Feeds(dtype=np.float32)
 
 
@@ -118,6 +119,11 @@ def test_rows_that_cudnn_would_get_wrong_go_to_the_generated_kernel(machine, fee
     turns = iter([feeds[bias], np.where(np.isfinite(feeds[bias]), feeds[bias], 0), None])
     feeds[bias] = np.zeros_like(feeds[bias])
     assert library_calls(machine, feeds, output, ROUNDING, 2e-2, lambda: feeds.update({bias: next(turns)}))
+
+
+def test_cudnn_gets_no_step_of_a_decoder(machine, feeds):
+    output = attend(feeds.uniform(2, 1, 8), feeds.uniform(2, 40, 8), feeds.uniform(2, 40, 8))
+    assert not library_calls(machine, feeds, output, ROUNDING, 2e-5)
 
 
 def test_a_wrong_attention_is_dropped(machine, feeds):
