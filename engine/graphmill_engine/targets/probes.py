@@ -182,6 +182,8 @@ def difference(found: Array, expected: Array) -> float:
         return math.inf
     if not is_float(expected.dtype) and np.array_equal(found, expected):
         return 0.0
+    if expected.dtype.hasobject:
+        return math.inf
     found, expected = found.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected)
     if not np.array_equal(found[~finite], expected[~finite], equal_nan=True) or np.isnan(found[finite]).any():

@@ -21,7 +21,7 @@ from graphmill_engine.compiler.plan import Plan, Run
 from graphmill_engine.core.node import Array, DType
 from graphmill_engine.targets.cuda.arena import Arena
 from graphmill_engine.targets.cuda.c_scalars import C_TYPES
-from graphmill_engine.targets.cuda.streams import WITHIN_CARD, Mirrored, Stream, Trace
+from graphmill_engine.targets.cuda.streams import MOST_PINNED_BYTES, WITHIN_CARD, Mirrored, Stream, Trace
 from graphmill_engine.targets.cuda.verdicts import FAILED, Verdicts
 
 MOST_ARENA_BYTES = 1 << 30
@@ -118,6 +118,10 @@ class Replayer:
                 _put(stream, argument, inputs.setdefault(index, array.data.ptr))
                 values[index] = Mirrored(argument, array) if isinstance(values[index], Mirrored) else array
         outputs = plan.run(values, run)
+        if not stream.on_device and any(getattr(value, "nbytes", 0) > MOST_PINNED_BYTES for value in outputs):
+            stream.spoil()
+            self._note(stream, plan, arguments, values)
+            return stream.collect(outputs)
         places = [_place_of(stream, value) for value in outputs]
         results = _results(stream, places)
         trace = stream.trace
@@ -152,7 +156,8 @@ class Replayer:
             return None
         places = self._read_on_host.get(plan)
         read = [arguments[index] for index in places or ()]
-        if any(isinstance(value, stream.cupy.ndarray) for value in read):
+        # The bytes of an array of strings are only their addresses.
+        if any(isinstance(value, stream.cupy.ndarray) or value.dtype.hasobject for value in read):
             return None
         if _bytes_in(read) > _MOST_KEY_BYTES or _bytes_in(arguments) > _MOST_ARGUMENT_BYTES:
             return None

@@ -25,7 +25,7 @@ _Library = TypeVar("_Library", bound=Library)
 
 TO_CARD, FROM_CARD, WITHIN_CARD = 1, 2, 3
 """The directions of a copy, as cudaMemcpyKind numbers them."""
-_MOST_PINNED_BYTES = 256 << 20
+MOST_PINNED_BYTES = 256 << 20
 """Pinned memory cannot be swapped, so a larger array is copied from and to ordinary memory."""
 
 _current: ContextVar["Stream"] = ContextVar("stream")
@@ -188,7 +188,7 @@ class Stream:
         if value.device is None:
             host = np.asarray(value.host)
             value.device = self._kept(host.shape, host.dtype)
-            if host.nbytes > _MOST_PINNED_BYTES:
+            if host.nbytes > MOST_PINNED_BYTES:
                 value.device.set(np.ascontiguousarray(host), self.handle)
             else:
                 self.send(host, value.device.data.ptr)
@@ -221,7 +221,7 @@ class Stream:
         """Finish the stream's work, and return new host arrays for these values."""
         staged = [
             self.fetch(value.data.ptr, value.shape, value.dtype)
-            if isinstance(value, self.cupy.ndarray) and value.nbytes <= _MOST_PINNED_BYTES
+            if isinstance(value, self.cupy.ndarray) and value.nbytes <= MOST_PINNED_BYTES
             else value
             for value in values
         ]

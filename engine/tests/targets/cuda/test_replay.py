@@ -78,6 +78,19 @@ def test_a_zero_point_that_the_run_finds_stays_on_the_card(machine):
     assert machine.replays == 2
 
 
+def test_a_run_on_strings_is_never_replayed(machine):
+    model = parse(
+        """(string[2] a, string[2] b, float[2] x) => (float[] y) {
+            same = Equal(a, b)  negated = Neg(x)  y = Where(same, x, negated) }""",
+        opset=19,
+    )
+    program, reference = programs(gm.load(model.SerializeToString()))
+    for word in "aaaab":
+        inputs = {"a": np.array(["a", "b"], object), "b": np.array([word] * 2, object), "x": random(0, 2)}
+        assert_same(program.run(inputs), reference.run(inputs))
+    assert machine.launches and not machine.replays
+
+
 def deep(layers=12, width=32):
     nodes = [node(f"h{number + 1}", "Times", f"h{number}", "W") for number in range(layers)]
     fixed = {"name": "W", "value": (random(0, width, width) / width**0.5).tolist()}

@@ -15,7 +15,7 @@ import graphmill_engine as gm
 from core_helpers import Feeds, make_plan
 from cuda_cases import lstm
 from cupy_double import cupy
-from graphmill_engine.targets.cuda import nvrtc, opening, streams
+from graphmill_engine.targets.cuda import nvrtc, opening, replay, streams
 from pool_helpers import assert_same, dense, load, node, random, recurrence, sequence, weights
 
 
@@ -86,9 +86,12 @@ def test_sequences_of_cupy_arrays(machine):
 
 
 def test_arrays_too_large_to_pin(machine, monkeypatch):
-    monkeypatch.setattr(streams, "_MOST_PINNED_BYTES", 8)
+    for module in streams, replay:
+        monkeypatch.setattr(module, "MOST_PINNED_BYTES", 8)
     program, reference = programs(dense())
-    assert_same(program.run({"x": random(0, 4, 3)}), reference.run({"x": random(0, 4, 3)}))
+    for seed in range(3):
+        assert_same(program.run({"x": random(seed, 4, 3)}), reference.run({"x": random(seed, 4, 3)}))
+    assert not machine.replays
 
 
 def test_threads_share_a_program(machine):
