@@ -11,24 +11,19 @@ spec:
     - {name: cntk, version: "2", autoSelect: true}
     - {name: graphmill, version: "1", autoSelect: true}
     - {name: onnx, version: "1", autoSelect: false}
+    - {name: triton, version: "2", autoSelect: false}
+    - {name: huggingface, version: "1", autoSelect: false}
   containers:
     - name: kserve-container
       image: graphmill:cpu
-      # KServe downloads the model into a folder. A file is served under its stem, so it gets the service's name.
-      command:
-        - sh
-        - -ec
-        - |
-          name=$1
-          set -- "$2"/*
-          [ $# = 1 ] && [ -f "$1" ] || { echo "The storage URI should hold one model file, but has: $*" >&2; exit 1; }
-          ln -sf "$1" "$HOME/$name.model"
-          exec graphmill serve "$HOME/$name.model"
-        - sh
-      args: ["{{.Name}}", /mnt/models]
+      # KServe adds a service's own arguments after these. The models of a repository keep their own names.
+      command: [graphmill, serve]
+      args: ["{{.Name}}=/mnt/models"]
       env:
         - {name: GRAPHMILL_PORT, value: "8080"}
         - {name: GRAPHMILL_STORE, value: /tmp/store}
+        # With an oci:// URI, another container makes /mnt/models once its image has been pulled.
+        - {name: GRAPHMILL_WAIT_SECONDS, value: "600"}
         # KServe's gateway decides who may ask.
         - {name: GRAPHMILL_ALLOW_ANONYMOUS, value: "1"}
         - {name: GRAPHMILL_INLINE_GRAPHS, value: "0"}

@@ -24,6 +24,10 @@ class UnloadedError(gm.GraphmillError):
     """The model is stored, but is not being served."""
 
 
+class UnavailableModelError(UnloadedError):
+    """The model is in a repository, but cannot be run."""
+
+
 class OverloadedError(gm.GraphmillError):
     """One of the server's queues or buffers is full, so the same request may succeed later."""
 

@@ -39,7 +39,8 @@ _SETTING_OF_LIMIT = {
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="GRAPHMILL_", env_ignore_empty=True, frozen=True)
 
-    files: Paths = Field([], description="Model files and folders, each served under NAME or else its own name.")
+    files: Paths = Field([], description="Model files and folders, each under NAME or its own name, and repositories.")
+    wait_seconds: int = Field(0, ge=0, description="Time that the paths to be served get to appear.")
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
     store: Path = Field(Path("graphmill-store"), description="The folder for uploaded models, made when first needed.")

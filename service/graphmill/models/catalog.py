@@ -2,8 +2,11 @@
 
 A file is served from where it lies, and leaves no trace in the store. Its record is kept in a scratch store, so that
 all the workers see when it is unloaded or removed. Once its name gets an upload, the file becomes an ordinary version.
+
+A repository's models never enter the store. They hide any stored model of the same name.
 """
 
+import logging
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -15,10 +18,16 @@ import graphmill_engine as gm
 from graphmill.contents import Content
 from graphmill.errors import StoreError, UnknownModelError
 from graphmill.models.loading import Loaded, Loader
+from graphmill.models.repository import versions as repository_versions
+from graphmill.models.repository.folders import is_repository
+from graphmill.models.repository.repositories import Repositories
+from graphmill.models.repository.versions import RepositoryVersion
 from graphmill.models.served import Served
 from graphmill.settings import Settings
 from graphmill.store import Record, Store, Upload, Version, check_name, file_digest, unknown_model
 from graphmill_engine.hosting import Folder, model_file
+
+logger = logging.getLogger("graphmill")
 
 
 class Catalog:
@@ -27,7 +36,10 @@ class Catalog:
         self._scratch = Store(scratch / "files")
         self._loader = Loader(settings, self.store)
         self.files: dict[str, Served] = {}
-        for served in map(Served.parse, settings.files):
+        paths = list(map(Served.parse, settings.files))
+        repositories = [served for served in paths if is_repository(served.path)]
+        self.repositories = Repositories(repositories, scratch, settings.max_nesting)
+        for served in (served for served in paths if served not in repositories):
             check_name(served.name)
             if (other := self.files.setdefault(served.name, served)) != served:
                 detail = f"Both {other.path} and {served.path} would be served as {served.name!r}."
@@ -36,6 +48,9 @@ class Catalog:
     def open(self) -> None:
         """Tidy the store and list the files. One process does this, before any worker starts."""
         self.store.sweep()
+        self.repositories.open(self.files)
+        for name in (record.name for record in self.repositories.records() if self.store.find(record.name)):
+            logger.warning("The stored model %r is hidden by a repository's model of that name.", name)
         stored = {name: record for name in self.files if (record := self.store.find(name))}
         for name in (name for name in self.files if name not in stored):
             file = self.files[name].file()
@@ -50,16 +65,29 @@ class Catalog:
                 self._import(name)
 
     def find(self, name: str) -> Record | None:
+        if record := self.repositories.find(name):
+            return record
         return (self._scratch.find(name) if name in self.files else None) or self.store.find(name)
 
     def record(self, name: str) -> Record:
         if record := self.find(name):
             return record
-        raise unknown_model(name, [*self._scratch.names_seen(), *self.store.names_seen()])
+        raise unknown_model(name, [*self.repositories.names(), *self._scratch.names_seen(), *self.store.names_seen()])
 
     def records(self) -> list[Record]:
-        by_name = {record.name: record for record in (*self.store.records(), *self._scratch.records())}
+        # The later of two with one name counts.
+        found = (
+            self.repositories.newcomers(),
+            self.store.records(),
+            self._scratch.records(),
+            self.repositories.records(),
+        )
+        by_name = {record.name: record for records in found for record in records}
         return [by_name[name] for name in sorted(by_name)]
+
+    def in_repository(self, name: str) -> bool:
+        """Whether a request to load this name means a repository's folder, which may be a new one."""
+        return bool(self.repositories.find(name)) or (not self.find(name) and self.repositories.has_folder(name))
 
     def graph(self, name: str, version: Version) -> gm.Graph:
         return self._load(name, version, ()).graph
@@ -94,18 +122,24 @@ class Catalog:
         return version
 
     def remove(self, name: str, number: int | None) -> None:
+        self.repositories.check_writable(name)
         with suppress(StoreError):  # A model whose record cannot be read can still be removed.
             self.record(name)
         self._holder(name).remove(name, number)
 
     def set_unloaded(self, name: str, unloaded: bool) -> None:
         self.record(name)
-        self._holder(name).set_unloaded(name, unloaded)
+        if unloaded and self.repositories.find(name):
+            self.repositories.unload(name)
+        else:
+            self._holder(name).set_unloaded(name, unloaded)
 
     def _holder(self, name: str) -> Store:
         return self._scratch if name in self.files and self._scratch.find(name) else self.store
 
     def _load(self, name: str, version: Version, callers: tuple[str, ...]) -> Loaded:
+        if isinstance(version, RepositoryVersion):
+            return repository_versions.load(version, self._loader, partial(self._called, (*callers, name)))
         # A file that was stored without a manifest may refer to weights that still lie only beside it.
         served = self.files.get(name)
         if served and version.origin == "file" and not version.manifest and served.has(version.sha256):
@@ -121,7 +155,7 @@ class Catalog:
         Binding would make sense of a cycle, by ending it at an older version. But each upload would then wrap the one
         before, which nobody means unless they give that version's number.
         """
-        if name in callers and (number is None or self._holder(name) is self._scratch):
+        if name in callers and (number is None or self._holder(name) is self._scratch or self.repositories.find(name)):
             raise _cycle([*callers[callers.index(name) :], name])
         version = self.callable_version(name, number)
         if number is None and (path := self._path_to(callers[0], version)):

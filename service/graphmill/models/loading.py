@@ -8,6 +8,9 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import orjson
 
 import graphmill_engine as gm
 from graphmill.contents import Binding, Content, Manifest
@@ -52,6 +55,9 @@ class Loader:
         self._store = store
         self._graphs: weakref.WeakValueDictionary[Hashable, gm.Graph] = weakref.WeakValueDictionary()
         self._keepers: dict[Path, Callable[[Upload], Content]] = {}
+        self._shared_keepers: weakref.WeakKeyDictionary[gm.Graph, Callable[[Upload], Content]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._loading: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -72,6 +78,21 @@ class Loader:
             if folder.main and len(folder.opened) == 1 and not calls.found:
                 self._graphs.setdefault(digest, graph)
         return Loaded(graph, self._keepers[path])
+
+    def composed(self, document: Mapping[str, Any], find_model: FindModel) -> Loaded:
+        """Graph JSON that the server wrote itself."""
+        calls = _Calls(find_model)
+        graph = gm.load(document, limits=self._settings.limits, models=calls)
+        text, found = orjson.dumps(document), calls.found
+        return Loaded(graph, lambda upload: _content(upload, {_ONLY_FILE: upload.keep_bytes(text)}, _ONLY_FILE, found))
+
+    def shared(self, key: str, load: Callable[[], Loaded]) -> Loaded:
+        """What `load` gave for this key before, if something still uses it."""
+        if (graph := self._graphs.get(key)) is None:
+            loaded = load()
+            self._shared_keepers[loaded.graph] = loaded.keep
+            graph = self._graphs[key] = loaded.graph
+        return Loaded(graph, self._shared_keepers[graph])
 
     def uploaded(self, upload: Upload, find_model: FindModel) -> tuple[gm.Graph, Content]:
         """The upload is a model file or an archive, unless it has `files` already."""

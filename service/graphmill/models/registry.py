@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import graphmill_engine as gm
-from graphmill.errors import StoreError, UnloadedError, overloaded
+from graphmill.errors import StoreError, UnavailableModelError, UnloadedError, overloaded
 from graphmill.models import archives
 from graphmill.models.catalog import Catalog
+from graphmill.models.repository.versions import RepositoryVersion
 from graphmill.settings import Settings
 from graphmill.store import Record, Upload, Version, check_name
 from graphmill.telemetry.metrics import Metrics, ModelMetrics
@@ -114,6 +115,8 @@ class Registry:
             return loaded
         if self._find(name, number, even_unloaded) is not entry:
             return await self.get(name, number, even_unloaded=even_unloaded)  # It was replaced meanwhile.
+        if isinstance(loaded, gm.GraphmillError) and isinstance(entry.version, RepositoryVersion):
+            raise UnavailableModelError(f"The model {name!r} is unavailable. {loaded}")
         if isinstance(loaded, gm.GraphmillError):
             raise StoreError(f"The stored model {name!r} cannot be loaded. {loaded}")
         raise loaded
@@ -169,6 +172,7 @@ class Registry:
 
     async def _add(self, name: str, receive: Callable[[Upload], Awaitable[None]]) -> ServedModel:
         check_name(name)
+        self._catalog.repositories.check_writable(name)
         self._catalog.find(name)  # A damaged record refuses the upload, which should not be sent and compiled first.
         if self._uploads >= self._settings.max_queue:
             raise overloaded("max_queue", "Too many uploads are in progress.")
@@ -194,8 +198,14 @@ class Registry:
         await asyncio.to_thread(self._catalog.set_unloaded, name, True)
         self._drop_unwanted()
 
-    async def load(self, name: str, files: Mapping[str, bytes] | None = None) -> None:
-        """Serve a model that was unloaded or has failed again, or else store some files as its next version."""
+    async def load(self, name: str, files: Mapping[str, bytes] | None = None, config: str | None = None) -> None:
+        """Serve a model that was unloaded or has failed again, or else store some files as its next version.
+
+        A repository's model is read again, with the JSON `config` in place of its own configuration.
+        """
+        if not files and await asyncio.to_thread(self._catalog.in_repository, name):
+            await self._reread(name, config)
+            return
         if files:
             await self.add_files(name, files)
             return
@@ -204,6 +214,34 @@ class Registry:
                 entry.retry_at = 0.0
         await asyncio.to_thread(self._catalog.set_unloaded, name, False)
         await self.get(name)
+
+    async def _reread(self, name: str, config: str | None) -> None:
+        """All that changes is compiled before it is served. If the model itself fails, nothing changes."""
+        change = await asyncio.to_thread(self._catalog.repositories.reread, name, config)
+        compiled: list[tuple[_Entry, gm.PooledModel]] = []
+        try:
+            for entry in (_Entry(record.name, version) for record in change.records for version in record.versions):
+                if (known := self._entries.get(_key(entry.name, entry.version))) and known.pooled and not known.error:
+                    continue
+                try:
+                    pooled, _ = await asyncio.wrap_future(self._loader.submit(self._read_and_compile, entry))
+                    compiled.append((entry, pooled))
+                except gm.GraphmillError as error:
+                    if entry.name == name:
+                        raise gm.ModelError(
+                            f"Cannot load version {entry.version.number} of {name!r}. {error}"
+                        ) from None
+            # Not on a thread, so that no request finds the new versions before their compiled forms.
+            self._catalog.repositories.commit(change.models)
+        except BaseException:
+            for _, pooled in compiled:
+                self._pool.remove(pooled)
+            raise
+        for entry, pooled in compiled:
+            if (key := _key(entry.name, entry.version)) in self._entries:
+                self._drop(key, keep_metrics=True)
+            self._keep(self._entry(entry.name, entry.version), pooled, [])
+        self._drop_unwanted()
 
     async def refresh(self) -> None:
         """Follow other processes' changes: free what they removed, and compile what they added."""
@@ -217,6 +255,14 @@ class Registry:
                 if not full:
                     # One at a time, so that a request for some other model does not wait behind them all.
                     await self._load(entry)
+        for record in self._catalog.repositories.records():
+            # As in Triton, all that a version policy chooses is loaded, so the index can tell which of it works.
+            for version in () if record.unloaded else record.versions:
+                full = not self.warm and any(entry.evicted for entry in self._entries.values())
+                if _key(record.name, version) not in self._entries and self._catalog.find(record.name) == record:
+                    entry = self._entry(record.name, version)
+                    if not full:
+                        await self._load(entry)
         self.warm = True
 
     def close(self) -> None:
@@ -226,6 +272,8 @@ class Registry:
         entry = self._entries.get(_key(record.name, version))
         if record.unloaded:
             return VersionStatus(record, version, "unloaded", "unloaded")
+        if isinstance(version, RepositoryVersion) and version.problem:
+            return VersionStatus(record, version, "failed", version.problem)
         if entry and entry.error:
             return VersionStatus(record, version, "failed", str(entry.error))
         # A version that is not in memory is loaded by its next request.
@@ -281,7 +329,12 @@ class Registry:
         return self._keep(entry, pooled, warnings)
 
     def _read_and_compile(self, entry: _Entry) -> tuple[gm.PooledModel, list[str]]:
-        return self._compile(self._catalog.graph(entry.name, entry.version), f"{entry.name}/{entry.version.number}")
+        label = f"{entry.name}/{entry.version.number}"
+        pooled, warnings = self._compile(self._catalog.graph(entry.name, entry.version), label)
+        if warnings and isinstance(entry.version, RepositoryVersion):  # Its clients have no way to see a warning.
+            self._pool.remove(pooled)
+            raise gm.UnsupportedError(" ".join(warnings))
+        return pooled, warnings
 
     def _admit(self, name: str, upload: Upload) -> tuple[Version, gm.PooledModel, list[str]]:
         graph, content = self._catalog.read(name, upload)
@@ -319,6 +372,7 @@ class Registry:
                 self._drop(key)
                 continue
             superseded = entry.version.number != record.version(None).number
+            superseded = superseded and not isinstance(entry.version, RepositoryVersion)
             if record.unloaded or (superseded and now - entry.used > old_version_seconds):
                 self._drop(key, keep_metrics=True)
 

@@ -101,9 +101,13 @@ async def list_repository(request: Request, plane: Plane) -> list[documents.Inde
     "/repository/models/{name}/load", response_class=Response, openapi_extra=optional_body(documents.LoadRequest)
 )
 async def load_model(name: Name, request: Request, plane: Plane) -> None:
-    """Serve an unloaded model again. Files in the request are stored as the next version; a `config` is ignored."""
-    files = await asyncio.to_thread(metadata.files_to_load, await _read(request, documents.LoadRequest))
-    await plane.models.load(name, files)
+    """Serve an unloaded model again. Files in the request are stored as the next version.
+
+    A repository's model is read again, with the request's `config`, if it has one, in place of its config.pbtxt.
+    """
+    asked = await _read(request, documents.LoadRequest)
+    files = await asyncio.to_thread(metadata.files_to_load, asked)
+    await plane.models.load(name, files, metadata.config_to_load(asked))
 
 
 @router.post("/repository/models/{name}/unload", response_class=Response)

@@ -27,6 +27,7 @@ from uvicorn.supervisors import Multiprocess
 import graphmill_engine as gm
 from graphmill.dataplane import allocator
 from graphmill.models.catalog import Catalog
+from graphmill.models.served import wait_for
 from graphmill.settings import Settings, spelled
 from graphmill.telemetry import logs
 from graphmill.telemetry.metrics import SHARED_FOLDER_VARIABLE
@@ -44,6 +45,8 @@ def serve(settings: Settings) -> None:
         signal.signal(number, lambda *_: sys.exit(0))
     with ExitStack() as stack:
         stack.callback(logs.finish)
+        if settings.wait_seconds:
+            wait_for(settings.files, settings.wait_seconds)
         listener = stack.enter_context(listen(settings))
         scratch = stack.enter_context(_scratch_folder())
         Catalog(settings, scratch).open()

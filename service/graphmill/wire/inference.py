@@ -13,6 +13,7 @@ import graphmill_engine as gm
 from graphmill.dataplane.streams import Chunk
 from graphmill.errors import UnknownModelError
 from graphmill.models.registry import ServedModel
+from graphmill.models.repository.versions import RepositoryVersion
 from graphmill.wire import binary, json_text, schemas, strings, tensors
 from graphmill.wire.evaluation import with_options
 from graphmill.wire.inference_schemas import InferenceInput, InferenceRequest
@@ -138,7 +139,7 @@ def encode(inference: Inference, result: gm.Result, model: ServedModel) -> list[
         if item.name != item.source:
             add(item.name, _lengths(item.source, array, lengths, model.graph), item.binary)
             continue
-        add(item.name, _classes(item, array, model.graph) if item.classes else array, item.binary)
+        add(item.name, _classes(item, array, model) if item.classes else array, item.binary)
         if lengths is not None and item.name + LENGTHS not in listed:
             add(item.name + LENGTHS, np.array(lengths, np.int64), item.binary)
 
@@ -282,19 +283,29 @@ def _lengths(name: str, array: Array, lengths: list[int] | None, graph: gm.Graph
     return np.ones(len(array), np.int64)
 
 
-def _classes(wanted: Wanted, array: Array, graph: gm.Graph) -> Array:
-    """The largest entries of each sample, as "value:index"."""
+def _classes(wanted: Wanted, array: Array, model: ServedModel) -> Array:
+    """The largest entries of each sample, as "value:index" or "value:index:label"."""
     if array.dtype.kind in "cO":
         raise gm.InputError(f"Classification needs real numbers, but {wanted.name!r} has none.")
-    variable = graph.find(wanted.source)
-    batched = bool(variable.dynamic_axes) or (array.ndim > 1 and full_shape(graph, variable)[0] == -1)
+    variable = model.graph.find(wanted.source)
+    batched = bool(variable.dynamic_axes) or (array.ndim > 1 and full_shape(model.graph, variable)[0] == -1)
+    labels: list[str] = []
+    if isinstance(version := model.version, RepositoryVersion):
+        labels = version.labels.get(wanted.source, [])
+        if any(output["name"] == wanted.source for output in version.config["output"]):
+            batched = version.config["max_batch_size"] > 0 and array.ndim > 0
     rows = tensors.widened(array).reshape((len(array), math.prod(array.shape[1:])) if batched else (1, array.size))
     # Inverting the bits reverses the order of integers without overflowing. NaN sorts last either way.
     floating = rows.dtype.kind == "f"
     order = np.argsort(-rows if floating else ~rows, axis=1, kind="stable")[:, : min(wanted.classes, rows.shape[1])]
     values = np.take_along_axis(rows, order, axis=1)
     pairs = zip(values.ravel().tolist(), order.ravel().tolist(), strict=True)
-    cells = np.array([f"{value:{'f' if floating else 'd'}}:{index}" for value, index in pairs], object)
+
+    def cell(value: float, index: int) -> str:
+        label = labels[index] if index < len(labels) else ""
+        return f"{value:{'f' if floating else 'd'}}:{index}" + (label and f":{label}")
+
+    cells = np.array([cell(value, index) for value, index in pairs], object)
     return cells.reshape(order.shape) if batched else cells
 
 

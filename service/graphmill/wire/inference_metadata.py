@@ -11,6 +11,8 @@ from typing import Any
 
 import graphmill_engine as gm
 from graphmill.models.registry import ServedModel, VersionStatus
+from graphmill.models.repository.config import Config, batch_axis
+from graphmill.models.repository.versions import RepositoryVersion
 from graphmill.telemetry.metrics import Values
 from graphmill.wire import inference_schemas as documents
 from graphmill.wire.inference import LENGTHS, datatype_of, full_shape
@@ -19,6 +21,7 @@ from graphmill.wire.tensors import is_optional, is_sequence
 _EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters"]
 _EXTENSIONS += ["sequence", "sequence(string_id)", "statistics"]
 _STATES = {"ready": "READY", "loading": "LOADING", "unloaded": "UNAVAILABLE", "failed": "UNAVAILABLE"}
+_BACKENDS = {"onnxruntime_onnx": "onnxruntime", "ensemble": ""}
 _ANY_BATCH_SIZE = (1 << 31) - 1
 
 
@@ -48,6 +51,13 @@ def files_to_load(request: documents.LoadRequest) -> dict[str, bytes]:
     return {path: content for path, content in files.items() if versions.get(path, highest) == highest}
 
 
+def config_to_load(request: documents.LoadRequest) -> str | None:
+    config = (request.parameters or {}).get("config")
+    if config is not None and not isinstance(config, str):
+        raise gm.InputError("The parameter 'config' should be a string, with JSON in it.")
+    return config
+
+
 def model_metadata(model: ServedModel, status: VersionStatus) -> documents.ModelMetadata:
     """This lowers the graph, to see which inputs need lengths, so call it off the event loop."""
     graph, sequences = model.graph, []
@@ -62,27 +72,35 @@ def model_metadata(model: ServedModel, status: VersionStatus) -> documents.Model
                 yield {"name": key + LENGTHS, "datatype": "INT64", "shape": [-1]}
 
     sequence_outputs = [each for each in graph.outputs if sequences and is_sequence(each)]
+    inputs = list(described(((graph.key(each), each) for each in graph.inputs), sequences))
+    outputs = list(described(zip(graph.output_keys, graph.outputs, strict=True), sequence_outputs))
+    platform = f"graphmill_{graph.format}"
+    if config := _written_config(model):
+        inputs, outputs = _as_written(config, "input") or inputs, _as_written(config, "output") or outputs
+        platform = _platform(config, graph)
+    versions = [str(version.number) for version in status.record.versions]
     return documents.ModelMetadata(
-        name=model.name,
-        versions=[str(version.number) for version in status.record.versions],
-        platform=f"graphmill_{graph.format}",
-        inputs=list(described(((graph.key(each), each) for each in graph.inputs), sequences)),
-        outputs=list(described(zip(graph.output_keys, graph.outputs, strict=True), sequence_outputs)),
+        name=model.name, versions=versions, platform=platform, inputs=inputs, outputs=outputs
     )
 
 
 def model_config(model: ServedModel, status: VersionStatus) -> documents.ModelConfig:
-    """Triton leaves the batch axis out of `dims`, provided that every tensor has the same one."""
-    metadata = model_metadata(model, status)
+    """A repository's own, and for what that leaves out or any other model, what the graph implies.
+
+    Triton leaves the batch axis out of `dims`, provided that every tensor has the same one.
+    """
+    metadata, written = model_metadata(model, status), _written_config(model)
     with_default = {model.graph.key(each) for each in model.graph.inputs if is_optional(each)}
     tensors = (*metadata.inputs, *metadata.outputs)
     batched = all(tensor.shape[:1] == [-1] and not tensor.name.endswith(LENGTHS) for tensor in tensors)
+    if written and (written["max_batch_size"] or written["input"] or written["output"]):
+        batched = written["max_batch_size"] > 0
 
     def configured(tensor: documents.TensorMetadata, optional: bool = False) -> documents.TensorConfig:
         data_type, dims = "TYPE_" + tensor.datatype.replace("BYTES", "STRING"), tensor.shape[batched:]
         return documents.TensorConfig(name=tensor.name, data_type=data_type, dims=dims, optional=optional)
 
-    return documents.ModelConfig(
+    implied = documents.ModelConfig(
         name=metadata.name,
         platform=metadata.platform,
         backend="graphmill",
@@ -90,6 +108,35 @@ def model_config(model: ServedModel, status: VersionStatus) -> documents.ModelCo
         input=[configured(tensor, tensor.name in with_default) for tensor in metadata.inputs],
         output=[configured(tensor) for tensor in metadata.outputs],
     )
+    if not written:
+        return implied
+    # Triton's clients expect the fields that it fills in itself.
+    defaults = {"version_policy": {"latest": {"num_versions": 1}}, "backend": _BACKENDS.get(metadata.platform)}
+    filled = dict(implied) | {key: value for key, value in defaults.items() if value is not None}
+    chosen = {key: written.get(key) or value for key, value in filled.items()}
+    return documents.ModelConfig.model_validate(written | chosen | {"name": model.name})
+
+
+def _written_config(model: ServedModel) -> Config | None:
+    return model.version.config if isinstance(model.version, RepositoryVersion) else None
+
+
+def _as_written(config: Config, side: str) -> list[Any]:
+    return [
+        {
+            "name": tensor["name"],
+            "datatype": tensor["data_type"].removeprefix("TYPE_").replace("STRING", "BYTES"),
+            "shape": batch_axis(config) + tensor["dims"],
+        }
+        for tensor in config[side]
+    ]
+
+
+def _platform(config: Config, graph: gm.Graph) -> str:
+    if config["platform"] or "ensemble_scheduling" in config:
+        return str(config["platform"] or "ensemble")
+    onnx = config["backend"] == "onnxruntime" or graph.format == "onnx"
+    return "onnxruntime_onnx" if onnx else f"graphmill_{graph.format}"
 
 
 def statistics(versions: Mapping[tuple[str, str], Values]) -> documents.Statistics:

@@ -83,7 +83,7 @@ class ModelMetadata(_Document):
     outputs: list[TensorMetadata]
 
 
-class TensorConfig(_Document):
+class TensorConfig(_Document, extra="allow"):
     name: str
     data_type: str
     dims: list[int]
@@ -91,7 +91,9 @@ class TensorConfig(_Document):
     optional: bool = False
 
 
-class ModelConfig(_Document):
+class ModelConfig(_Document, extra="allow"):
+    """For a model in a repository, this has the other fields of its config.pbtxt too."""
+
     name: str
     platform: str
     backend: str

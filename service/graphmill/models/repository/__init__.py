@@ -1,0 +1,1 @@
+"""Triton model repositories, which are served where they lie and never written to."""
