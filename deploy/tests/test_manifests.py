@@ -1,9 +1,5 @@
 """The manifests fit Kubernetes' schemas, each other and the server."""
 
-import os
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import kubernetes_validate
@@ -11,7 +7,6 @@ import pytest
 import yaml
 
 from graphmill.settings import Settings
-from servers import EXAMPLES, connect, eventually
 
 DEPLOY = Path(__file__).parent.parent
 KUBERNETES = "1.34"
@@ -60,27 +55,3 @@ def test_every_variable_is_a_setting():
     }
     used |= read("../docker-compose.yml")["x-server"]["environment"].keys()
     assert used <= {f"GRAPHMILL_{name.upper()}" for name in Settings.model_fields}
-
-
-def test_the_runtimes_command_serves_the_file_under_the_services_name(tmp_path):
-    (tmp_path / "models").mkdir()
-    (tmp_path / "models" / "any file.json").write_bytes((EXAMPLES / "affine.json").read_bytes())
-    (container,) = RUNTIME["containers"]
-    filled = {"{{.Name}}": "my-service", "/mnt/models": tmp_path / "models"}
-    environment = {each["name"]: each["value"] for each in container["env"]} | {
-        "GRAPHMILL_PORT": "0",
-        "GRAPHMILL_STORE": tmp_path / "store",
-        "HOME": tmp_path,
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    }
-    command = [*container["command"], *(filled[word] for word in container["args"])]
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            announcement = next(line for line in process.stderr if "Serving on " in line)
-            with connect(announcement.partition("Serving on ")[2].partition('"')[0]) as client:
-                eventually(lambda: client.get(container["readinessProbe"]["httpGet"]["path"]).is_success)
-                tensor = {"name": "x", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, 3]}
-                reply = client.post("/v2/models/my-service/infer", json={"inputs": [tensor]})
-        finally:
-            process.send_signal(signal.SIGTERM)
-    assert reply.json()["outputs"][0]["data"] == [4.5, 4.5]

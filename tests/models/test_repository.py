@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,7 +14,9 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import graphmill_engine as gm
 from graphmill.models.catalog import Catalog
+from graphmill.models.served import wait_for
 from graphmill.settings import Settings
+from graphmill_engine.pool.batching import plan_merger
 from onnx_models import parse
 from servers import EXAMPLES, eventually, spawn_server, start_server
 from triton_repository import CLASSIFIER, PIPELINE, WEIGHTS, classifier, example_files, scaler, write
@@ -350,3 +354,20 @@ def test_workers_agree_and_what_is_ignored_is_logged_once(tmp_path):
         write(repository, {"classifier/11/model.onnx": classifier(11)})
         server.client.post("/v2/repository/models/classifier/load").raise_for_status()
         assert versions() == {"11"}
+
+
+@pytest.mark.parametrize(("name", "inputs"), [("scaler", ("raw", "gain")), ("pipeline", ("RAW", "GAIN"))])
+def test_reshapes_and_ensembles_do_not_prevent_batching(tmp_path, name, inputs):
+    catalog = Catalog(Settings(files=[write(tmp_path / "models", example_files())], store=tmp_path / "store"), tmp_path)
+    catalog.open()
+    graph = catalog.graph(name, catalog.record(name).version(None))
+    assert plan_merger(graph, gm.Request(dict(zip(inputs, (RAW, GAIN), strict=True))))
+
+
+def test_waiting_for_a_folder_that_is_filled_late(tmp_path):
+    argument = [Path(f"late={tmp_path}")]
+    with pytest.raises(gm.InputError, match="still missing or empty"):
+        wait_for(argument, 0.01)
+    threading.Timer(0.05, write, (tmp_path, {"model.onnx": ""})).start()
+    wait_for(argument, 60)
+    assert (tmp_path / "model.onnx").exists()

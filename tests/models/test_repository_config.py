@@ -22,6 +22,7 @@ def test_the_schema_has_every_field_that_tritons_has():
     def described(message):
         return {
             field.name: (
+                field.number,
                 field.type,
                 field.is_repeated,
                 bool(field.containing_oneof),

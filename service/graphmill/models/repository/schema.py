@@ -23,72 +23,72 @@ _ENUMS = {
     "ControlKind": "CONTROL_SEQUENCE_START CONTROL_SEQUENCE_READY CONTROL_SEQUENCE_END CONTROL_SEQUENCE_CORRID",
 }
 
-# A field is `name:TYPE`, a list `name:[TYPE]`, and a map `name:{KEY,VALUE}`. Text and JSON need no field numbers.
+# A field is `number:name:TYPE`. A list's type is `[TYPE]`, and a map's `{KEY,VALUE}`.
 _MESSAGES = {
-    "ModelConfig": """name:string platform:string backend:string runtime:string version_policy:VersionPolicy
-        max_batch_size:int32 input:[Input] output:[Output] batch_input:[BatchInput] batch_output:[BatchOutput]
-        optimization:Optimization dynamic_batching:DynamicBatching sequence_batching:SequenceBatching
-        ensemble_scheduling:Ensemble instance_group:[InstanceGroup] default_model_filename:string
-        cc_model_filenames:{string,string} metric_tags:{string,string} parameters:{string,Parameter}
-        model_warmup:[Warmup] model_operations:Operations model_transaction_policy:TransactionPolicy
-        model_repository_agents:Agents response_cache:Switch model_metrics:Metrics""",
-    "Input": """name:string data_type:DataType format:Format dims:[int64] reshape:Reshape is_shape_tensor:bool
-        allow_ragged_batch:bool optional:bool is_non_linear_format_io:bool""",
-    "Output": """name:string data_type:DataType dims:[int64] reshape:Reshape label_filename:string
-        is_shape_tensor:bool is_non_linear_format_io:bool""",
-    "Reshape": "shape:[int64]",
-    "VersionPolicy": "latest:Latest all:All specific:Specific",
-    "Latest": "num_versions:uint32",
+    "ModelConfig": """1:name:string 2:platform:string 3:version_policy:VersionPolicy 4:max_batch_size:int32
+        5:input:[Input] 6:output:[Output] 7:instance_group:[InstanceGroup] 8:default_model_filename:string
+        9:cc_model_filenames:{string,string} 10:metric_tags:{string,string} 11:dynamic_batching:DynamicBatching
+        12:optimization:Optimization 13:sequence_batching:SequenceBatching 14:parameters:{string,Parameter}
+        15:ensemble_scheduling:Ensemble 16:model_warmup:[Warmup] 17:backend:string 18:model_operations:Operations
+        19:model_transaction_policy:TransactionPolicy 20:batch_input:[BatchInput] 21:batch_output:[BatchOutput]
+        23:model_repository_agents:Agents 24:response_cache:Switch 25:runtime:string 26:model_metrics:Metrics""",
+    "Input": """1:name:string 2:data_type:DataType 3:format:Format 4:dims:[int64] 5:reshape:Reshape
+        6:is_shape_tensor:bool 7:allow_ragged_batch:bool 8:optional:bool 9:is_non_linear_format_io:bool""",
+    "Output": """1:name:string 2:data_type:DataType 3:dims:[int64] 4:label_filename:string 5:reshape:Reshape
+        6:is_shape_tensor:bool 7:is_non_linear_format_io:bool""",
+    "Reshape": "1:shape:[int64]",
+    "VersionPolicy": "1:latest:Latest 2:all:All 3:specific:Specific",
+    "Latest": "1:num_versions:uint32",
     "All": "",
-    "Specific": "versions:[int64]",
-    "Ensemble": "step:[Step] max_inflight_requests:uint32",
-    "Step": """model_name:string model_version:int64 input_map:{string,string} output_map:{string,string}
-        model_namespace:string""",
+    "Specific": "1:versions:[int64]",
+    "Ensemble": "1:step:[Step] 2:max_inflight_requests:uint32",
+    "Step": """1:model_name:string 2:model_version:int64 3:input_map:{string,string} 4:output_map:{string,string}
+        5:model_namespace:string""",
     # The rest says how Triton should run a model.
-    "BatchInput": "kind:BatchInputKind target_name:[string] data_type:DataType source_input:[string]",
-    "BatchOutput": "target_name:[string] kind:BatchOutputKind source_input:[string]",
-    "Optimization": """graph:GraphLevel priority:Priority cuda:Cuda execution_accelerators:Accelerators
-        input_pinned_memory:Switch output_pinned_memory:Switch gather_kernel_buffer_threshold:uint32
-        eager_batching:bool""",
-    "GraphLevel": "level:int32",
-    "Cuda": "graphs:bool busy_wait_events:bool graph_spec:[GraphSpec] output_copy_stream:bool",
-    "GraphSpec": "batch_size:int32 input:{string,Shape} graph_lower_bound:LowerBound",
-    "LowerBound": "batch_size:int32 input:{string,Shape}",
-    "Shape": "dim:[int64]",
-    "Accelerators": "gpu_execution_accelerator:[Plugin] cpu_execution_accelerator:[Plugin]",
-    "Plugin": "name:string parameters:{string,string}",
-    "Switch": "enable:bool",
-    "DynamicBatching": """preferred_batch_size:[int32] max_queue_delay_microseconds:uint64 preserve_ordering:bool
-        priority_levels:uint64 default_priority_level:uint64 default_queue_policy:QueuePolicy
-        priority_queue_policy:{uint64,QueuePolicy}""",
-    "QueuePolicy": """timeout_action:TimeoutAction default_timeout_microseconds:uint64 allow_timeout_override:bool
-        max_queue_size:uint32""",
-    "SequenceBatching": """direct:Direct oldest:Oldest max_sequence_idle_microseconds:uint64
-        control_input:[ControlInput] state:[State] iterative_sequence:bool""",
-    "Direct": "max_queue_delay_microseconds:uint64 minimum_slot_utilization:float",
-    "Oldest": """max_candidate_sequences:int32 preferred_batch_size:[int32] max_queue_delay_microseconds:uint64
-        preserve_ordering:bool""",
-    "ControlInput": "name:string control:[Control]",
-    "Control": """kind:ControlKind int32_false_true:[int32] fp32_false_true:[float] bool_false_true:[bool]
-        data_type:DataType""",
-    "State": """input_name:string output_name:string data_type:DataType dims:[int64] initial_state:[InitialState]
-        use_same_buffer_for_input_output:bool use_growable_memory:bool""",
-    "InitialState": "data_type:DataType dims:[int64] zero_data:bool data_file:string name:string",
-    "InstanceGroup": """name:string kind:InstanceKind count:int32 rate_limiter:RateLimiter gpus:[int32]
-        secondary_devices:[SecondaryDevice] profile:[string] passive:bool host_policy:string""",
-    "RateLimiter": "resources:[Resource] priority:uint32",
-    "Resource": "name:string global:bool count:uint32",
-    "SecondaryDevice": "kind:DeviceKind device_id:int64",
-    "Parameter": "string_value:string",
-    "Warmup": "name:string batch_size:uint32 inputs:{string,WarmupInput} count:uint32",
-    "WarmupInput": "data_type:DataType dims:[int64] zero_data:bool random_data:bool input_data_file:string",
-    "Operations": "op_library_filename:[string]",
-    "TransactionPolicy": "decoupled:bool",
-    "Agents": "agents:[Plugin]",
-    "Metrics": "metric_control:[MetricControl]",
-    "MetricControl": "metric_identifier:MetricIdentifier histogram_options:HistogramOptions",
-    "MetricIdentifier": "family:string",
-    "HistogramOptions": "buckets:[double]",
+    "BatchInput": "1:kind:BatchInputKind 2:target_name:[string] 3:data_type:DataType 4:source_input:[string]",
+    "BatchOutput": "1:target_name:[string] 2:kind:BatchOutputKind 3:source_input:[string]",
+    "Optimization": """1:graph:GraphLevel 2:priority:Priority 3:cuda:Cuda 4:execution_accelerators:Accelerators
+        5:input_pinned_memory:Switch 6:output_pinned_memory:Switch 7:gather_kernel_buffer_threshold:uint32
+        8:eager_batching:bool""",
+    "GraphLevel": "1:level:int32",
+    "Cuda": "1:graphs:bool 2:busy_wait_events:bool 3:graph_spec:[GraphSpec] 4:output_copy_stream:bool",
+    "GraphSpec": "1:batch_size:int32 2:input:{string,Shape} 3:graph_lower_bound:LowerBound",
+    "LowerBound": "1:batch_size:int32 2:input:{string,Shape}",
+    "Shape": "1:dim:[int64]",
+    "Accelerators": "1:gpu_execution_accelerator:[Plugin] 2:cpu_execution_accelerator:[Plugin]",
+    "Plugin": "1:name:string 2:parameters:{string,string}",
+    "Switch": "1:enable:bool",
+    "DynamicBatching": """1:preferred_batch_size:[int32] 2:max_queue_delay_microseconds:uint64 3:preserve_ordering:bool
+        4:priority_levels:uint64 5:default_priority_level:uint64 6:default_queue_policy:QueuePolicy
+        7:priority_queue_policy:{uint64,QueuePolicy}""",
+    "QueuePolicy": """1:timeout_action:TimeoutAction 2:default_timeout_microseconds:uint64 3:allow_timeout_override:bool
+        4:max_queue_size:uint32""",
+    "SequenceBatching": """1:max_sequence_idle_microseconds:uint64 2:control_input:[ControlInput] 3:direct:Direct
+        4:oldest:Oldest 5:state:[State] 6:iterative_sequence:bool""",
+    "Direct": "1:max_queue_delay_microseconds:uint64 2:minimum_slot_utilization:float",
+    "Oldest": """1:max_candidate_sequences:int32 2:preferred_batch_size:[int32] 3:max_queue_delay_microseconds:uint64
+        4:preserve_ordering:bool""",
+    "ControlInput": "1:name:string 2:control:[Control]",
+    "Control": """1:kind:ControlKind 2:int32_false_true:[int32] 3:fp32_false_true:[float] 4:data_type:DataType
+        5:bool_false_true:[bool]""",
+    "State": """1:input_name:string 2:output_name:string 3:data_type:DataType 4:dims:[int64]
+        5:initial_state:[InitialState] 6:use_same_buffer_for_input_output:bool 7:use_growable_memory:bool""",
+    "InitialState": "1:data_type:DataType 2:dims:[int64] 3:zero_data:bool 4:data_file:string 5:name:string",
+    "InstanceGroup": """1:name:string 2:count:int32 3:gpus:[int32] 4:kind:InstanceKind 5:profile:[string]
+        6:rate_limiter:RateLimiter 7:passive:bool 8:secondary_devices:[SecondaryDevice] 9:host_policy:string""",
+    "RateLimiter": "1:resources:[Resource] 2:priority:uint32",
+    "Resource": "1:name:string 2:global:bool 3:count:uint32",
+    "SecondaryDevice": "1:kind:DeviceKind 2:device_id:int64",
+    "Parameter": "1:string_value:string",
+    "Warmup": "1:name:string 2:batch_size:uint32 3:inputs:{string,WarmupInput} 4:count:uint32",
+    "WarmupInput": "1:data_type:DataType 2:dims:[int64] 3:zero_data:bool 4:random_data:bool 5:input_data_file:string",
+    "Operations": "1:op_library_filename:[string]",
+    "TransactionPolicy": "1:decoupled:bool",
+    "Agents": "1:agents:[Plugin]",
+    "Metrics": "1:metric_control:[MetricControl]",
+    "MetricControl": "1:metric_identifier:MetricIdentifier 2:histogram_options:HistogramOptions",
+    "MetricIdentifier": "1:family:string",
+    "HistogramOptions": "1:buckets:[double]",
 }
 
 # Of each message, the fields that exclude each other.
@@ -122,16 +122,16 @@ def model_config_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("ModelConfig"))
 
 
-def _add_field(message: Any, name: str, kind: str) -> None:
+def _add_field(message: Any, number: str, name: str, kind: str) -> None:
     label = _Field.LABEL_REPEATED if kind[0] in "[{" else _Field.LABEL_OPTIONAL
-    field = message.field.add(name=name, number=len(message.field) + 1, label=label)
+    field = message.field.add(name=name, number=int(number), label=label)
     if name in _ALTERNATIVES.get(message.name, ()):
         field.oneof_index = 0
     if pair := re.fullmatch(r"{(\w+),(\w+)}", kind):
         entry = message.nested_type.add(name=name.title().replace("_", "") + "Entry")
         entry.options.map_entry = True
-        _add_field(entry, "key", pair[1])
-        _add_field(entry, "value", pair[2])
+        _add_field(entry, "1", "key", pair[1])
+        _add_field(entry, "2", "value", pair[2])
         field.type, field.type_name = _Field.TYPE_MESSAGE, f".{message.name}.{entry.name}"
     elif (kind := kind.strip("[]")) in _MESSAGES or kind in _ENUMS:
         field.type, field.type_name = _Field.TYPE_ENUM if kind in _ENUMS else _Field.TYPE_MESSAGE, f".{kind}"
