@@ -81,6 +81,8 @@ def further_files():
         + "}",
         "pinned/config.pbtxt": ensemble(classifying(version=2)),
         "single/config.pbtxt": ensemble(classifying(), batch=0),
+        "single_nested/config.pbtxt": ensemble(step("pinned", {"x": "x"}, {"y": "y"}), batch=0),
+        "batch_of_one/config.pbtxt": ensemble(step("single", {"x": "x"}, {"y": "y"}), batch=1),
         "mixed/config.pbtxt": ensemble(step("affine", {"x": "x"}, {"z": "y"}), y="[2]"),
         "affine/7/graph.json": (EXAMPLES / "affine.json").read_bytes(),
         "unconfigured/3/model.onnx": scaler(),
@@ -240,7 +242,11 @@ def test_ensembles(peer):
     assert infer(peer, "mixed", x=np.float32([[1, 2, 3]])).as_numpy("y").tolist() == [[4.5, 4.5]]
 
 
-def test_an_ensemble_without_a_batch_gives_its_step_a_batch_of_one(peer):
+def test_a_batch_of_one_is_added_or_dropped_where_only_one_side_batches(peer):
+    assert infer(peer, "single_nested", x=X[0]).as_numpy("y").tolist() == [2, 6, 4, -12]
+    assert infer(peer, "batch_of_one", x=X[:1]).as_numpy("y").tolist() == [[10, 30, 20, -60]]
+    with pytest.raises(InferenceServerException, match="Cannot reshape"):
+        infer(peer, "batch_of_one", x=X)
     assert infer(peer, "single", x=X[0]).as_numpy("y").tolist() == [10, 30, 20, -60]
 
 
@@ -349,7 +355,7 @@ def test_workers_agree_and_what_is_ignored_is_logged_once(tmp_path):
 
         assert versions() == {"10"}
         assert [line["message"] for line in server.log_lines() if "Ignoring" in line.get("message", "")] == [
-            "Ignoring optimization, dynamic_batching, instance_group, parameters in the configuration of 'classifier'."
+            "Ignoring instance_group, dynamic_batching, optimization, parameters in the configuration of 'classifier'."
         ]
         write(repository, {"classifier/11/model.onnx": classifier(11)})
         server.client.post("/v2/repository/models/classifier/load").raise_for_status()

@@ -75,14 +75,13 @@ class Catalog:
         raise unknown_model(name, [*self.repositories.names(), *self._scratch.names_seen(), *self.store.names_seen()])
 
     def records(self) -> list[Record]:
-        # The later of two with one name counts.
-        found = (
-            self.repositories.newcomers(),
-            self.store.records(),
-            self._scratch.records(),
-            self.repositories.records(),
-        )
-        by_name = {record.name: record for records in found for record in records}
+        found = *self.store.records(), *self._scratch.records(), *self.repositories.records()
+        by_name = {record.name: record for record in found}
+        return [by_name[name] for name in sorted(by_name)]
+
+    def listed(self) -> list[Record]:
+        """The records, and the repositories' new folders. Looking for those is too slow to do every second."""
+        by_name = {record.name: record for record in (*self.repositories.newcomers(), *self.records())}
         return [by_name[name] for name in sorted(by_name)]
 
     def in_repository(self, name: str) -> bool:

@@ -129,7 +129,7 @@ class Registry:
 
     async def statuses(self, name: str | None = None, number: int | None = None) -> list[VersionStatus]:
         """Of every version of every model, or of the model and the version that are named. Nothing is loaded."""
-        records = await asyncio.to_thread(self._catalog.records) if name is None else [self._catalog.record(name)]
+        records = await asyncio.to_thread(self._catalog.listed) if name is None else [self._catalog.record(name)]
         return [
             self._status(record, version)
             for record in records

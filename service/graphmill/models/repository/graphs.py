@@ -1,7 +1,7 @@
 """The graph JSON that a configuration stands for.
 
 An ensemble is a `Call` node for each step. A model whose tensors are reshaped, or which shows only some of its outputs,
-is an ensemble of one step. As in ONNX, the batch is axis 0 of a tensor, and not a dynamic axis.
+is an ensemble of one step.
 """
 
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -24,7 +24,7 @@ def adapter(name: str, config: Config, model: gm.Graph) -> dict[str, Any] | None
     reshaped = any(_model_dims(tensor) != tensor["dims"] for tensor in (*inputs, *outputs))
     if not reshaped and {model.find(tensor["name"]) for tensor in outputs} == set(model.outputs):
         return None
-    document = _Document(config)
+    document = _Document(config, batch_is_dynamic=bool(config["max_batch_size"]))
     operands = [document.reshaped(tensor["name"], tensor["dims"], _model_dims(tensor)) for tensor in inputs]
     keys = {"inputs": _names(inputs), "outputs": _names(outputs)}
     call = document.add("model", "Call", operands, model=name, **keys)
@@ -35,8 +35,9 @@ def adapter(name: str, config: Config, model: gm.Graph) -> dict[str, Any] | None
 
 def ensemble(config: Config, steps: Sequence[tuple[int, Config, gm.Graph]]) -> dict[str, Any]:
     """`steps` has the number, the configuration and the graph of the version that each step calls."""
-    document = _Document(config)
     batch = configs.batch_axis(config)
+    all_batch = bool(batch) and all(_is_batching(step_config, model) for _, step_config, model in steps)
+    document = _Document(config, batch_is_dynamic=all_batch)
     # The ensemble's own tensors can be reshaped too, so the steps may see other values than the clients do.
     values = {
         each["name"]: document.reshaped(each["name"], each["dims"], _model_dims(each)) for each in config["input"]
@@ -49,7 +50,10 @@ def ensemble(config: Config, steps: Sequence[tuple[int, Config, gm.Graph]]) -> d
         for index, (key, tensor) in enumerate(step["output_map"].items()):
             if tensor in values:
                 raise gm.ModelError(f"The ensemble's tensor {tensor[:80]!r} has more than one source.")
-            values[tensor], ranks[tensor] = f"{call}:{index}", _rank(_find(model, key, step))
+            variable = _find(model, key, step)
+            values[tensor], ranks[tensor] = f"{call}:{index}", _rank(variable)
+            if variable.dynamic_axes == ("batch",) and not all_batch:
+                values[tensor] = document.add("unpacked", "UnpackBatch", [values[tensor]])
             batching[tensor] = _is_batching(step_config, model)
             if tensor not in _names(config["output"]):
                 values[tensor] = document.define(tensor, values[tensor])
@@ -82,14 +86,18 @@ def check_outputs(config: Config, graph: gm.Graph) -> None:
 
 
 class _Document:
-    def __init__(self, config: Config) -> None:
-        batch = configs.batch_axis(config)
+    def __init__(self, config: Config, batch_is_dynamic: bool) -> None:
+        """With a dynamic axis, the inputs are known to share their batch, which lets requests be merged.
+
+        Otherwise the batch is an ordinary axis 0, which can be dropped for a step that has none.
+        """
+        batch = [] if batch_is_dynamic else configs.batch_axis(config)
         inputs = [
             {
                 "name": tensor["name"],
                 "shape": [None if size == -1 else size for size in batch + tensor["dims"]],
                 "dtype": _WIDER.get(configs.dtype_name(tensor), configs.dtype_name(tensor)),
-                "dynamicAxes": [],
+                "dynamicAxes": ["batch"] if batch_is_dynamic else [],
             }
             for tensor in config["input"]
         ]
