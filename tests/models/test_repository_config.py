@@ -5,20 +5,31 @@ from pathlib import Path
 
 import pytest
 import tritonclient
+from google.protobuf import text_format
 
 import graphmill_engine as gm
 from graphmill.models.repository import config as configs
 from graphmill.models.repository import folders
 from graphmill.models.repository.schema import model_config_class
-from triton_repository import CLASSIFIER, classifier, write
+from triton_repository import CLASSIFIER, PIPELINE, SCALER, classifier, write
 
 
-def test_the_schema_has_every_field_that_tritons_has():
+@pytest.fixture(scope="module")
+def theirs():
     # By its path, since importing the package needs grpcio.
     path = Path(tritonclient.__file__).parent / "grpc" / "model_config_pb2.py"
     specification = importlib.util.spec_from_file_location("model_config_pb2", path)
-    specification.loader.exec_module(theirs := importlib.util.module_from_spec(specification))
+    specification.loader.exec_module(module := importlib.util.module_from_spec(specification))
+    return module
 
+
+@pytest.mark.parametrize("text", [CLASSIFIER, SCALER, PIPELINE], ids=["classifier", "scaler", "pipeline"])
+def test_a_configuration_is_the_message_that_tritons_classes_read(theirs, text):
+    message = theirs.ModelConfig.FromString(configs.as_protobuf(configs.from_text(text)))
+    assert message == text_format.Parse(text, theirs.ModelConfig())
+
+
+def test_the_schema_has_every_field_that_tritons_has(theirs):
     def described(message):
         return {
             field.name: (

@@ -39,6 +39,11 @@ def from_json(text: str) -> Config:
         raise gm.InputError(f"The parameter 'config' should be a model configuration in JSON. {reason}") from None
 
 
+def as_protobuf(config: Config) -> bytes:
+    """Triton's ModelConfig message, as it travels in gRPC."""
+    return bytes(json_format.ParseDict(config, model_config_class()(), ignore_unknown_fields=True).SerializeToString())
+
+
 def check(config: Config) -> None:
     """Refuse what Triton would, and what cannot be ignored without changing the answers."""
     for key in ("backend", "platform"):
