@@ -42,6 +42,11 @@ class Box:
     operands: list[gm.Variable] = field(default_factory=list)
     results: list[gm.Variable] = field(default_factory=list)
 
+    def functions(self) -> list[gm.Function]:
+        if self.group:
+            return list(self.group.functions())
+        return [self.function] if self.function else []
+
 
 class Drawing:
     """`opened` has the numbers of the groups to unfold. Parameters are listed in the boxes that use them."""

@@ -1,6 +1,7 @@
 """The console at /, and the API browser at /docs. Nothing here is in the OpenAPI document, so it may all change."""
 
 import asyncio
+import dataclasses
 import reprlib
 from functools import cache
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse
 
 import graphmill_engine as gm
+from graphmill.console import finding, hints
 from graphmill.console.drawing import Drawing, shape_text
 from graphmill.web.exchange import Plane
 from graphmill.web.problems import Refusal
@@ -36,13 +38,14 @@ _TYPES = {
     ".wasm": "application/wasm",
 }
 _HEADERS = {
-    "content-security-policy": "default-src 'self'; script-src 'self' 'wasm-unsafe-eval'; img-src 'self' data:; "
-    "style-src 'self' 'unsafe-inline'; base-uri 'none'; frame-ancestors 'none'",
+    "content-security-policy": "default-src 'self'; script-src 'self' 'wasm-unsafe-eval'; media-src blob:; "
+    "img-src 'self' data: blob:; style-src 'self' 'unsafe-inline'; base-uri 'none'; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
 _MOST_VALUES_LISTED = 40
 Opened = Annotated[str | None, Query(pattern="^[0-9,]*$")]
+TokenIds = Annotated[str, Query(pattern="^[0-9]{1,9}(,[0-9]{1,9})*$")]
 
 
 @router.get("/")
@@ -68,6 +71,29 @@ async def draw_model(name: Name, plane: Plane, version: VersionQuery = None, ope
     model = await plane.models.get(name, version, even_unloaded=True)
     numbers = None if opened is None else {int(number[:9]) for number in opened.split(",") if number}
     return Response(await asyncio.to_thread(_drawn, model.graph, numbers), media_type="application/json")
+
+
+@router.get("/v1/console/{name}/find")
+async def find_nodes(name: Name, plane: Plane, text: str, version: VersionQuery = None) -> Response:
+    model = await plane.models.get(name, version, even_unloaded=True)
+    matches = await asyncio.to_thread(finding.find, model.graph, text)
+    return _json({"matches": [dataclasses.asdict(match) for match in matches]})
+
+
+@router.get("/v1/console/{name}/hints")
+async def give_hints(name: Name, plane: Plane, version: VersionQuery = None) -> Response:
+    model = await plane.models.get(name, version, even_unloaded=True)
+    return _json(await asyncio.to_thread(hints.hints, model.graph))
+
+
+@router.get("/v1/console/{name}/words")
+async def spell_tokens(name: Name, plane: Plane, ids: TokenIds, version: VersionQuery = None) -> Response:
+    model = await plane.models.get(name, version, even_unloaded=True)
+    return _json({"words": await asyncio.to_thread(hints.words, model.graph, map(int, ids.split(",")))})
+
+
+def _json(document: dict[str, Any]) -> Response:
+    return Response(json_text.dumps(document), media_type="application/json")
 
 
 @cache
@@ -96,6 +122,7 @@ def _drawn(graph: gm.Graph, opened: set[int] | None) -> bytes:
             "name": box.name,
             "group": box.group.number if box.group else None,
             "attributes": {key: brief(each) for key, each in box.function.attributes.items()} if box.function else {},
+            "nodes": [function.label for function in box.functions()],
             "operands": described(box.operands),
             "results": described(box.results),
         }

@@ -43,6 +43,8 @@ export async function show(dot, anchor) {
 }
 
 export function clear() {
+  abandon?.();
+  abandon = null;
   canvas.replaceChildren();
   svg = null;
 }
@@ -52,6 +54,24 @@ export function select(id, reveal = false) {
     part.classList.toggle("selected", part.dataset.ends.split("->").includes(id));
   }
   if (reveal) byId(id).scrollIntoView({ block: "center", inline: "center" });
+}
+
+/** Tint boxes and put a caption on their corners. `marks` maps an id to { caption, depth }, with depths up to 1. */
+export function mark(marks) {
+  for (const old of canvas.querySelectorAll(".mark")) old.remove();
+  for (const [id, { caption, depth }] of marks) {
+    const outline = byId(id)?.querySelector("path");
+    if (!outline) continue;
+    const tint = outline.cloneNode();
+    tint.setAttribute("class", "mark");
+    tint.style.fillOpacity = 0.1 + 0.65 * depth;
+    const { x, y, width } = outline.getBBox();
+    const text = document.createElementNS(svg.namespaceURI, "text");
+    for (const [name, value] of Object.entries({ class: "mark", x: x + width - 4, y: y + 3 })) text.setAttribute(name, value);
+    text.textContent = caption;
+    outline.after(tint);
+    byId(id).append(text);
+  }
 }
 
 /** Call back with an id: when a box is clicked, and when a group is asked to fold or unfold. */

@@ -1,126 +1,144 @@
-// The request: a sample to start from, sending it, and the same as a curl command.
+// From the form to a request, and sending it.
 
-import { byId, element, product } from "./elements.js";
-import { call, key, modelPath, parse } from "./server.js";
+import { askedReductions, gradientSettings } from "./controls.js";
+import { current } from "./current.js";
+import { kindOf, startingText } from "./fields.js";
+import { npyFile } from "./npy.js";
+import { numbersOf, placeOfLargest } from "./numbers.js";
+import { pictureShape, pictureTensor, usualScaling } from "./pictures.js";
+import { asStrings, MOST_NUMBERS_IN_JSON, sampleTensor, zerosLike } from "./samples.js";
+import { call, modelPath, parse } from "./server.js";
 
-const editor = byId("editor");
-const [MOST_NUMBERS_IN_JSON, MOST_NUMBERS_MADE, STEPS] = [400, 2 ** 24, 8];
-let model;
-/** Inputs too large to edit travel as .npy files: by key, { file, shape }, where only a made-up file has a shape. */
-let attachments = new Map();
+/** JSON, and files that go with it. Its methods leave it as it is, and return a new one. */
+export class Request {
+  /** A part is { name, file }. One that the page made has `made`, and where numpy can make the same, a `recipe`. */
+  constructor(model, document = {}, parts = [], route = "/evaluate") {
+    Object.assign(this, { model, document, parts, route });
+  }
 
-/** Fill the editor with one made-up sample of each input that has no default. */
-export function start(described) {
-  model = described;
-  attachments = new Map();
-  const lines = [];
-  for (const input of model.inputs.filter(({ optional }) => !optional)) {
-    const shape = sampleShape(input);
-    let value;
-    if (input.sparse && input.dynamicAxes.length) {
-      const steps = input.dynamicAxes.length > 1 ? STEPS : 1;
-      const indices = Array.from({ length: steps }, (_, step) => (1 + step * 7) % (product(shape) / steps));
-      value = steps > 1 ? { indices, lengths: [steps] } : { indices };
-    } else if (product(shape) <= MOST_NUMBERS_IN_JSON) {
-      value = nested(shape, sampler(input.dtype));
-    } else if (product(shape) <= MOST_NUMBERS_MADE) {
-      attachments.set(input.key, { file: npy(`input${attachments.size}.npy`, shape, sampler(input.dtype)), shape });
+  get path() {
+    return modelPath(this.model, this.route);
+  }
+
+  with(keys, parts = []) {
+    return new Request(this.model, { ...this.document, ...keys }, [...this.parts, ...parts], this.route);
+  }
+
+  withInput(key, value) {
+    return this.with({ inputs: { ...this.document.inputs, [key]: value } });
+  }
+
+  /** The same inputs, asking for these outputs alone. */
+  only(...outputs) {
+    const { reductions, gradients, ...rest } = this.document;
+    const parts = this.parts.filter(({ name }) => name !== "weights" && name !== "lengths/weights");
+    return new Request(this.model, { ...rest, outputs }, parts);
+  }
+
+  async fetchValue(key) {
+    return (await this.only(key).send()).json.outputs[key];
+  }
+
+  send() {
+    let body = JSON.stringify(this.document);
+    if (this.parts.length) {
+      const form = new FormData();
+      form.append("request", body);
+      for (const { name, file } of this.parts) form.append(name, file);
+      body = form;
     }
-    if (value !== undefined) lines.push(`    ${JSON.stringify(input.key)}: ${laidOut(value)}`);
+    return call(this.path, { method: "POST", body });
   }
-  editor.value = `{\n  "inputs": {${lines.length ? `\n${lines.join(",\n")}\n  ` : ""}}\n}`;
-  editor.rows = attachments.size && !lines.length ? 4 : 8;
-  byId("status").textContent = "";
-  byId("command").hidden = true;
-  showAttachments();
 }
 
-/** Send the editor's request. With `output`, ask for that alone, on the same inputs. */
-export async function send(output) {
-  const asked = read();
-  const only = { outputs: [output], reductions: undefined, gradients: undefined };
-  const text = output === undefined ? editor.value : JSON.stringify({ ...asked, ...only });
-  let body = text;
-  if (attached(asked).length) {
-    body = new FormData();
-    body.append("request", text);
-    for (const [name, { file }] of attached(asked)) body.append(`inputs/${name}`, file);
+/** The inputs and the further JSON, without the given nodes. */
+export async function plainRequest() {
+  const { model, draft } = current;
+  const further = draft.json.trim() ? read(draft.json, "The text under More JSON") : {};
+  if (further?.constructor !== Object) throw new Error("The text under More JSON should be an object, in braces.");
+  let request = new Request(model, further);
+  for (const input of model.inputs) {
+    if (!Object.hasOwn(further.inputs ?? {}, input.key)) request = await withField(request, input, draft);
   }
-  const started = performance.now();
-  byId("status").textContent = "Evaluating…";
+  return request;
+}
+
+export async function withGivenNodes(plain) {
+  const { draft } = current;
+  let request = plain;
+  for (const { variable, zero, text } of draft.given) {
+    if (zero) {
+      // Only a run tells the node's shape for these inputs.
+      request = withTensor(request, variable.key, zerosLike(await plain.fetchValue(variable.key)));
+    } else if (text?.trim() || draft.files.has(variable.key)) {
+      request = await withField(request, variable, draft);
+    } else {
+      throw new Error(`${variable.key} is to be given a value, but has none. Enter one, or press Restore.`);
+    }
+  }
+  return request;
+}
+
+/** With the gradient and the reductions of the controls. `place` is that of the value whose gradient is taken. */
+export async function withControls(request, knownPlace) {
+  const [{ on, of, wrt, place: wanted, index }, reductions] = [gradientSettings(), askedReductions()];
+  const reduce = (each) => (reductions.length ? each.with({ reductions: [...reductions, ...(each.document.reductions ?? [])] }) : each);
+  if (!on || request.document.gradients) return { request: reduce(request) };
+  if (!of || !wrt) throw new Error("A gradient needs two floating-point values. Click a box to choose one.");
+  const gradients = { of, wrt: [wrt] };
+  if (wanted === "sum") return { request: reduce(request.with({ gradients })) };
+
+  const value = await request.fetchValue(of);
+  const place = knownPlace ?? (wanted === "index" ? index : Math.max(placeOfLargest(numbersOf(value)), 0));
+  if (place >= value.data.length) throw new Error(`${of} has ${value.data.length} values, so none has the number ${place}.`);
+  const weights = zerosLike(value, place);
+  const weighted = isSmall(weights)
+    ? request.with({ gradients: { ...gradients, weights: inJson(weights) } })
+    : request.with({ gradients }, asParts("weights", "lengths/weights", weights));
+  return { request: reduce(weighted), place };
+}
+
+async function withField(request, variable, draft) {
+  const { key } = variable;
+  const [entry, file, kind] = [draft.entry(key), draft.files.get(key), kindOf(variable)];
+  if (file && kind === "numbers" && entry.content === "picture") {
+    if (!pictureShape(variable)) throw new Error(`${key} does not have a picture's shape. Remove ${file.name}.`);
+    const tensor = await pictureTensor(file, variable, entry.scaling ?? usualScaling(variable));
+    return request.with({}, asParts(`inputs/${key}`, `lengths/${key}`, tensor));
+  }
+  if (file) return request.with({}, [{ name: `inputs/${key}`, file }]);
+  const text = entry.text ?? startingText(variable);
+  if (kind === "picture" || kind === "sound" || (variable.optional && !text.trim())) return request;
+  if (kind === "text") return request.withInput(key, asStrings(variable, text));
+  const json = text.trim() || startingText(variable);
+  if (json) return request.withInput(key, read(json, `The value of ${key}`));
+  const sample = sampleTensor(variable);
+  return sample ? withTensor(request, key, sample) : request;
+}
+
+function withTensor(request, key, tensor) {
+  if (isSmall(tensor)) return request.withInput(key, inJson(tensor));
+  return request.with({}, asParts(`inputs/${key}`, `lengths/${key}`, tensor));
+}
+
+const isSmall = ({ data }) => data.length <= MOST_NUMBERS_IN_JSON;
+
+const inJson = ({ shape, data, lengths }) => ({ shape, data: [...data], lengths });
+
+function asParts(name, lengthsName, tensor) {
+  const part = (name, each) => {
+    return { name, file: npyFile(`${name.replace(/\W+/g, "-").slice(-60)}.npy`, each), made: true, recipe: each.recipe };
+  };
+  const { lengths } = tensor;
+  if (!lengths) return [part(name, tensor)];
+  const counts = { dtype: "int64", shape: [lengths.length], data: lengths, recipe: `numpy.array([${lengths}])` };
+  return [part(name, tensor), part(lengthsName, counts)];
+}
+
+function read(text, what) {
   try {
-    const { json, headers } = await call(modelPath(model, "/evaluate"), { method: "POST", body });
-    byId("status").textContent = `${(performance.now() - started).toFixed(0)} ms, on ${headers.get("graphmill-device")}`;
-    return json;
+    return parse(text);
   } catch (error) {
-    byId("status").textContent = "Failed";
-    throw error;
+    throw new Error(`${what} is not JSON: ${error.message}`);
   }
-}
-
-/** Shell commands for the same request. The key is left as a variable, so that they are safe to pass on. */
-export function curl() {
-  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const asked = read();
-  const words = [`curl ${quoted(new URL(modelPath(model, "/evaluate"), location.href).href)}`];
-  const before = [];
-  if (key()) words.push('-H "Authorization: Bearer $GRAPHMILL_KEY"');
-  for (const [name, { file, shape }] of attached(asked)) {
-    if (shape) before.push(`python -c "import numpy; numpy.save('${file.name}', numpy.ones([${shape}], 'float32'))"`);
-    words.push(`-F ${quoted(`inputs/${name}=@"${file.name.replace(/["\\]/g, "\\$&")}"`)}`);
-  }
-  const json = JSON.stringify(asked);
-  words.push(attached(asked).length ? `--form-string ${quoted(`request=${json}`)}` : `--data-raw ${quoted(json)}`);
-  return [...before, words.join(" \\\n  ")].join("\n");
-}
-
-function read() {
-  try {
-    return parse(editor.value) ?? {};
-  } catch (error) {
-    throw new Error(`The request is not JSON: ${error.message}`);
-  }
-}
-
-/** An input that is typed into the editor takes the place of its file. */
-const attached = (asked) => [...attachments].filter(([name]) => !Object.hasOwn(asked.inputs ?? {}, name));
-
-function showAttachments() {
-  const rows = [...attachments].map(([name, { file, shape }]) => {
-    const picker = element("input", { type: "file", accept: ".npy", hidden: true });
-    picker.onchange = () => picker.files[0] && (attachments.set(name, { file: picker.files[0] }), showAttachments());
-    const what = element("small", {}, shape ? `Made-up values, ${shape.join("×")}` : file.name);
-    const button = element("button", { onclick: () => picker.click() }, "Choose an .npy file");
-    return element("div", { className: "row" }, element("span", {}, name, what), button, picker);
-  });
-  byId("attachments").replaceChildren(...rows);
-}
-
-function sampleShape({ shape, dynamicAxes }) {
-  // A free size is the batch's if it comes first. In an image it must survive several poolings.
-  const free = (axis) => (axis === 0 && !dynamicAxes.length ? 1 : shape.length > 3 - !!dynamicAxes.length ? 224 : STEPS);
-  const sample = (shape ?? [1]).map((size, axis) => size ?? free(axis));
-  const steps = product(sample) > MOST_NUMBERS_IN_JSON && sample.length > 1 ? 1 : STEPS;
-  return [...dynamicAxes.map((_, axis) => (axis ? steps : 1)), ...sample];
-}
-
-/** Whole numbers are often indices or masks, where 1 is nearly always valid. */
-function sampler(dtype) {
-  let seed = 20260;
-  const random = () => Math.round(((seed = (seed * 48271) % 2147483647) / 2147483647) * 100) / 100;
-  return /float/.test(dtype ?? "float") ? random : () => ({ bool: true, string: "text" })[dtype] ?? 1;
-}
-
-const nested = ([size, ...rest], next) => (size === undefined ? next() : Array.from({ length: size }, () => nested(rest, next)));
-
-function laidOut(value) {
-  const text = JSON.stringify(value).replace(/[,:]/g, "$& ");
-  return text.length < 44 ? text : text.replace(/], (?=["[])/g, "],\n      ").replace(/^[[{]/, "$&\n      ");
-}
-
-function npy(name, shape, next) {
-  const description = `{'descr': '<f4', 'fortran_order': False, 'shape': (${shape},), }`;
-  const header = `${description.padEnd(Math.ceil((description.length + 11) / 64) * 64 - 11)}\n`;
-  const start = [Uint8Array.of(0x93), "NUMPY", Uint8Array.of(1, 0), Uint16Array.of(header.length), header];
-  return new File([...start, Float32Array.from({ length: product(shape) }, next)], name);
 }

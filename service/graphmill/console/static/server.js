@@ -6,17 +6,32 @@ export const key = () => byId("key").value.trim();
 
 export const modelPath = (model, ending = "") => `v1/models/${model.name}${ending}?version=${model.version}`;
 
+/** One of the routes that exist for this page alone. */
+export async function ask(model, ending, query = {}) {
+  const parameters = new URLSearchParams({ version: model.version, ...query });
+  return (await call(`v1/console/${model.name}${ending}?${parameters}`)).json;
+}
+
 /** The reply's JSON and headers. A refusal is thrown, with the problem's detail as its message. */
 export async function call(path, options = {}) {
-  const headers = key() ? { Authorization: `Bearer ${key()}` } : {};
-  const reply = await fetch(path, { ...options, headers }).catch(() => {
+  const headers = authorization();
+  let reply, text;
+  try {
+    reply = await fetch(path, { ...options, headers });
+    text = await reply.text();
+  } catch {
     throw new Error("The server does not answer.");
-  });
-  const text = await reply.text();
-  const json = /json/.test(reply.headers.get("content-type")) ? parse(text) : {};
-  if (reply.status === 401) throw new Error("This server needs an API key. Enter one at the top right.");
-  if (!reply.ok) throw new Error(json.detail ?? `The server answered ${reply.status}.`);
-  return { json, headers: reply.headers };
+  }
+  const json = text && /json/.test(reply.headers.get("content-type")) ? parse(text) : {};
+  if (reply.ok) return { json, headers: reply.headers };
+  const detail = json.detail ?? `The server answered ${reply.status}.`;
+  throw new Error(reply.status === 401 ? `${detail} The field for it is at the top right.` : detail);
+}
+
+function authorization() {
+  const [foreign] = key().match(/[^ -~]/u) ?? [];
+  if (foreign) throw new Error(`The API key has the character ${foreign} in it, but keys are plain ASCII.`);
+  return key() ? { Authorization: `Bearer ${key()}` } : {};
 }
 
 /** JSON.parse, but whole numbers that a double would round keep their digits, where the browser can do that. */

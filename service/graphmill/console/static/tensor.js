@@ -1,121 +1,99 @@
 // A tensor as figures, a plot and a table. Beyond two axes, one matrix of it is shown at a time.
 
-import { element, product } from "./elements.js";
+import { button, download, element, fill, refill, row, wholeNumberInput } from "./elements.js";
+import { npyFile } from "./npy.js";
+import { coordinates, extent, numbersOf, placeOfLargest, short, upTo, written } from "./numbers.js";
+import { barChart, heatMap, histogram, tile } from "./plots.js";
+import { pager, Table } from "./table.js";
 
-const [MOST_ROWS, MOST_COLUMNS, MOST_PIXELS] = [40, 40, 2048];
-const [LOW, HIGH] = [[214, 110, 40], [84, 66, 196]];
+const [MAPS_PER_PAGE, TILE_PIXELS] = [16, 128];
 
-const numeric = (value) => Number(value.rawJSON ?? value);
-const short = (number) => String(Number.isInteger(number) ? number : +number.toPrecision(5));
-const written = (value) => (typeof value === "number" ? short(value) : String(value.rawJSON ?? value));
+/** `words` label the axes that are as long as the text. */
+export const tensorView = (name, tensor, words) => new TensorView(name, tensor, words).view;
 
-export function tensorView(name, { dtype, shape, data, lengths }) {
-  const sequences = lengths ? `, sequences of ${lengths.slice(0, 8).join(", ")}${lengths.length > 8 ? "…" : ""}` : "";
-  const heading = element("div", {}, element("b", {}, name), ` ${dtype} [${shape.join(", ")}]${sequences}`);
-  const view = element("div", { className: "tensor" }, heading);
-  if (!data.length) return view;
+class TensorView {
+  #matrix = 0;
+  #showsHistogram = false;
+  #table;
+  #parts = { gallery: element("div"), plot: element("div"), table: element("div") };
 
-  const numbers = dtype === "string" || data.length === 1 ? null : Float64Array.from(data, numeric);
-  if (numbers) view.append(element("small", {}, figures(numbers)));
-  const [columns = 1, rows = 1] = shape.filter((size) => size > 1).reverse();
-  const size = rows * columns;
-  const body = element("div");
-  const showMatrix = (index) => {
-    const start = index * size;
-    const plotted = numbers?.subarray(start, start + size);
-    const plots = !numbers ? [] : rows > 1 ? heatMap(plotted, rows, columns) : [chart(plotted)];
-    body.replaceChildren(...plots, ...table(data.slice(start, start + size), rows, columns));
-  };
-  const last = product(shape) / size - 1;
-  if (last) {
-    const picker = element("input", { type: "number", min: 0, max: last, value: 0, ariaLabel: "Matrix" });
-    picker.oninput = () => picker.value && picker.validity.valid && showMatrix(+picker.value);
-    view.append(element("div", { className: "row" }, "Matrix", picker, `of 0 to ${last}, each ${rows}×${columns}`));
+  constructor(name, tensor, words) {
+    const { dtype, shape, data, lengths } = tensor;
+    const sequences = lengths ? `, sequences of ${lengths.slice(0, 8).join(", ")}${lengths.length > 8 ? "…" : ""}` : "";
+    const title = element("span", { className: "grows" }, element("b", {}, name), ` ${dtype} [${shape.join(", ")}]${sequences}`);
+    const fileName = `${name.replace(/[^\p{L}\p{N}]+/gu, "-").replace(/^-|-$/g, "") || "value"}.npy`;
+    const saving = button("↓ .npy", () => download(npyFile(fileName, tensor)), { ariaLabel: "Download as .npy" });
+    this.view = element("div", { className: "tensor" }, row(title, saving));
+    if (data.length === 1) this.view.append(element("div", { className: "single", title: written(data[0]) }, written(data[0])));
+    if (data.length < 2) return;
+
+    const [columns, rows = 1] = shape.filter((size) => size > 1).reverse();
+    const numbers = dtype === "string" ? null : numbersOf(tensor);
+    const largest = numbers ? placeOfLargest(numbers) : -1;
+    Object.assign(this, { tensor, words, numbers, largest, rows, columns, size: rows * columns });
+    this.matrices = data.length / this.size;
+    if (numbers) this.view.append(this.#figures());
+    if (this.matrices > 1) this.view.append(this.#picker());
+    this.view.append(...Object.values(this.#parts));
+    this.#showMatrix(0);
   }
-  showMatrix(0);
-  view.append(body);
-  return view;
-}
 
-function extent(numbers) {
-  let [least, most, total, count] = [Infinity, -Infinity, 0, 0];
-  for (const number of numbers) {
-    if (!Number.isFinite(number)) continue;
-    least = Math.min(least, number);
-    most = Math.max(most, number);
-    total += number;
-    count++;
+  #figures() {
+    const { least, most, mean, count } = extent(this.numbers);
+    const finite = count ? [`min ${short(least)}`, `mean ${short(mean)}`, `max ${short(most)}`] : [];
+    const others = count < this.numbers.length ? [`${this.numbers.length - count} not finite`] : [];
+    const goToLargest = () => {
+      this.#showMatrix(Math.floor(this.largest / this.size));
+      this.#table.revealLargest();
+    };
+    const place = `largest at [${coordinates(this.largest, this.tensor.shape).join(", ")}]`;
+    const link = this.largest >= 0 && button(place, goToLargest, { className: "link" });
+    const toggle = button("Histogram", null, { ariaPressed: false });
+    toggle.onclick = () => {
+      toggle.ariaPressed = this.#showsHistogram = !this.#showsHistogram;
+      this.#showPlot();
+    };
+    return row(element("small", { className: "grows" }, [...finite, ...others].join(" · "), " ", link), toggle);
   }
-  return { least, most, mean: total / count, count };
-}
 
-function figures(numbers) {
-  const { least, most, mean, count } = extent(numbers);
-  const finite = count ? [`min ${short(least)}`, `mean ${short(mean)}`, `max ${short(most)}`] : [];
-  return [...finite, ...(count < numbers.length ? [`${numbers.length - count} not finite`] : [])].join(" · ");
-}
-
-function chart(numbers) {
-  const [width, height, margin] = [880, 300, 14];
-  const canvas = element("canvas", { width, height, ariaLabel: "A bar chart of the values" });
-  const pen = canvas.getContext("2d");
-  const { least, most } = extent(numbers);
-  const [bottom, top] = [Math.min(least, 0), Math.max(most, 0)];
-  const y = (value) => margin + ((top - value) / (top - bottom || 1)) * (height - 2 * margin);
-  const step = (width - 2 * margin) / numbers.length;
-  const bar = Math.min(Math.max(step * 0.8, 1.5), 90);
-  pen.fillStyle = "#ccd2dc";
-  pen.fillRect(0, y(0) - 1, width, 2);
-  numbers.forEach((value, index) => {
-    pen.fillStyle = `rgb(${value < 0 ? LOW : HIGH})`;
-    pen.fillRect(margin + (index + 0.5) * step - bar / 2, y(0), bar, y(value) - y(0));
-  });
-  return canvas;
-}
-
-function heatMap(numbers, rows, columns) {
-  const [width, height] = [Math.min(columns, MOST_PIXELS), Math.min(rows, MOST_PIXELS)];
-  const canvas = element("canvas", { width, height, className: "heat", ariaLabel: "A heat map of the values" });
-  if (rows === columns && rows > 7) canvas.style.width = "150px";
-  const { least, most, count } = extent(numbers);
-  // White is zero, or the value nearest to it if all have one sign.
-  const white = least < most ? Math.min(Math.max(least, 0), most) : 0;
-  const reach = Math.max(white - least, most - white) || 1;
-  const colour = (value) => {
-    if (!Number.isFinite(value)) return [0, 0, 0];
-    const depth = Math.abs(value - white) / reach;
-    return (value < 0 ? LOW : HIGH).map((end) => 255 + (end - 255) * depth);
-  };
-  const image = new ImageData(width, height);
-  for (let y = 0; y < height; y++) {
-    for (let x = 0; x < width; x++) {
-      const value = numbers[Math.floor((y * rows) / height) * columns + Math.floor((x * columns) / width)];
-      image.data.set([...colour(value), 255], 4 * (y * width + x));
-    }
+  #picker() {
+    const last = this.matrices - 1;
+    this.picker = wholeNumberInput("Matrix", { value: 0, min: 0, max: last }, (index) => this.#showMatrix(index));
+    return row("Matrix", this.picker, `of 0 to ${last}, each ${this.rows}×${this.columns}`);
   }
-  canvas.getContext("2d").putImageData(image, 0, 0);
-  if (!count) return [canvas];
-  const scale = element("span", { className: "scale" });
-  const stops = Array.from({ length: 11 }, (_, stop) => `rgb(${colour(least + ((most - least) * stop) / 10)})`);
-  scale.style.background = `linear-gradient(to right, ${stops})`;
-  const ends = [least, most].map((end) => element("small", {}, short(end)));
-  return [canvas, element("div", { className: "row" }, ends[0], scale, ends[1])];
-}
 
-function table(values, rows, columns) {
-  // A long vector reads better wrapped, with each row headed by the index of its first value.
-  const wrapped = rows === 1 && columns > 4;
-  const width = wrapped ? 4 : columns;
-  const upTo = (count, most) => [...Array(Math.min(count, most)).keys()];
-  const across = upTo(width, MOST_COLUMNS);
-  const down = upTo(Math.ceil(values.length / width), wrapped ? 250 : MOST_ROWS);
-  const cell = (value) => (value === undefined ? null : element("td", { title: value.rawJSON ?? value }, written(value)));
-  const lines = down.map((row) => {
-    const cells = across.map((column) => cell(values[row * width + column]));
-    return element("tr", {}, element("th", {}, wrapped ? row * width : row), ...cells);
-  });
-  const grid = element("div", { className: "numbers" }, element("table", {}, ...lines));
-  if (down.length * across.length >= values.length) return [grid];
-  const shown = wrapped ? `${down.length * width} values` : `${down.length} rows and ${across.length} columns`;
-  return [grid, element("small", {}, `The table has the first ${shown}.`)];
+  #showMatrix(index) {
+    this.#matrix = index;
+    if (this.picker && +this.picker.value !== index) this.picker.value = index;
+    const start = index * this.size;
+    this.#table = new Table(this.tensor.data.slice(start, start + this.size), this.columns, this.largest - start);
+    fill(this.#parts.table, this.#table.view);
+    if (this.numbers) this.#showPlot();
+  }
+
+  #numbersOf(matrix) {
+    return this.numbers.subarray(matrix * this.size, (matrix + 1) * this.size);
+  }
+
+  #showPlot() {
+    const { gallery, plot } = this.#parts;
+    gallery.hidden = this.#showsHistogram;
+    if (this.#showsHistogram) return fill(plot, ...histogram(this.numbers));
+    if (this.rows === 1) return fill(plot, barChart(this.numbers));
+    fill(plot, ...heatMap(this.#numbersOf(this.#matrix), this.rows, this.columns, this.words));
+    if (this.matrices > 1) this.#showGallery();
+  }
+
+  /** The matrices around the chosen one, side by side: a convolution's feature maps, or attention's heads. */
+  #showGallery() {
+    const start = this.#matrix - (this.#matrix % MAPS_PER_PAGE);
+    const maps = upTo(Math.min(MAPS_PER_PAGE, this.matrices - start)).map((offset) => {
+      const index = start + offset;
+      const picture = tile(this.#numbersOf(index), this.rows, this.columns, TILE_PIXELS);
+      const properties = { ariaLabel: `Map ${index}`, title: index, ariaPressed: index === this.#matrix };
+      return button(picture, () => this.#showMatrix(index), properties);
+    });
+    const turning = pager("maps", start, MAPS_PER_PAGE, this.matrices, (index) => this.#showMatrix(index));
+    refill(this.#parts.gallery, element("div", { className: "gallery" }, ...maps), turning);
+  }
 }
