@@ -7,7 +7,7 @@ from typing import Any
 import graphmill_engine as gm
 
 _FILE_KINDS = {"DecodePicture": "picture", "ImageDecoder": "picture", "DecodeAudio": "sound"}
-_RENAMING = ("NoOp", "Identity", "Call", "Cast")
+_RENAMING = ("NoOp", "Identity", "Call", "CallOperand", "Cast")
 _LOOKING_UP = ("Gather", "DequantizeLinear")
 _BEFORE_PROBABILITIES = ("Softmax", "Sigmoid", "Cast")
 
@@ -16,7 +16,7 @@ def hints(graph: gm.Graph) -> dict[str, Any]:
     """Variables are given by their keys, and whatever the graph lacks is None."""
     first = {function.op: function for function in reversed(graph.functions)}
     decoding, padding, labelling = (first.get(op) for op in ("DecodePicture", "PadTokens", "TopLabels"))
-    embedded = _embedded(graph, padding.outputs[0]) if padding else None
+    embedded = _embedded(graph, padding.outputs[:1] if padding else _integer_inputs(graph)[:1])
     scores = labelling.operands[0] if labelling else None
     return {
         "files": list(_file_inputs(graph).items()),
@@ -61,9 +61,13 @@ def _before(variable: gm.Variable, ops: tuple[str, ...]) -> gm.Variable:
     return variable
 
 
-def _embedded(graph: gm.Graph, ids: gm.Variable) -> gm.Variable | None:
+def _integer_inputs(graph: gm.Graph) -> list[gm.Variable]:
+    return [variable for variable in graph.inputs if "int" in str(variable.dtype)]
+
+
+def _embedded(graph: gm.Graph, ids: Iterable[gm.Variable]) -> gm.Variable | None:
     """The vectors that are looked up for the tokens. Ids have no gradient, so these stand for the words."""
-    carrying = {ids}
+    carrying = set(ids)
     for function in graph.functions:
         if function.op in (*_RENAMING, "Reshape", *_LOOKING_UP) and not carrying.isdisjoint(function.operands):
             result = function.outputs[0]

@@ -108,7 +108,8 @@ def _files() -> dict[str, Path]:
 def _drawn(graph: gm.Graph, opened: set[int] | None) -> bytes:
     def described(variables: list[gm.Variable]) -> list[dict[str, Any]]:
         return [
-            describe_variable(graph, each).model_dump() | {"kind": each.kind, "shapeText": shape_text(each)}
+            describe_variable(graph, each).model_dump(by_alias=True)
+            | {"kind": each.kind, "shapeText": shape_text(each)}
             for each in variables[:_MOST_VALUES_LISTED]
         ]
 

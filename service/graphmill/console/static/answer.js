@@ -83,13 +83,13 @@ function rankings(scores, labelAt) {
   const [numbers, width] = [numbersOf(scores), scores.shape.at(-1)];
   const samples = numbers.length / width || 0;
   const areShares = numbers.every((score) => score >= 0 && score <= 1);
-  const line = (place) => {
+  const line = (place, rank) => {
     const [label, score] = [labelAt(place), numbers[place]];
     return row(
       element("span", { className: "label" }, label),
       areShares && element("progress", { max: 1, value: score, ariaLabel: "Score" }),
       element("span", { className: "score", title: score }, areShares ? percent(score) : short(score)),
-      place < width && explainButton(label),
+      place < width && explainButton(label, rank === 0),
     );
   };
   const views = upTo(Math.min(samples, MOST_SAMPLES)).map((sample) => {
@@ -100,11 +100,12 @@ function rankings(scores, labelAt) {
   return samples > MOST_SAMPLES ? [...views, small(`These are the first ${MOST_SAMPLES} of ${samples} samples.`)] : views;
 }
 
-function explainButton(label) {
+function explainButton(label, isBest) {
   const { logits, labels } = current.hints;
   if (!labels?.includes(label) || !gradientSettings().wrt) return null;
   const explain = () => {
-    setGradient({ on: true, of: logits, place: "index", index: labels.indexOf(label) });
+    // The best label is followed to the next input, where it may be another.
+    setGradient({ on: true, of: logits, place: isBest ? "largest" : "index", index: labels.indexOf(label) });
     show(answer);
   };
   return button("Why?", explain, { ariaLabel: `Gradient of ${label}` });

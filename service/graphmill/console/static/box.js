@@ -5,14 +5,12 @@ import { addReduction, isFloat, setGradient } from "./controls.js";
 import { current } from "./current.js";
 import { button, element, row, small } from "./elements.js";
 import { give } from "./form.js";
-import { nested, product } from "./numbers.js";
+import { isModest, nested } from "./numbers.js";
 import { plainRequest, withGivenNodes } from "./request.js";
 import { show } from "./results.js";
 import { laidOut, MOST_NUMBERS_IN_JSON } from "./samples.js";
 import { tensorView } from "./tensor.js";
 import { wordsOf } from "./words.js";
-
-const MOST_NUMBERS_UNASKED = 2e6;
 
 /** `chosen` is the place of the result or weight to show. Unless it is `wanted`, a large one is not fetched. */
 export function showBox(box, unfold, chosen = 0, wanted = false) {
@@ -36,7 +34,7 @@ export function showBox(box, unfold, chosen = 0, wanted = false) {
     );
     if (chipHadFocus) chips[chosen].focus();
     if (!variable) return;
-    if (wanted || product((variable.shape ?? []).map((size) => size ?? 1)) <= MOST_NUMBERS_UNASKED) {
+    if (wanted || isModest(variable)) {
       values.append(...(await valueViews(variable, send)));
     } else {
       values.append(button("This is large: fetch it anyway", () => showBox(box, unfold, chosen, true)));

@@ -2,6 +2,7 @@
 
 import { current } from "./current.js";
 import { button, byId, choice, element, refill, row, wholeNumberInput } from "./elements.js";
+import { isModest } from "./numbers.js";
 
 const OPS = ["Mean", "Sum", "Max", "Min", "L2", "Argmax", "Argmin", "TopK", "LogSum", "Prod", "All", "Any"];
 const PLACES = [["largest", "its largest value"], ["sum", "its sum"], ["index", "its value number"]];
@@ -16,8 +17,8 @@ function gradientSubjects() {
 
 function gradientSources() {
   const { model, hints } = current;
-  const prepared = [[hints.pixels, "the picture"], [hints.tokens && hints.embedded, "the words"]].filter(([key]) => key);
-  return [...prepared, ...keysOf([...model.inputs, ...model.parameters].filter(isFloat))];
+  const prepared = [[hints.pixels, "the picture"], [hints.embedded, "the words"]].filter(([key]) => key);
+  return [...prepared, ...keysOf([...model.inputs, ...model.parameters].filter(isFloat).filter(isModest))];
 }
 
 /** The draft's gradient, with whatever the user has not chosen filled in. */

@@ -77,7 +77,7 @@ export class Field {
     const picker = element("input", { type: "file", hidden: true });
     picker.onchange = () => picker.files.length && this.take([...picker.files]);
     const sizes = [...this.variable.dynamicAxes, ...(this.variable.shape ?? ["…"]).map((size) => size ?? "?")];
-    const type = this.kind === "numbers" ? `${dtype} [${sizes.join(", ")}]` : this.kind;
+    const type = this.kind === "numbers" ? `${dtype} [${sizes.join(", ")}]` : this.kind === key ? "" : this.kind;
     const heading = row(
       element("span", { className: "grows" }, element("b", {}, key), " ", element("span", { className: "faint" }, type)),
       button("File…", () => picker.click(), { ariaLabel: `Choose a file for ${key}` }),

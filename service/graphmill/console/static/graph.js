@@ -23,6 +23,7 @@ export function clearGraph() {
   [drawing, shares, search] = [null, new Map(), { text: null, next: 0 }];
   canvas.clear();
   settle("drawing", "find");
+  byId("found").textContent = "";
 }
 
 /** Without `opened`, the server chooses the groups to unfold. The box `anchor` stays in its place on the screen. */

@@ -2,6 +2,9 @@
 
 export const product = (sizes) => sizes.reduce((total, size) => total * size, 1);
 
+/** Whether a variable is small enough to fetch without asking. */
+export const isModest = ({ shape }) => product((shape ?? []).map((size) => size ?? 1)) <= 2e6;
+
 export const upTo = (count) => Array.from({ length: count }, (_, index) => index);
 
 /** A value of a reply, which may be "NaN" or a whole number that has kept its digits. */
@@ -17,7 +20,11 @@ export function short(number) {
 
 export const written = (value) => (typeof value === "number" ? short(value) : String(value.rawJSON ?? value));
 
-export const percent = (share) => `${(100 * share).toFixed(1)}%`;
+export function percent(share) {
+  const rounded = (100 * share).toFixed(1);
+  if (rounded === "0.0" && share > 0) return "<0.1%";
+  return rounded === "100.0" && share < 1 ? ">99.9%" : `${rounded}%`;
+}
 
 export function bytes(count) {
   const power = Math.min(Math.floor(Math.log2(count || 1) / 10), 4);

@@ -73,7 +73,7 @@ export function heatMap(numbers, rows, columns, words) {
   const side = Math.max(170, map.querySelector(".down") ? 13 * rows : 0);
   canvas.style.height = `${side}px`;
   if (rows === columns) map.style.gridTemplateColumns = `max-content minmax(0, ${side}px)`;
-  const pointed = small();
+  const pointed = small("\u00a0");
   canvas.onpointermove = ({ offsetX, offsetY }) => {
     const within = (share, size) => Math.min(Math.max(Math.floor(share * size), 0), size - 1);
     const [down, across] = [within(offsetY / canvas.clientHeight, rows), within(offsetX / canvas.clientWidth, columns)];
@@ -85,5 +85,5 @@ export function heatMap(numbers, rows, columns, words) {
   const scale = element("span", { className: "scale" });
   const stops = upTo(11).map((stop) => `rgb(${palette(range)(least + ((most - least) * stop) / 10)})`);
   scale.style.background = `linear-gradient(to right, ${stops})`;
-  return [map, row(small(short(least)), scale, small(short(most)), pointed)];
+  return [map, row(small(short(least)), scale, small(short(most))), pointed];
 }

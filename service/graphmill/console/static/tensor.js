@@ -34,7 +34,8 @@ class TensorView {
     this.matrices = data.length / this.size;
     if (numbers) this.view.append(this.#figures());
     if (this.matrices > 1) this.view.append(this.#picker());
-    this.view.append(...Object.values(this.#parts));
+    const { plot, gallery, table } = this.#parts;
+    this.view.append(element("div", { className: "plots" }, plot, gallery), table);
     this.#showMatrix(0);
   }
 
@@ -77,7 +78,9 @@ class TensorView {
 
   #showPlot() {
     const { gallery, plot } = this.#parts;
-    gallery.hidden = this.#showsHistogram;
+    gallery.hidden = this.#showsHistogram || this.matrices === 1;
+    // A square map leaves room for the gallery beside it.
+    plot.className = !this.#showsHistogram && this.rows === this.columns ? "square" : "";
     if (this.#showsHistogram) return fill(plot, ...histogram(this.numbers));
     if (this.rows === 1) return fill(plot, barChart(this.numbers));
     fill(plot, ...heatMap(this.#numbersOf(this.#matrix), this.rows, this.columns, this.words));
