@@ -47,7 +47,7 @@ def page(browser):
     own = ("http://127.0.0.1:", "blob:http://127.0.0.1:", "data:")
     with browser.new_context(viewport={"width": 1360, "height": 860}) as context:
         page = context.new_page()
-        page.on("pageerror", faults.append)
+        page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda said: "Content Security" in said.text.replace("-", " ") and faults.append(said.text))
         page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
         yield page

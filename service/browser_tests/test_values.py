@@ -56,7 +56,7 @@ def test_from_a_sentence_to_its_label_gradient_and_attention(page, server, tmp_p
     press(page, "Gradient of dogs")
     expect(page.locator(".words span:not([title='0'])")).to_have_text("dog")
 
-    find(page, "Softmax")
+    find(page, "model/attention")
     expect(page.locator(".map .down span")).to_have_text(tokens)
     expect(page.locator(".map .across span")).to_have_text(tokens)
     lightness = pixels_of(page.get_by_label("A heat map of the values")).sum(axis=-1)
