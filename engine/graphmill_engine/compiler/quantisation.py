@@ -12,13 +12,13 @@ import numpy as np
 
 from graphmill_engine.compiler.operands import beneath_views, bounds, for_each_column, is_integer, through_views
 from graphmill_engine.compiler.products import summed_axes
-from graphmill_engine.core.elementwise import CAST, cast, is_float, multiply, subtract
+from graphmill_engine.core.elementwise import CAST, add, cast, is_float, maximum, minimum, multiply, rint, subtract
 from graphmill_engine.core.movement import PAD, reshape, windows
 from graphmill_engine.core.node import FLOAT32, INT8, INT32, UINT8, Node
 from graphmill_engine.core.products import convolution, matmul
 from graphmill_engine.core.reductions import REDUCE
 from graphmill_engine.core.sizes import known_count
-from graphmill_engine.core.walk import rewrite
+from graphmill_engine.core.walk import evaluate, in_order, rewrite, users_of
 
 _LARGEST_LEVEL = 255
 
@@ -93,6 +93,50 @@ def _greatest_level(node: Node) -> Node | None:
         stored = PAD(stored, **{**padded.attributes, "fill": int(np.iinfo(stored.dtype).min)})
     levels = cast(REDUCE(windows(stored, **patches.attributes), **node.attributes), found.levels.dtype)
     return cast(levels - reshape(zero_point[0], ()) if zero_point else levels, FLOAT32) * reshape(found.scale, ())
+
+
+def _as_number(x: Node) -> float | None:
+    return float(evaluate(x).item()) if x.fixed and set(x.shape) <= {1} else None
+
+
+def _centred_while_float(node: Node) -> Node | None:
+    """For `cast(cast(clamp(rint(x) + zero), bytes) - zero, float32)`, the same numbers with no conversions."""
+    levels = node.inputs[0]
+    widened, zero = (levels.inputs[0], _as_number(levels.inputs[1])) if levels.op is subtract else (levels, 0.0)
+    stored = widened.inputs[0] if widened.op is CAST and widened.dtype == INT32 else None
+    if zero is None or stored is None or stored.op is not CAST or stored.dtype not in (INT8, UINT8):
+        return None
+    if (at_most := stored.inputs[0]).op is not minimum or (at_least := at_most.inputs[0]).op is not maximum:
+        return None
+    whole, limits = at_least.inputs[0], np.iinfo(stored.dtype)
+    if zero and whole.op is add and _as_number(whole.inputs[1]) == zero:
+        whole = whole.inputs[0]
+    elif zero:
+        return None
+    is_clamped = (_as_number(at_least.inputs[1]), _as_number(at_most.inputs[1])) == (limits.min, limits.max)
+    if whole.op is not rint or not is_clamped or (whole.dtype, whole.shape) != (node.dtype, node.shape):
+        return None
+    return minimum(maximum(whole, limits.min - zero), limits.max - zero)
+
+
+def skip_unused_bytes(outputs: Sequence[Node]) -> list[Node]:
+    """A value that is quantised only to be dequantised at once, as before a residual sum, never becomes bytes."""
+    users = users_of(in_order(outputs))
+    for output in outputs:
+        users[output].append(output)
+
+    def is_alone(node: Node) -> bool:
+        """Whether nothing else uses the integers that it is made from."""
+        while (node := node.inputs[0]).dtype.kind in "iu" and node.op in (CAST, subtract):
+            if len(users[node]) > 1:
+                return False
+        return len(users[node]) == 1
+
+    def rule(node: Node, original: Node) -> Node | None:
+        is_candidate = node.op is CAST and node.dtype == FLOAT32 and not node.fixed and original.op is CAST
+        return _centred_while_float(node) if is_candidate and is_alone(original) else None
+
+    return rewrite(outputs, rule)
 
 
 def work_on_levels(outputs: Sequence[Node]) -> list[Node]:

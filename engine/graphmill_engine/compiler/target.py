@@ -14,7 +14,7 @@ from graphmill_engine.compiler.forms import buffer_of, to_fusable_forms, widen_n
 from graphmill_engine.compiler.grouping import is_bookkeeping, is_fusable
 from graphmill_engine.compiler.plan import Plan, Run, Step
 from graphmill_engine.compiler.products import Multiplication, Product, allow_rounding, to_contractions
-from graphmill_engine.compiler.quantisation import work_on_levels
+from graphmill_engine.compiler.quantisation import skip_unused_bytes, work_on_levels
 from graphmill_engine.compiler.schedule import Schedule
 from graphmill_engine.core.calls import Body
 from graphmill_engine.core.elementwise import primitives_of
@@ -129,7 +129,7 @@ class CompiledTarget(Target):
     def optimise(self, outputs: Sequence[Node], compilation: Compilation) -> list[Node]:
         outputs = optimise(outputs, compilation.check)
         if (on_levels := optimise(outputs, compilation.check, [work_on_levels])) != outputs:
-            outputs = optimise(on_levels, compilation.check, [collapse_normalisations])
+            outputs = optimise(on_levels, compilation.check, [collapse_normalisations, skip_unused_bytes])
         if compilation.options.precision == "bfloat16":
             outputs = allow_rounding(outputs, BFLOAT16)
         outputs = self.restructure(outputs, compilation)

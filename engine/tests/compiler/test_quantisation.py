@@ -124,3 +124,22 @@ def test_the_dequantised_values_can_still_be_asked_for(device):
     found = gm.compile(load(model), device).run({"q": q}, ["x", "w", "y"])
     np.testing.assert_array_equal(found["x"], (q - np.float32(100)) / 4)
     np.testing.assert_array_equal(found["y"], found["x"] @ found["w"])
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("uint8", 0), ("uint8", 201), ("int8", -9)])
+@pytest.mark.parametrize("outputs", [["y"], ["y", "narrow"]])
+def test_a_value_that_is_dequantised_at_once_is_still_rounded_and_clamped(dtype, zero, outputs, device):
+    model = parse(
+        """(uint8[n, 12] q) => (float[] y) {
+            x = DequantizeLinear(q, step)  w = DequantizeLinear(weights, step)  sums = MatMul(x, w)
+            narrow = QuantizeLinear(sums, wide, zero)  y = DequantizeLinear(narrow, wide, zero) }""",
+        step=np.float32(0.25),
+        wide=np.float32(16),
+        zero=np.array(zero, dtype),
+        weights=levels("int8", 12, 32),
+    )
+    feeds = {"q": levels("uint8", 50, 12)}
+    found, expected = (gm.compile(load(model), where).run(feeds, outputs) for where in (device, "numpy"))
+    assert np.ptp(expected["y"]) == 255 * 16
+    for name in outputs:
+        np.testing.assert_array_equal(found[name], expected[name], strict=True)

@@ -13,12 +13,25 @@ from graphmill_engine.targets.cpu.block_products import block_kernel
 from graphmill_engine.targets.cpu.dot_kernel import dot_kernel
 from graphmill_engine.targets.cpu.frame import Argument, Header, KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.targets.cpu.ir import CACHE_LINE, POINTER, WORD, Integer, Type, Value
-from graphmill_engine.targets.cpu.micro_kernel import Walk, micro_kernel
+from graphmill_engine.targets.cpu.micro_kernel import Variant, Walk, micro_kernel
 from graphmill_engine.targets.cpu.processor import Processor
 from graphmill_engine.targets.cpu.terms import Point, cycles_of
 from graphmill_engine.targets.cpu.tiling import Tiling
 
 _MOST_FETCHING_TILES = 8
+_LONG_EPILOGUE = 12
+"""In cycles for each vector."""
+
+
+def _vectors_together(cell: Cell, variant: Variant) -> int:
+    """A long epilogue is one chain of dependent instructions. Several vectors at a time keep the processor busy."""
+    kernel = cell.first
+    assert kernel.anchor is not None
+    columns, is_long = kernel.outer[-1], sum(map(cycles_of, kernel.terms)) >= _LONG_EPILOGUE
+    is_plain = kernel.anchor["gates"] == 1 and not any(access.guards for access in kernel.reads())
+    if not (is_long and is_plain and isinstance(columns, int) and columns % variant.lanes == 0):
+        return 1
+    return math.gcd(variant.vectors, columns // variant.lanes, 32 // variant.lanes)
 
 
 class _Product:
@@ -30,8 +43,9 @@ class _Product:
         self.batch, self.rows, self.column, self.depth = kernel.product_axes()
         self.variant, self.width, self.height = self.tiling.variant, self.tiling.width, self.tiling.height
         self.dtype, self.lanes, self.packed = self.variant.dtype, self.variant.lanes, self.variant.columns == "packed"
+        lanes = self.lanes * _vectors_together(cell, self.variant)
         self.start, *self.followers = (
-            Point.outside(self.function, member, processor, self.lanes, self.column) for member in cell.kernels
+            Point.outside(self.function, member, processor, lanes, self.column) for member in cell.kernels
         )
         self.shape = [self.function.size(size) for size in kernel.shape]
         self.gates: int = kernel.anchor["gates"]
@@ -139,7 +153,7 @@ class _Product:
 
         def row(number: Integer) -> None:
             counters = dict(zip(self.rows, coordinates(number, [self.shape[axis] for axis in self.rows]), strict=True))
-            left = function.splat(function.load(Type(vector.element), self._address(self.left, counters)), self.lanes)
+            left = function.splat(function.load(Type(vector.element), self._address(self.left, counters)), vector.lanes)
 
             def panel(chosen: Integer) -> None:
                 right = self._address(self.right, {self.column: chosen})
@@ -189,7 +203,7 @@ class _Product:
         if self.variant.accumulates or isinstance(depth, Value):
             size = self.height * self.width * self.dtype.itemsize
             needed = size if self.variant.accumulates else function.select(function.word(depth) > 0, 0, size)
-            function.loop(0, needed, self.lanes * self.dtype.itemsize, clear)
+            function.loop(0, needed, self.start.lanes * self.dtype.itemsize, clear)
         beyond = self.depth[:-2]
         moved = function.stack(self.height * 8) if beyond else self.addresses
 
@@ -236,7 +250,7 @@ class _Product:
 
     def _finish(self, point: Point, first: Integer, sums: Callable[[Integer], Value]) -> None:
         """Apply the epilogue to one row of a panel. `sums` gives the vector that starts at a column of the panel."""
-        function, columns, lanes, terms = self.function, self.gate_columns, self.lanes, self.kernel.terms
+        function, columns, lanes, terms = self.function, self.gate_columns, point.lanes, self.kernel.terms
         even = isinstance(columns, int) and columns % self.gate_width == 0
         whole = isinstance(columns, int) and columns % lanes == 0
         point.hoist(len(terms) - 1)
@@ -253,7 +267,7 @@ class _Product:
             for follower in self.followers:
                 _follow(follower.at({**point.counters, self.column: first + offset}, mask), stored)
 
-        if even and sum(map(cycles_of, terms)) < 12 and not self.followers:
+        if even and sum(map(cycles_of, terms)) < _LONG_EPILOGUE and not self.followers:
             for offset in range(0, self.gate_width, lanes):
                 vector(offset)
         else:
