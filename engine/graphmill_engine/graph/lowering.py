@@ -30,7 +30,7 @@ from graphmill_engine.core.sizes import is_symbol, larger, require, symbol
 from graphmill_engine.core.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.dimensions import Dimensions, InputShapes, declared_dimensions
 from graphmill_engine.graph.guesses import Guesses
-from graphmill_engine.graph.ordering import cycle_without_delay, is_cycle
+from graphmill_engine.graph.ordering import cycle_without_delay, is_cycle, untangled
 from graphmill_engine.graph.variables import Function, Variable, definition_of, provenance_of
 from graphmill_engine.support.errors import InputError, ModelError, RankError, ShapeError, UnavailableError
 from graphmill_engine.support.limits import Limits
@@ -118,9 +118,10 @@ class Lowering:
 
     def lower_component(self, component: list[Function]) -> None:
         """One function, or all those of a cycle."""
-        self._lower_functions(component)
-        for output in (output for function in component for output in function.outputs if output in self.mode.given):
-            self._give(output)
+        for part in untangled(component) if is_cycle(component) else [component]:
+            self._lower_functions(part)
+            for output in (output for function in part for output in function.outputs if output in self.mode.given):
+                self._give(output)
 
     def _lower_functions(self, component: list[Function]) -> None:
         try:

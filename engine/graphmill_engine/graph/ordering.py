@@ -1,8 +1,9 @@
 """The order in which functions can be lowered."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from graphmill_engine.graph.variables import Function
+from graphmill_engine.graph.variables import Function, definition_of
 from graphmill_engine.support.errors import ModelError, listing
 
 
@@ -10,7 +11,9 @@ def feeders(function: Function) -> Iterator[Function]:
     return (operand.owner for operand in function.operands if operand and operand.owner)
 
 
-def components(roots: Iterable[Function]) -> list[list[Function]]:
+def components(
+    roots: Iterable[Function], feeders: Callable[[Function], Iterator[Function]] = feeders
+) -> list[list[Function]]:
     """The roots and all that feed them, grouped into cycles or alone, each group after those that feed it.
 
     This is Tarjan's algorithm, with a stack of its own.
@@ -49,7 +52,31 @@ def components(roots: Iterable[Function]) -> list[list[Function]]:
 
 
 def is_cycle(component: list[Function]) -> bool:
-    return len(component) > 1 or component[0] in feeders(component[0])
+    first = component[0]
+    return len(component) > 1 or any(operand in first.outputs for operand in first.operands)
+
+
+def untangled(cycle: Sequence[Function], values_only: bool = False) -> list[list[Function]]:
+    """The components that remain of a cycle once its bundles are taken apart, each into a function for each output.
+
+    A block that returns both an encoder's input and a decoder's state puts the two on one cycle, although the encoder
+    needs nothing from the decoder. With `values_only`, operands that only lend their layout tie nothing either.
+    """
+    strands = [strand for function in cycle for strand in _strands(function)]
+    makers = {output: strand for strand in strands for output in strand.outputs}
+
+    def inner_feeders(function: Function) -> Iterator[Function]:
+        ignored = definition_of(function).layout_operands if values_only else ()
+        return (makers[x] for place, x in enumerate(function.operands) if x and x in makers and place not in ignored)
+
+    return components(strands, inner_feeders)
+
+
+def _strands(function: Function) -> list[Function]:
+    if not definition_of(function).is_bundle or len(function.outputs) < 2:
+        return [function]
+    pairs = zip(function.operands, function.outputs, strict=True)
+    return [replace(function, operands=[operand], outputs=[output]) for operand, output in pairs]
 
 
 def cycle_without_delay(labels: Iterable[str]) -> ModelError:

@@ -6,7 +6,7 @@ underscored, and the functions at the end of this file are the only way to it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -105,6 +105,10 @@ class Definition:
     """`placed(function, prefix)` gives the attributes for a copy under a prefix: see `placing.py`."""
     weights: Sequence[NDArray[Any]] = ()
     """The arrays that the op holds itself, such as those inside a loop's body."""
+    layout_operands: Container[int] = ()
+    """The places of the operands of which the op uses the shape, type and dynamic axes, but never the values."""
+    is_bundle: bool = False
+    """Whether each output depends only on the operand in the same place."""
     write_model: Callable[[Path], None] | None = None
     """On an op that graph JSON cannot hold: writes its whole model into a folder. A model's ops share one of these."""
 

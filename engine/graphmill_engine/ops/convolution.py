@@ -206,6 +206,7 @@ def _convolution(call: Call, weights: Tensor, x: Tensor) -> Tensor:
     "weights x",
     "The length of each sequence after a convolution whose first spatial axis is the sequence axis.",
     *_CONVOLUTION,
+    layout_operands=[0, 1],
 )
 def _convolution_sequence_shape(call: Call, weights: Tensor, x: Tensor) -> Tensor:
     static_axis(x, 0)

@@ -4,7 +4,7 @@ Operands, shapes and axes are in the order of CNTK's Python API, as in graph JSO
 """
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -77,6 +77,8 @@ def declare(
     count_outputs: Callable[[int, Mapping[str, Any]], int] | None = None,
     lower_cycle: Callable[[Lowering, Sequence[Function]], None] | None = None,
     prepare: Callable[[Lowering, Function], None] | None = None,
+    layout_operands: Container[int] = (),
+    is_bundle: bool = False,
 ) -> Callable[[Rule], Rule]:
     """Declare the op that the decorated `rule(call, *operand_tensors)` lowers. Names are separated by spaces."""
 
@@ -87,7 +89,7 @@ def declare(
 
         assert name not in DECLARATIONS, f"{name} is declared twice."
         by_name = {attribute.name: attribute for attribute in attributes}
-        definition = Definition(lower, lower_cycle, prepare, _placed)
+        definition = Definition(lower, lower_cycle, prepare, _placed, (), layout_operands, is_bundle)
         DECLARATIONS[name] = Declaration(
             name, doc, tuple(operands.split()), by_name, tuple(outputs.split()), definition, count_outputs
         )

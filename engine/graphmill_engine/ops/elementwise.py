@@ -144,7 +144,13 @@ def _cast(call: Call, x: Tensor) -> Tensor:
     return x.holding(cast(x.node, call["newDataType"]))
 
 
-@declare("ConstantOp", "like", "A constant in the operand's shape.", Attribute("fillValue", NUMBER, 0.0, "The value."))
+@declare(
+    "ConstantOp",
+    "like",
+    "A constant in the operand's shape.",
+    Attribute("fillValue", NUMBER, 0.0, "The value."),
+    layout_operands=[0],
+)
 def _constant_like(call: Call, like: Tensor) -> Tensor:
     return like.holding(full(like.node.shape, call["fillValue"], floating(like).dtype))
 
@@ -152,7 +158,14 @@ def _constant_like(call: Call, like: Tensor) -> Tensor:
 @declare("Pass", "x", "x itself.")
 @declare("NoOp", "x", "x itself: a way to give it another name.")
 @declare("LabelsToGraph", "labels", "The labels themselves, as ForwardBackward takes them.")
-@declare("Combine", "x...", "An output for each operand.", outputs="x...", count_outputs=lambda count, _: count)
+@declare(
+    "Combine",
+    "x...",
+    "An output for each operand.",
+    outputs="x...",
+    count_outputs=lambda count, _: count,
+    is_bundle=True,
+)
 @declare(
     "Block",
     "results...",
@@ -161,6 +174,7 @@ def _constant_like(call: Call, like: Tensor) -> Tensor:
     Attribute("blockAttributes", OBJECT, None, "The attributes that described it there.", inert=True),
     outputs="results...",
     count_outputs=lambda count, _: count,
+    is_bundle=True,
 )
 def _identity(call: Call, *operands: Tensor) -> Sequence[Tensor]:
     return operands

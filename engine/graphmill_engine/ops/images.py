@@ -126,6 +126,7 @@ def _aligning_offset(call: Call, axis: int) -> int:
     "The part of x that has the last two dimensions of `like`. Without an offset, the two are aligned through the "
     "convolutions and poolings since their common ancestor, or since the two ancestors given.",
     Attribute("offset", COUNTS, None, "Where the part starts: (y, x)."),
+    layout_operands=[1, 2, 3],
 )
 def _crop(call: Call, x: Tensor, like: Tensor, *anchors: Tensor) -> Tensor:
     if min(len(x.sample_shape), len(like.sample_shape)) < 2:

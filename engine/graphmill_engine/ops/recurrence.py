@@ -13,12 +13,13 @@ from graphmill_engine.core.node import FLOAT32, DType, Node, Shape, constant, is
 from graphmill_engine.core.sequences import Recurrence, per_row, shift, state
 from graphmill_engine.core.tensor import SequenceAxis, Tensor
 from graphmill_engine.graph.lowering import Lowering
-from graphmill_engine.graph.ordering import cycle_without_delay
+from graphmill_engine.graph.ordering import cycle_without_delay, untangled
 from graphmill_engine.graph.variables import Function, Variable
 from graphmill_engine.ops.attributes import POSITIVE, Attribute
 from graphmill_engine.ops.calls import check_calls_in_cycle
 from graphmill_engine.ops.declarations import Call, declare
 from graphmill_engine.ops.elementwise import BROADCASTING
+from graphmill_engine.ops.lent_layouts import lower_with_lent_layouts
 from graphmill_engine.ops.operands import along, floating, outside_loops, packing_of, reshape_samples
 from graphmill_engine.support.errors import ModelError, UnavailableError, listing
 
@@ -168,11 +169,11 @@ class _Cycle:
         if len({function.op for function in self.delays}) > 1:
             raise ModelError(f"The cycle through {self.names} has both a PastValue and a FutureValue.")
         lowering.spend(len(self.delays) * len(functions) / 8)  # Each value of the body is tied to every delay.
-        inside = set(functions)
+        inside = {output: function for function in functions for output in function.outputs}
         operands = {function: [operand for operand in function.operands if operand] for function in functions}
-        self.outer = {x: lowering.tensor(x) for listed in operands.values() for x in listed if x.owner not in inside}
+        self.outer = {x: lowering.tensor(x) for listed in operands.values() for x in listed if x not in inside}
         needs = {
-            function: [x.owner for x in operands[function] if x.owner and x.owner in inside]
+            function: [inside[x] for x in operands[function] if x in inside]
             for function in functions
             if function.op not in DELAYS
         }
@@ -259,6 +260,19 @@ class _Cycle:
                     self.lowering.bind(variable, tensor.holding(recurrence.value(tensor.node)))
 
 
+def _lower_cycle(lowering: Lowering, functions: Sequence[Function]) -> None:
+    known_states = len(lowering.states)
+    try:
+        return _Cycle(lowering, functions).lower()
+    except UnavailableError:
+        raise
+    except ModelError:
+        if len(parts := untangled(functions, values_only=True)) == 1:
+            raise
+    del lowering.states[known_states:]
+    lower_with_lent_layouts(lowering, parts)
+
+
 def _delayed(delay: Function) -> Variable:
     assert delay.operands[0]
     return delay.operands[0]
@@ -296,5 +310,5 @@ for _name, _when in ("PastValue", "before"), ("FutureValue", "after"):
         f"At each step, x from some steps {_when}; outside the sequence, the initial state (0 by default). "
         "A cycle through it is a recurrence.",
         Attribute("offset", POSITIVE, 1, "How many steps."),
-        lower_cycle=lambda lowering, functions: _Cycle(lowering, functions).lower(),
+        lower_cycle=_lower_cycle,
     )(_delay)

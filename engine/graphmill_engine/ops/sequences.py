@@ -139,7 +139,12 @@ def _where(call: Call, condition: Tensor) -> Tensor:
     return Tensor(cast(steps, flags.dtype), True, sequence)
 
 
-@declare("PackedIndex", "source steps", "Where's steps, as positions among all the steps of the source's batch.")
+@declare(
+    "PackedIndex",
+    "source steps",
+    "Where's steps, as positions among all the steps of the source's batch.",
+    layout_operands=[0],
+)
 def _packed_index(call: Call, source: Tensor, steps: Tensor) -> Tensor:
     outside_loops(steps)
     packing, index = packing_of(source, "source"), as_indices(_scalars(steps, "steps"))
@@ -156,7 +161,12 @@ def _gather_packed(call: Call, source: Tensor, places: Tensor) -> Tensor:
     return places.holding(gather(source.node, as_indices(_scalars(places, "positions"))))
 
 
-@declare("ScatterPacked", "x positions like", "Zeros along the axes of `like`, with x added at the positions.")
+@declare(
+    "ScatterPacked",
+    "x positions like",
+    "Zeros along the axes of `like`, with x added at the positions.",
+    layout_operands=[2],
+)
 def _scatter_packed(call: Call, x: Tensor, places: Tensor, like: Tensor) -> Tensor:
     outside_loops(x, places)
     zeros = full((packing_of(like, "third operand").rows, *x.sample_shape), 0, x.node.dtype)
@@ -167,6 +177,7 @@ def _scatter_packed(call: Call, x: Tensor, places: Tensor, like: Tensor) -> Tens
     "ReconcileDynamicAxis",
     "x like",
     "x on the dynamic axes of `like`. A constant, a value for each batch entry or a one-step sequence is repeated.",
+    layout_operands=[1],
 )
 def _reconcile(call: Call, x: Tensor, like: Tensor) -> Tensor:
     if x.batched and not like.batched:
@@ -251,7 +262,12 @@ def _to_sequence(call: Call, x: Tensor, lengths: Tensor | None = None) -> Tensor
     return pack(x.node, new_sequence(call, checked(as_indices(given), checks=checks)))
 
 
-@declare("ToSequenceLike", "x like", "The first static axis as the sequence axis of `like`, cut to its lengths.")
+@declare(
+    "ToSequenceLike",
+    "x like",
+    "The first static axis as the sequence axis of `like`, cut to its lengths.",
+    layout_operands=[1],
+)
 def _to_sequence_like(call: Call, x: Tensor, like: Tensor) -> Tensor:
     packing_of(like, "second operand")
     assert like.sequence

@@ -257,6 +257,7 @@ def _gather(call: Call, table: Tensor, indices: Tensor) -> Tensor:
     "like",
     "The identity matrix in the operand's shape. A batch axis counts as the rows.",
     Attribute("OutputSparse", BOOLEAN, False, "Results are always returned dense.", inert=True),
+    layout_operands=[0],
 )
 def _eye_like(call: Call, like: Tensor) -> Tensor:
     shape = like.node.shape

@@ -99,6 +99,7 @@ def _filled(call: Call, like: Tensor, dtype: Any, kind: str, arguments: tuple[fl
     Attribute("newShape", COUNTS, None, "The shape, if there is no operand."),
     Attribute("newDataType", DATA_TYPE, None, "The data type: by default the operand's, or float32."),
     *_RANDOM_STATE,
+    layout_operands=[0],
 )
 def _random_distribution(call: Call, like: Tensor | None = None) -> Tensor:
     kind = call["randomDistributionType"]

@@ -17,8 +17,8 @@ from graphmill_engine.core.walk import in_order
 from graphmill_engine.graph.dimensions import Dimensions, InputShapes
 from graphmill_engine.graph.graph import Graph, components_of, lowered
 from graphmill_engine.graph.lowering import Literals, Lowering, Mode, given_axes
-from graphmill_engine.graph.ordering import is_cycle
-from graphmill_engine.graph.variables import Function, Variable
+from graphmill_engine.graph.ordering import is_cycle, untangled
+from graphmill_engine.graph.variables import Variable
 from graphmill_engine.support.errors import InputError, UnavailableError, listing
 
 
@@ -72,12 +72,13 @@ def literals_of(graph: Graph, inputs: Mapping[str, Any]) -> Literals:
     return frozenset(literals)
 
 
-def require_outside_recurrences(graph: Graph, given: Set[Variable], running: Set[Function]) -> None:
+def require_outside_recurrences(graph: Graph, given: Set[Variable], needed: Set[Variable]) -> None:
     """A node of a cycle can be given only to what comes after the cycle."""
-    owned = {variable.owner: variable for variable in given}
-    for component in components_of(graph):
-        inside = [owned[function] for function in component if function in owned]
-        if inside and is_cycle(component) and (rest := [f.label for f in component if f in running]):
+    parts = (part for component in filter(is_cycle, components_of(graph)) for part in untangled(component))
+    for cycle in filter(is_cycle, parts):
+        outputs = [output for function in cycle for output in function.outputs]
+        inside = [output for output in outputs if output in given]
+        if inside and (rest := [x.label for x in outputs if x in needed and x not in given]):
             raise InputError(
                 f"{inside[0].label!r} cannot be given here: it is inside a recurrence, where each step follows from "
                 f"the one before, and the request needs {listing(rest, 3)} of that recurrence too. Give a node before "

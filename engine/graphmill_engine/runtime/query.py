@@ -86,7 +86,7 @@ class Query:
         """The nodes, parameters and constants that the request's own values replace."""
         self.functions = functions = {variable.owner for variable in needed - given if variable.owner}
         if given:
-            require_outside_recurrences(graph, given, functions)
+            require_outside_recurrences(graph, given, needed)
         if question.streaming:
             self._require_streamable()
         probed = frozenset((*self._wrt.values(), *self._reduced_gradients))
