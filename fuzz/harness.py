@@ -65,8 +65,8 @@ def exercise(content, folder, device):
     return "ran"
 
 
-def main(description, make_mutant):
-    """`make_mutant(random)` returns the bytes of a model."""
+def main(description, make_mutant, exercise=exercise):
+    """`make_mutant(random)` returns the bytes of a model, or of whatever another `exercise` takes."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--runs", type=int, help="stop after this many mutants")
@@ -90,7 +90,8 @@ def main(description, make_mutant):
                 outcomes[exercise(content, Path(folder), arguments.device)] += 1
             except Exception as error:
                 outcomes["failed"] += 1
-                frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "graphmill" in frame.filename]
+                frames = traceback.extract_tb(error.__traceback__)
+                frames = [frame for frame in frames if "graphmill" in frame.filename] or frames
                 if (place := (type(error), frames[-1].filename, frames[-1].lineno)) not in findings:
                     findings.add(place)
                     print(f"Run {run}:", "".join(traceback.format_exception(error, limit=-5))[-2000:], flush=True)

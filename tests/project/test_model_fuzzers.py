@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("fuzzer", "runs"), [("graph_json", 1000), ("cntk_v1", 200), ("onnx_model", 200)])
+@pytest.mark.parametrize(
+    ("fuzzer", "runs"), [("graph_json", 1000), ("cntk_v1", 200), ("onnx_model", 200), ("lattices", 300)]
+)
 def test_a_short_seeded_run_finds_nothing(fuzzer, runs, monkeypatch):
     monkeypatch.setenv("ONNX_FUZZ_SEEDS", "own")  # The standard's cases take several seconds to generate.
     script = Path(__file__).parents[2] / "fuzz" / f"{fuzzer}.py"

@@ -18,6 +18,8 @@ MODULES = {
     "Cntk.Reader.Binary": "binary",
     "Cntk.Composite": "composite",
     "Cntk.Deserializers.HTK": "htk",
+    "LatticeDeserializer": "lattice",
+    "HTKMLFBinaryDeserializer": "mlf",
     "Cntk.Deserializers.TextFormat": "ctf",
     "Cntk.Deserializers.Binary": "cbf",
     "Cntk.Deserializers.Image": "image",

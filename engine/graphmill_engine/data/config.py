@@ -12,7 +12,7 @@ from graphmill_engine.support.errors import DataError, listing, suggestion
 T = TypeVar("T")
 
 LARGEST_DIMENSION = 2**31 - 1
-FILE_OPTIONS = ("file", "scp", "mlf", "ark", "rx")
+FILE_OPTIONS = ("file", "scp", "mlf", "ark", "rx", "lattice_index_file")
 _KINDS = {str: "a string", int: "an integer", float: "a number", bool: "true or false", list: "a list", dict: "a map"}
 
 

@@ -69,13 +69,13 @@ class _Loading:
     def content(self, source: bytes | Mapping[str, Any]) -> Graph:
         content = source if isinstance(source, bytes) else b""
         if isinstance(source, Mapping) or looks_like_json(content):
-            return read_graph(source, self.limits, self._called)
+            return read_graph(source, self.limits, self._called, self.folder)
         if is_v1_model(content):
             return read_v1_model(content, self.limits)
         if is_onnx(content):
             return self.onnx(content)
         if is_dictionary(content):
-            return read_model(content, self.limits)
+            return read_model(content, self.limits, self.folder)
         found = "empty" if isinstance(source, bytes) and not source else "none of these"
         if content.startswith((b"PK\x03\x04", b"\x1f\x8b")) or content[257:262] == b"ustar":
             found += ". It is an archive: unpack it, or upload it as a stored model"

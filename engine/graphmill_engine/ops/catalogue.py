@@ -22,6 +22,7 @@ from graphmill_engine.ops import (  # noqa: F401  (each declares its ops)
 )
 from graphmill_engine.ops.attributes import REQUIRED, Attribute, as_json
 from graphmill_engine.ops.declarations import CUSTOM_ATTRIBUTES, DECLARATIONS
+from graphmill_engine.ops.lattices import criterion  # noqa: F401
 from graphmill_engine.support.errors import ModelError, about, suggestion
 
 _NAME_ENDINGS = {("TopK", 1): "_TopKIndexMask", ("UnpackSequence", 1): "_UnpackSequenceMask"}

@@ -1,4 +1,4 @@
-"""Ops whose meaning is not in the model: installed kernels, and the lattice loss.
+"""Ops whose meaning is not in the model: installed kernels.
 
 A kernel is an object under the entry-point group `graphmill.kernels`; docs/from-cntk.md describes its methods.
 A model only ever picks among those, by name.
@@ -13,7 +13,7 @@ from typing import Any
 from graphmill_engine.core.calls import host_call, result
 from graphmill_engine.core.node import FLOAT32, Array, Node, constant
 from graphmill_engine.core.tensor import Tensor
-from graphmill_engine.ops.attributes import BOOLEAN, DATA_TYPE, NUMBER, REQUIRED, SHAPE, TEXT, Attribute, integer
+from graphmill_engine.ops.attributes import DATA_TYPE, REQUIRED, SHAPE, TEXT, Attribute, integer
 from graphmill_engine.ops.declarations import Call, declare
 from graphmill_engine.ops.gradients import with_rule
 from graphmill_engine.ops.operands import along, floating, widest
@@ -100,36 +100,3 @@ def _custom(call: Call, *operands: Tensor) -> list[Tensor]:
             value = with_rule(call, value, nodes, partial(use.gradients, index))
         outputs.append(like.holding(value))
     return outputs
-
-
-_LATTICE_FILES = {
-    "PhonePath": "phones",
-    "SymListPath": "symbols",
-    "StateListPath": "states",
-    "TransProbPath": "transition probabilities",
-    "LatticeConfigPath": "lattice's configuration",
-}
-_LATTICE_NUMBERS = {
-    "HSmoothingWeight": "The weight of the sequence criterion beside the frame criterion.",
-    "FrameDropThresh": "The posterior below which a frame is dropped.",
-    "SeqGammarAMF": "The acoustic model's scale.",
-    "SeqGammarLMF": "The language model's scale.",
-    "SeqGammarBMMIFactor": "The boosting factor.",
-    "SeqGammarWordPen": "The word penalty.",
-}
-
-
-@declare(
-    "LatticeSequenceWithSoftmax",
-    "labels prediction likelihoods lattice",
-    "CNTK's lattice training criterion, which needs files beside the model. It loads, but cannot be evaluated.",
-    *(
-        Attribute(name, TEXT, None, f"The file of the {what}; never opened.", inert=True)
-        for name, what in _LATTICE_FILES.items()
-    ),
-    *(Attribute(name, NUMBER, None, doc, inert=True) for name, doc in _LATTICE_NUMBERS.items()),
-    Attribute("DoReferenceAlign", BOOLEAN, None, "Whether the reference is aligned again.", inert=True),
-    Attribute("SeqGammarUsesMBR", BOOLEAN, None, "Whether the criterion is sMBR rather than MMI.", inert=True),
-)
-def _lattice(call: Call, *operands: Tensor) -> Tensor:
-    raise UnavailableError("It needs lattice files that are not part of a model, and cannot be evaluated.")

@@ -30,7 +30,7 @@ from graphmill_engine.ops.sequences import minibatch_columns
 from graphmill_engine.support.errors import ModelError
 
 
-def _matrices(*tensors: Tensor) -> tuple[Tensor, list[Node]]:
+def as_matrices(*tensors: Tensor) -> tuple[Tensor, list[Node]]:
     """Operands with samples of one size, each as a matrix with a row for each sample."""
     like = widest(tensors)
     first, *rest = (flat_rows(spread(tensor, like)) for tensor in matching(*tensors))
@@ -48,7 +48,7 @@ def _total(x: Node) -> Node:
 
 @declare("SquaredError", "prediction target", "The sum of squared differences over the whole batch.")
 def _squared_error(call: Call, *operands: Tensor) -> Tensor:
-    _, (prediction, target) = _matrices(*operands)
+    _, (prediction, target) = as_matrices(*operands)
     return Tensor(_total((prediction - target) * (prediction - target)))
 
 
@@ -58,7 +58,7 @@ def _squared_error(call: Call, *operands: Tensor) -> Tensor:
     "The sum of -target * LogSoftmax(prediction) over the whole batch. Its gradient takes each target to sum to 1.",
 )
 def _cross_entropy(call: Call, *operands: Tensor) -> Tensor:
-    _, (prediction, target) = _matrices(*operands)
+    _, (prediction, target) = as_matrices(*operands)
     logs = log_softmax(prediction, [1])
 
     def linear() -> Node:
@@ -82,7 +82,7 @@ def _whole_number(operand: Tensor, what: str, least: int, most: int = 2**31) -> 
     "How many samples of the batch do not have the target's largest class among the prediction's topN (1) largest.",
 )
 def _classification_error(call: Call, predicted: Tensor, wanted: Tensor, top: Tensor | None = None) -> Tensor:
-    _, (prediction, target) = _matrices(predicted, wanted)
+    _, (prediction, target) = as_matrices(predicted, wanted)
     label = argreduce(target, kind="max", axis=1)
     if top is None:
         return Tensor(_total(cast(~equal(argreduce(prediction, kind="max", axis=1), label), prediction.dtype)))
@@ -98,7 +98,7 @@ def _classification_error(call: Call, predicted: Tensor, wanted: Tensor, top: Te
     "The binary cross entropy, summed over the whole batch. With weights, the sum is divided by their mean.",
 )
 def _logistic(call: Call, *operands: Tensor) -> Tensor:
-    like, (prediction, target) = _matrices(*operands[:2])
+    like, (prediction, target) = as_matrices(*operands[:2])
     losses = -clamped_log(call, target * prediction + (1 - target) * (1 - prediction))
     if len(operands) == 2:
         return Tensor(_total(losses))
@@ -113,7 +113,7 @@ def _unit(x: Node) -> Node:
 
 @declare("CosDistance", "left right", "The cosine of the angle between two samples.")
 def _cosine(call: Call, *operands: Tensor) -> Tensor:
-    like, (left, right) = _matrices(*operands)
+    like, (left, right) = as_matrices(*operands)
     return from_rows(like, reshape(reduce(_unit(left) * _unit(right), "sum", [1]), left.shape[:1]))
 
 
@@ -125,7 +125,7 @@ def _cosine(call: Call, *operands: Tensor) -> Tensor:
 )
 def _cosine_with_negatives(call: Call, first: Tensor, second: Tensor, shift: Tensor, count: Tensor) -> Tensor:
     outside_loops(first, second)
-    like, (left, right) = _matrices(first, second)
+    like, (left, right) = as_matrices(first, second)
     rows, width = left.shape
     distances = concatenate(
         [iota(size=1), iota(size=_whole_number(count, "count", 0)) + _whole_number(shift, "shift", 0)], 0
@@ -138,7 +138,7 @@ def _cosine_with_negatives(call: Call, first: Tensor, second: Tensor, shift: Ten
 
 def _ranking(operands: tuple[Tensor, ...]) -> list[Node]:
     outside_loops(*operands)
-    return [reshape(node, node.shape[:1]) for node in _matrices(*operands)[1]]
+    return [reshape(node, node.shape[:1]) for node in as_matrices(*operands)[1]]
 
 
 @declare(
@@ -196,7 +196,7 @@ def _edit_distance(call: Call, *operands: Tensor) -> Tensor:
 )
 def _forward_backward(call: Call, *operands: Tensor) -> Tensor:
     outside_loops(*operands)
-    like, (labels, logits) = _matrices(*operands)
+    like, (labels, logits) = as_matrices(*operands)
     blank, classes = call["BlankTokenId"], logits.shape[1]
     checks = sizes.require(sizes.at_least(classes, blank + 1), "The blank {} is not among {} classes.", blank, classes)
     logs = log_softmax(checked(logits, checks=checks), [1])

@@ -71,6 +71,18 @@ class Folder:
         self.opened[whole_name] = path
         return path
 
+    def by_base_name(self, base_name: str) -> Path | None:
+        """The file of this name that lies directly in the folder, or else the only one in its subfolders."""
+        if isinstance(self.files, Path) and os.path.isfile(self.files / self._prefix / base_name):
+            names = [base_name]
+        else:
+            try:
+                names = [name for name in self.listed() if posixpath.basename(name) == base_name] if base_name else []
+            except ModelError:  # A model's file may lie among any number of others.
+                names = []
+        names = [base_name] if base_name in names else names
+        return self.file(names[0]) if len(names) == 1 and self.holds(names[0]) else None
+
     def holds(self, name: str) -> bool:
         """Whether a path that is written in a model stays inside the folder. Ask before giving one to `file`."""
         if not isinstance(self.files, Path):

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 import graphmill_engine as gm
+from lattice_files import as_floats, random_lattice
 
 
 class Sample(NamedTuple):
@@ -104,6 +105,7 @@ KALDI_COMPRESSED = b"b \0BCM " + struct.pack(
 )
 MLF = '#!MLF!#\n"*/b.lab"\n0 1 sil\n.\n"*/a.lab"\n0 100000 sil\n100000 300000 ah -1.5\n.\n'
 
+LATTICES = [random_lattice(np.random.default_rng(seed), words=1).content() for seed in (0, 1)]
 SAMPLES = {
     "ctf": Sample(
         [{"type": "ctf", "file": "d", "streams": {"x": {"dim": 2}, "y": {"field": "Y", "dim": 3, "sparse": True}}}],
@@ -130,6 +132,25 @@ SAMPLES = {
         ["d.scp", "d.mlf"],
         {"d.scp": "a.mfc=f.htk[0,2]\nb.mfc=f.htk[1,1]\n", "f.htk": htk(FRAMES), "d.mlf": MLF, "s.list": "ah\nsil\n"},
         [{"features": FRAMES, "labels": hot([1, 0, 0], 2)}, {"features": FRAMES[1:2], "labels": hot([1], 2)}],
+    ),
+    "binary mlf with numbers for keys": Sample(
+        ["d.scp", "d"],
+        {"d.scp": "7=f.htk[0,2]\n", "f.htk": htk(FRAMES), "d": b"MLF" + struct.pack("<HIIH4H", 1, 7, 3, 2, 1, 1, 0, 2)},
+        [{"features": FRAMES, "labels": hot([1, 0, 0], 2)}],
+    ),
+    "binary mlf": Sample(
+        [{"type": "HTKMLFBinaryDeserializer", "mlf": "d", "streams": {"y": {"dim": 3}}}],
+        {"d": b"MLF" + struct.pack("<2H1sI3HH2sI3H", 2, 1, b"a", 2, 1, 2, 2, 2, b"bc", 1, 1, 0, 1)},
+        [{"y": hot([2, 2], 3)}, {"y": hot([0], 3)}],
+    ),
+    "lattice": Sample(
+        [{"type": "LatticeDeserializer", "latticeIndexFile": "lists/d"}],
+        {
+            "lists/d": "a.toc\n",
+            "lists/a.toc": f"a=all.lats[{len(LATTICES[0])}]\nb=[0]\n",
+            "lists/all.lats": b"".join(LATTICES),
+        },
+        [{"lattice": as_floats(content).tolist()} for content in LATTICES[::-1]],
     ),
     "kaldi": Sample(["d"], {"d": KALDI + KALDI_COMPRESSED}, [{"features": FRAMES}, {"features": [[32, 3], [192, 4]]}]),
     "kaldi text": Sample(

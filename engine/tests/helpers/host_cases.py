@@ -24,7 +24,9 @@ from graphmill_engine.formats.onnx.ops import (
 )
 from graphmill_engine.formats.onnx.ops import indexing as onnx_indexing
 from graphmill_engine.ops import images, scoring, sequences, stateful
+from graphmill_engine.ops.lattices import paths, phones
 from graphmill_engine.passes import loops
+from lattice_files import LISTS, SENONES, as_floats, random_lattice
 
 N = 200_000
 
@@ -57,6 +59,18 @@ def lengths(rows, count):
 
 def call(function, *arrays, **parameters):
     return lambda given: host_call(function, *(given(make()) for make in arrays), **parameters)
+
+
+def lattices(words, width, minimum_risk=False, realign=False):
+    def make(given):
+        lattice = random_lattice(np.random.default_rng(0), words, width)
+        frames, stored = lattice.times[-1], as_floats(lattice.content())
+        arrays = floats(frames, SENONES), np.full(frames, 8), [frames], stored, [len(stored)]
+        settings = paths.Settings(14, 14, 0, 0.1, minimum_risk, realign)
+        parameters = {"phones": phones.read_phones(LISTS), "settings": settings, "with_gradient": True}
+        return host_call(paths.score_lattices, *map(given, arrays), **parameters)
+
+    return make
 
 
 def plain(op):
@@ -243,6 +257,8 @@ IN_BLOCKS = {
         blank=5,
         delay=30,
     ),
+    "CNTK lattices": lattices(words=60, width=12),
+    "CNTK lattices, aligned again": lattices(words=200, width=2, minimum_risk=True, realign=True),
     "minibatch layout": call(sequences._lay_out, lambda: lengths(N, 100), rows=N),
     "fractional Where": call(sequences._repeat_steps, lambda: floats(N) + 2, lambda: lengths(N, 50), single=False),
     "schedule": call(loops._schedule, lambda: lengths(N, N // 4), rows=N, reverse=True),

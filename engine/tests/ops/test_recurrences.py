@@ -127,3 +127,74 @@ def test_a_cycle_that_passes_no_delay():
     total.owner.operands[1] = network("Tanh", total)
     with pytest.raises(ModelError, match="cycle with no delay"):
         gm.Graph(close(network, before, total))
+
+
+@pytest.mark.parametrize("bundle", ["Block", "Combine"])
+def test_a_block_does_not_tie_an_encoder_to_its_decoder(bundle):
+    network = Network()
+    source, before, after = (
+        network.variable(steps([1, 2, 3], [4])),
+        network("PastValue", None),
+        network("FutureValue", None),
+    )
+    history, passed = network.node(bundle, before, source).outputs
+    encoded = close(network, after, network("Plus", after, passed))
+    summary = network("Slice", encoded, axis="sequence", beginIndex=0, endIndex=1)
+    target = steps([0, 0], [0, 0, 1], axis="sequence:target")
+    decoded = close(network, before, network("Plus", network("Plus", history, summary), target))
+    assert_same(network.value(decoded), steps([6, 12], [4, 8, 13]))
+    network.assert_gradients_match_differences(decoded)
+    given = network.program(decoded).run({**network.feeds, encoded.uid: [np.ones(3), np.ones(1)]})
+    assert_same(given[decoded.uid], steps([1, 2], [1, 2, 4]))
+
+
+def ones_along(network, x):
+    return network("ReconcileDynamicAxis", 1, x)
+
+
+def scattered(network, h, x):
+    places = network("PackedIndex", x, network("Where", ones_along(network, x)))
+    return network("ScatterPacked", network("GatherPacked", ones_along(network, x), places), places, h)
+
+
+def gathered(network, h, x):
+    places = network("PackedIndex", h, network("Where", ones_along(network, x)))
+    return network("ReconcileDynamicAxis", network("GatherPacked", ones_along(network, x), places), x)
+
+
+@pytest.mark.parametrize(
+    "ones",
+    [
+        lambda n, h, x: ones_along(n, h),
+        lambda n, h, x: n("ConstantOp", h, fillValue=1),
+        lambda n, h, x: n("RandomDistribution", h, randomDistributionType="uniform", randomDistributionArgs=[1, 1]),
+        lambda n, h, x: n(
+            "ToSequenceLike", n("UnpackSequence", ones_along(n, x), sequenceUnpackSuppressMaskOutput=True), h
+        ),
+        scattered,
+        gathered,
+    ],
+)
+def test_what_takes_only_the_layout_of_a_state_may_run_the_other_way(ones):
+    """The steps that are left are counted backwards, along the axis of a recurrence that goes forwards."""
+    network = Network()
+    x, before, after = network.variable(steps([1, 2, 3], [4])), network("PastValue", None), network("FutureValue", None)
+    left = close(network, after, network("Plus", after, ones(network, before, x)))
+    total = close(network, before, network("Plus", before, network("ElementTimes", left, x)))
+    assert_same(network.value(total), steps([3, 7, 10], [4]))
+    assert_same(network.gradient(total, x), steps([9, 4, 1], [1]))
+
+
+def test_a_lent_shape_and_axis_are_found_by_trying():
+    """The first state is zeros like the last one, and another sequence's summary is laid along the state."""
+    network = Network()
+    before = network("PastValue", None, None)
+    summary = network(
+        "ReduceElements", steps([1, 2], [4], axis="sequence:other"), reductionOpName="Sum", axis="sequence"
+    )
+    added = network("Plus", network("ReconcileDynamicAxis", summary, before), steps(*SEQUENCES[:2]))
+    total = close(network, before, network("Plus", before, added))
+    last = network("Slice", total, axis="sequence", beginIndex=-1, endIndex=0)
+    before.owner.operands[1] = network("ConstantOp", last)
+    assert_same(network.value(total), steps(*(np.cumsum(x + c, 0) for x, c in zip(SEQUENCES, (3, 4), strict=False))))
+    assert before.owner.operands[1].shape == (2,) and before.owner.operands[1].dynamic_axes == ("batch",)

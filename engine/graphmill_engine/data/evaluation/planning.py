@@ -65,6 +65,8 @@ class Arrangement:
         self._outputs: dict[str, str] = {}
         self._reductions: list[Reduction] = []
         self._tallies: list[Tally] = []
+        self._one_at_a_time = False
+        """Whether each sequence is a batch, so that a sum over the batch is that sequence's own value."""
         binding.bind(task.bind, task.labels)
         for reduction in task.reductions:
             self._add_reduction(reduction)
@@ -157,6 +159,9 @@ class Arrangement:
         operands = [operand for operand in owner.operands if operand] if owner else []
         if not owner or not operands or not all(map(self.roles.is_batched, operands)) or batch_first(variable):
             return None
+        if owner.op == "LatticeSequenceWithSoftmax":
+            self._one_at_a_time = True
+            return Tally(Total(name, "Sum"), variable.uid)
         if owner.op in _SUMMED_SCORES and len(operands) == 2:
             return Tally(Total(name, "Sum"), operands[0].uid, owner.op, node=operands[1].uid)
         axes = owner.attributes.get("axisVec") or [owner.attributes.get("axis") or "all"]
@@ -231,7 +236,7 @@ class Arrangement:
             raise InputError("There is nothing to compute: there are no labels, so ask for outputs or a reduction.")
         upstream = set(feeding(asked, stop_at=self.binding.fed))
         self.binding.require([variable for variable in roles.inputs if variable in upstream])
-        feeds, fixed = [], 0
+        feeds, fixed = [], int(self._one_at_a_time)
         for variable in dict.fromkeys((*graph.inputs, *self.binding.fed)):
             if variable in upstream and (stream := self.binding.fed.get(variable)):
                 if not roles.is_batched(variable):

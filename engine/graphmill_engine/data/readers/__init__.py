@@ -18,7 +18,7 @@ from typing import Any
 from graphmill_engine.data.blocks import Block, Record, Rows
 from graphmill_engine.data.cntk_names import logger, resolve_type
 from graphmill_engine.data.config import FILE_OPTIONS, Config
-from graphmill_engine.data.readers import arrays, binary, ctf, htk, images, kaldi, libsvm, tables, words
+from graphmill_engine.data.readers import arrays, binary, ctf, htk, images, kaldi, lattices, libsvm, tables, words
 from graphmill_engine.data.readers.format_detection import detect
 from graphmill_engine.data.readers.join import join
 from graphmill_engine.data.readers.source import Source
@@ -33,6 +33,7 @@ READERS: dict[str, Callable[[Config, Source], Iterator[Block]]] = {
     "cbf": binary.read_cbf,
     "htk": htk.read_htk,
     "mlf": htk.read_mlf,
+    "lattice": lattices.read_lattices,
     "kaldi": kaldi.read_kaldi,
     "kaldi_labels": kaldi.read_kaldi_labels,
     "uci": tables.read_table,

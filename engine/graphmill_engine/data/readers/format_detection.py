@@ -8,6 +8,7 @@ from typing import Any
 
 from graphmill_engine.core.node import STRING
 from graphmill_engine.data.readers.binary import CBF_MAGIC, FILE_MAGIC, UNFINISHED_MAGIC
+from graphmill_engine.data.readers.htk import BINARY_MLF_STARTS
 from graphmill_engine.data.readers.kaldi import BINARY_START, plain_path
 from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.table_cells import is_number
@@ -16,6 +17,7 @@ from graphmill_engine.support.errors import DataError, listing
 
 _MAGICS = {
     CBF_MAGIC: "cbf",
+    **dict.fromkeys(BINARY_MLF_STARTS, "mlf"),
     b"\x93NUMPY": "npy",
     b"PK\x03\x04": "npz",
     struct.pack("<H", FILE_MAGIC): "binary",
@@ -25,6 +27,7 @@ _MAGICS = {
 _LINES = {
     "ctf": r"(\d+\s*)?\|[^\s\d|.+-]",
     "htk": r".*\[\s*\d+\s*,\s*\d+\s*\]$|.*\.(htk|mfcc?|plp|fbank|fea)\"?$",
+    "lattice": r"[^=]+=[^\[]*\[\d+\]$|.*\.toc$",
     "image": r".*\.(jpe?g|png|bmp|gif|tiff?|webp|p[bgp]m)\"?(\s+\d+)?$",
     "base64_image": r"(\S+\s+){0,2}(/9j/|iVBOR|Qk|R0lGO|SUkq|TU0A|UklGR)[\w+/]{30}",
     "libsvm": r"([-+.\deE]+\s+)?(qid:\d+\s+)?\d+:[-+.\deE]+(\s|$)",

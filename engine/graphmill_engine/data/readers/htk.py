@@ -1,4 +1,4 @@
-"""HTK feature files, listed by an SCP file, and their labels in an MLF file."""
+"""HTK feature files, listed by an SCP file, and their labels in an MLF file, as text or binary."""
 
 import re
 import struct
@@ -19,6 +19,8 @@ FRAME_PERIOD = 100_000
 """10 ms, in HTK's unit of 100 ns."""
 LONGEST_UTTERANCE = 1 << 22
 """Frames, over 11 hours: a few bytes of an MLF could otherwise stand for gigabytes."""
+BINARY_MLF_STARTS = (b"MLF\1\0", b"MLF\2\0")
+"""With the version. In 1 a key is a number, and in 2 it is text."""
 _RANGE = re.compile(r"\[\s*(\d{1,18})\s*,\s*(\d{1,18})\s*\]$")
 
 
@@ -113,4 +115,27 @@ def read_mlf(config: Config, source: Source) -> Iterator[Block]:
                 frames = np.repeat(np.array(labels, np.int64), np.diff(ends))
                 yield utterance_key(title), {stream: Sparse.one_hot(frames, classes.limit)}
 
-    return classes.settle(gather(records()))
+    with source.open(name) as file:
+        is_binary = file.read(3) == b"MLF"
+    return classes.settle(gather(_binary_labels(name, stream, classes, source) if is_binary else records()))
+
+
+def _binary_labels(name: str, stream: str, classes: Classes, source: Source) -> Iterator[Record]:
+    """Each utterance is a key, its number of frames, and runs of 16 bits each for a class and for its frames."""
+    with source.binary(name, main=True) as file:
+        if (start := file.take(5, "the header of a binary MLF")) not in BINARY_MLF_STARTS:
+            raise file.fault(f"expected version 1 or 2 of binary MLF, but got {int.from_bytes(start[3:], 'little')}")
+        while file.left:
+            if start == BINARY_MLF_STARTS[0]:
+                key = str(file.integer("a key", "<I"))
+            else:
+                key = file.take(file.integer("the length of a key", "<H"), "a key").decode(errors="replace")
+            frames, count = file.unpack("<IH", "the size of an utterance")
+            labels, lengths = file.array("<u2", 2 * count, "the labels").astype(np.int64).reshape(count, 2).T
+            if frames != lengths.sum() or frames > LONGEST_UTTERANCE:
+                cause = f"expected runs that add up to {frames} frames, and at most {LONGEST_UTTERANCE}"
+                source.reject(file.where, f"{cause}, but got {lengths.sum()}")
+            elif (largest := labels.max(initial=0)) >= classes.limit:
+                source.reject(file.where, f"expected a class{classes.advice} below {classes.limit}, but got {largest}")
+            else:
+                yield key, {stream: Sparse.one_hot(labels.repeat(lengths), classes.limit)}

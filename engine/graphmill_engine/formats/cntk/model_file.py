@@ -15,12 +15,14 @@ from graphmill_engine.formats.cntk.file_order import (
     translate_attributes,
 )
 from graphmill_engine.formats.cntk.protobuf import DATA_TYPES, FileArray, FileShape, damaged, read_dictionary
+from graphmill_engine.formats.lattice_lists import LatticeLists
 from graphmill_engine.graph.graph import Graph, feeding, read_from
 from graphmill_engine.graph.variables import Function, Kind, Provenance, Variable, stored_variable
 from graphmill_engine.ops.catalogue import make_function
 from graphmill_engine.ops.declarations import DECLARATIONS
 from graphmill_engine.ops.elementwise import BROADCASTING
 from graphmill_engine.support.errors import ModelError, UnsupportedError, listing
+from graphmill_engine.support.folders import Folder
 from graphmill_engine.support.limits import Limits
 
 Record = dict[str, Any]
@@ -30,14 +32,14 @@ _KINDS: dict[int, Kind] = {0: "input", 2: "parameter", 3: "constant", 4: "placeh
 _OUTPUT = "_Output_"
 
 
-def read_model(data: bytes, limits: Limits) -> Graph:
+def read_model(data: bytes, limits: Limits, folder: Folder | None = None) -> Graph:
     model, arrays = read_dictionary(data)
     if model.get("type") != "CompositeFunction":
         if "Learners" in model:
             raise ModelError("This is a trainer's state (.ckp), not a model. Load the file beside it, without .ckp.")
         if not {"root", "inputs", "primitive_functions"} & set(model):
             raise ModelError(f"Expected a CNTK model, but the file is a dictionary of {listing(model)}.")
-    return _Reader(model, arrays, limits).graph()
+    return _Reader(model, arrays, limits).graph(LatticeLists(folder, limits))
 
 
 def _field(record: Record, key: str, kind: type[Wanted], default: Wanted | None = None) -> Wanted:
@@ -87,11 +89,12 @@ class _Reader:
         self.operands: dict[Function, list[str]] = {}
         self.block_results = 0
 
-    def graph(self) -> Graph:
+    def graph(self, lists: LatticeLists) -> Graph:
         for uid, record in self.records.items():
             self._declare(uid, record)
         for function, uids in self.operands.items():
             function.operands[:] = map(self._resolve, uids)
+            lists.fill(function)
         self._assign_blocks()
         outputs = [self._resolve(uid) for uid in self._results(_field(self.model, "root", str))]
         used = set(feeding(outputs))

@@ -10,14 +10,18 @@ from graphmill_engine.formats.json.calls import Calls, Expansion, FindModel
 from graphmill_engine.formats.json.fields import DOCUMENT, INPUT, NODE, PARAMETER, VERSION
 from graphmill_engine.formats.json.text import check_tree, parse
 from graphmill_engine.formats.json.values import read_value, wrong_shape
+from graphmill_engine.formats.lattice_lists import LatticeLists
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.variables import Function, Kind, Variable, stored_variable
 from graphmill_engine.ops.catalogue import make_named_function
 from graphmill_engine.support.errors import ModelError, UnsupportedError, about, listing, suggestion
+from graphmill_engine.support.folders import Folder
 from graphmill_engine.support.limits import Limits
 
 
-def read_graph(source: bytes | Mapping[str, Any], limits: Limits, find_model: FindModel) -> Graph:
+def read_graph(
+    source: bytes | Mapping[str, Any], limits: Limits, find_model: FindModel, folder: Folder | None = None
+) -> Graph:
     document = source if isinstance(source, Mapping) else parse(source, limits)
     check_tree(document, limits)
     # Before anything else, since a later version's fields would be reported as typos.
@@ -37,6 +41,7 @@ def read_graph(source: bytes | Mapping[str, Any], limits: Limits, find_model: Fi
             scope.add_leaf(leaves.read(kind, entry, index))
     calls = Calls(find_model, limits)
     waiting = [_read_node(entry, index, scope, calls) for index, entry in enumerate(fields["nodes"])]
+    lists = LatticeLists(folder, limits)
     for function, references, expansion in waiting:
         with about(_subject(function)):
             operands = [scope.find(reference) for reference in references]
@@ -44,6 +49,7 @@ def read_graph(source: bytes | Mapping[str, Any], limits: Limits, find_model: Fi
             expansion.connect(operands)
         else:
             function.operands = list(operands)
+            lists.fill(function)
     with about("The graph's 'outputs'"):
         outputs = [scope.find(reference) for reference in fields["outputs"]]
     stated = {function.outputs[0]: function.outputs[0].shape for function, _, _ in waiting}
