@@ -71,7 +71,7 @@ class _Loading:
         if isinstance(source, Mapping) or looks_like_json(content):
             return read_graph(source, self.limits, self._called, self.folder)
         if is_v1_model(content):
-            return read_v1_model(content, self.limits)
+            return read_v1_model(content, self.limits, self.folder)
         if is_onnx(content):
             return self.onnx(content)
         if is_dictionary(content):

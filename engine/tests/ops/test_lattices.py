@@ -23,6 +23,7 @@ from lattice_files import (
     random_inputs,
     random_lattice,
 )
+from v1_files import V1File, pack, text
 
 RANDOM = np.random.default_rng(5)
 LATTICES = [random_lattice(RANDOM, words) for words in (3, 1, 2)]
@@ -263,8 +264,8 @@ def test_settings_and_sizes_that_cannot_work():
 
 def save_lists(folder):
     folder.mkdir(exist_ok=True)
-    for name, text in LISTS.items():
-        (folder / f"{name}.txt").write_text(text, newline="\r\n")
+    for name, lines in LISTS.items():
+        (folder / f"{name}.txt").write_text(lines, newline="\r\n")
 
 
 def save_model(path, **attributes):
@@ -310,6 +311,19 @@ def test_a_cntk_model_takes_its_lists_from_its_folder(tmp_path):
     assert gm.load(tmp_path).functions[0].attributes["lists"] == LISTS
 
 
+def test_a_v1_model(tmp_path):
+    file = V1File(31)
+    file.add("DynamicAxis", "bytes")
+    for name in "labels", "prediction", "likelihoods":
+        file.input(name, SENONES)
+    file.input("lattice", 1, axis="bytes")
+    stored = b"".join(map(text, [*PATHS.values(), ""])) + pack("6d2?", 1e-10, 0.95, 2, 3, -1.5, 0, True, False)
+    file.add("LatticeSequenceWithSoftmax", "loss", *SMALL_INPUTS, stored=stored)
+    (tmp_path / "speech.dnn").write_bytes(file.content("loss"))
+    save_lists(tmp_path)
+    assert evaluated(tmp_path) == criterion(SeqGammarUsesMBR=True, **named(SCALES)).run(SMALL_INPUTS)["loss"]
+
+
 def test_the_criterion_is_summed_over_a_data_set(tmp_path):
     archive, table, script, labels = b"", "", "", b"MLF\2\0"
     for key, (lattice, likelihoods, reference) in zip("abc", utterances(), strict=True):
@@ -328,3 +342,4 @@ def test_the_criterion_is_summed_over_a_data_set(tmp_path):
     bind = {"prediction": "features", "likelihoods": "features"}
     summary = gm.data.evaluate(criterion_document(lists=LISTS), ["f.scp", "l", "all.toc"], root=tmp_path, bind=bind)
     np.testing.assert_allclose(summary.reductions["loss"], criterion().run(INPUTS)["loss"], 1e-6)
+    assert summary.samples == sum(lattice.times[-1] for lattice in LATTICES)

@@ -65,8 +65,8 @@ class Arrangement:
         self._outputs: dict[str, str] = {}
         self._reductions: list[Reduction] = []
         self._tallies: list[Tally] = []
-        self._one_at_a_time = False
-        """Whether each sequence is a batch, so that a sum over the batch is that sequence's own value."""
+        self._lattices: set[Variable] = set()
+        """With any, each sequence is a batch, so that the criterion's sum over the batch is that sequence's own."""
         binding.bind(task.bind, task.labels)
         for reduction in task.reductions:
             self._add_reduction(reduction)
@@ -160,7 +160,7 @@ class Arrangement:
         if not owner or not operands or not all(map(self.roles.is_batched, operands)) or batch_first(variable):
             return None
         if owner.op == "LatticeSequenceWithSoftmax":
-            self._one_at_a_time = True
+            self._lattices.add(origin(operands[3]))
             return Tally(Total(name, "Sum"), variable.uid)
         if owner.op in _SUMMED_SCORES and len(operands) == 2:
             return Tally(Total(name, "Sum"), operands[0].uid, owner.op, node=operands[1].uid)
@@ -236,7 +236,7 @@ class Arrangement:
             raise InputError("There is nothing to compute: there are no labels, so ask for outputs or a reduction.")
         upstream = set(feeding(asked, stop_at=self.binding.fed))
         self.binding.require([variable for variable in roles.inputs if variable in upstream])
-        feeds, fixed = [], int(self._one_at_a_time)
+        feeds, fixed = [], 1 if self._lattices else 0
         for variable in dict.fromkeys((*graph.inputs, *self.binding.fed)):
             if variable in upstream and (stream := self.binding.fed.get(variable)):
                 if not roles.is_batched(variable):
@@ -245,7 +245,11 @@ class Arrangement:
                 shape, axis = roles.shape(variable), variable.dynamic_axes[-1] if has_sequences(variable) else None
                 whole = not axis and shape.count(None) == 1
                 from_text = stream.textual and variable.dtype.kind in "iu"
-                feeds.append(Feed(graph.key(variable), stream.name, shape, axis, whole, from_text))
+                feeds.append(
+                    Feed(
+                        graph.key(variable), stream.name, shape, axis, whole, from_text, variable not in self._lattices
+                    )
+                )
                 stated = variable.shape[0] if batch_first(variable) and variable.shape else None
                 fixed = 1 if whole else fixed or stated or 0
         if not feeds:

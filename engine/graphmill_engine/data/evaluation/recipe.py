@@ -30,6 +30,8 @@ class Feed:
     """The input has a free dimension, which takes up the steps of a sequence."""
     from_text: bool
     """The input takes integers, and the stream's floats may have lost digits."""
+    has_samples: bool = True
+    """False for lattices, whose steps are only bytes."""
 
     def value(self, column: Column, padded_to: int) -> Any:
         rows = column.rows
@@ -101,6 +103,10 @@ class Recipe:
         """Whether the model takes each step as a sample of its own, as acoustic models do."""
         return not any(feed.axis or feed.whole for feed in self.feeds)
 
+    @property
+    def _counted(self) -> list[Feed]:
+        return [feed for feed in self.feeds if feed.has_samples] or self.feeds
+
     def requests(self, block: Block, cancellation: Cancellation | None) -> Iterable[Request]:
         """Usually one. A long sequence of frames needs several if the model's batch size is fixed."""
         nodes = [*self.outputs.values(), *(key for tally in self.tallies for key in tally.nodes)]
@@ -119,7 +125,7 @@ class Recipe:
 
     def collect(self, block: Block, results: list[Result]) -> tuple[Block, Progress]:
         """The outputs and the totals of a batch."""
-        steps = np.maximum.reduce([block.columns[feed.stream].lengths for feed in self.feeds])
+        steps = np.maximum.reduce([block.columns[feed.stream].lengths for feed in self._counted])
         lengths = steps if self.frames else np.ones(len(block), np.int64)
         nodes = {key: self._column(key, [r.outputs[key] for r in results], lengths) for key in results[0].outputs}
         written = {name: nodes[key] for name, key in self.outputs.items()}

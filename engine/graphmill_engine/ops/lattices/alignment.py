@@ -9,7 +9,7 @@ from graphmill_engine.ops.lattices.phones import MOST_STATES, Phones
 from graphmill_engine.support.budget import ARRAY_OVERHEAD, checkpoint, require_room, reserve
 
 _BYTES_PER_FRAME = 3 * 8 + MOST_STATES
-_BYTES_PER_SEGMENT = 320
+_BYTES_PER_SEGMENT = 240
 _ENTERED = -1
 
 
@@ -28,7 +28,8 @@ class Alignment:
 def align(phones: Phones, likelihoods: Array, which: Array, starts: Array, lengths: Array) -> Alignment:
     """All segments advance together. They are sorted by length, so those that are still running come first."""
     total = int(lengths.sum())
-    reserve(_BYTES_PER_FRAME * total + _BYTES_PER_SEGMENT * len(which), "the alignment of phones")
+    reserve(_BYTES_PER_FRAME * total + 8 * len(which), "the alignment of phones")
+    require_room(_BYTES_PER_SEGMENT * len(which), "the alignment of phones")
     order = np.argsort(-lengths, kind="stable")
     which, starts, lengths = which[order], starts[order], lengths[order]
     running = np.searchsorted(-lengths, -np.arange(lengths.max(initial=0)))

@@ -17,16 +17,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphmill_engine.core.node import Array
-from graphmill_engine.support.budget import checkpoint, reserve
+from graphmill_engine.support.budget import checkpoint, reservations, reserve
 
 Take = Callable[[int, str], bytes | memoryview]
 """`take(count, what)` gives the next bytes, or raises."""
 
 _HEADER = struct.Struct("<II16xII")
 """Nodes, edges, frames, and the pause's symbol below a bit for acoustic scores. The scales between are not used."""
-_BYTES_PER_EDGE = 150
-_BYTES_PER_TOKEN = 30
-_BYTES_PER_UNIT = 100
+_BYTES_PER_EDGE = 110
+_BYTES_PER_TOKEN = 12
+_BYTES_PER_UNIT = 70
+"""While a lattice is parsed. Less stays."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,13 @@ def taking_from(content: memoryview) -> Take:
 
 def parse_lattice(take: Take) -> Lattice:
     """Raises ValueError for a damaged one. Whatever follows its end is left alone."""
+    with reservations():
+        lattice = _parse(take)
+    reserve(sum(part.nbytes for part in vars(lattice).values() if isinstance(part, np.ndarray)), "a lattice")
+    return lattice
+
+
+def _parse(take: Take) -> Lattice:
     # CNTK's reader copies lattices in whole floats, so the one before may have overwritten the first two bytes.
     tag = bytes(take(2, "the tag 'LAT '"))
     if tag != b"T " and (tag := tag + bytes(take(2, "the tag 'LAT '"))) != b"LAT ":

@@ -17,7 +17,7 @@ from graphmill_engine.support.errors import InputError
 
 _IMPOSSIBLE = -5e29
 """CNTK writes the logarithm of 0 as -1e30."""
-_BYTES_PER_NODE = 40
+_BYTES_PER_NODE, _BYTES_PER_EDGE, _BYTES_PER_UNIT = 32, 64, 32
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,12 @@ def _score(lattice: Lattice, likelihoods: Array, frames: _Frames, phones: Phones
         raise ValueError(f"its lattice has the symbol {symbol}, which is beyond the list of symbols")
     numerator = likelihoods[np.arange(len(reference)), reference].sum(dtype=np.float64) / settings.acoustic_scale
     if settings.realign:
-        reference[:] = realigned(phones, likelihoods, reference)
+        with reservations():
+            reference[:] = realigned(phones, likelihoods, reference)
 
+    reserve(_BYTES_PER_UNIT * len(lattice.unit_words), "the phones of a lattice")
     words = _Words(lattice, phones, likelihoods)
+    reserve(_BYTES_PER_NODE * len(lattice.times) + _BYTES_PER_EDGE * len(lattice.words), "the paths of a lattice")
     correct = words.correct_frames(reference)
     language = lattice.language_scores
     scores = language * settings.language_scale + settings.word_penalty + words.total(words.alignment.scores)
@@ -96,7 +99,6 @@ def _score(lattice: Lattice, likelihoods: Array, frames: _Frames, phones: Phones
     scores -= settings.boost * np.where(words.are_silence, 0, correct)
     scores, correct = scores[lattice.words], correct[lattice.words]
 
-    reserve(_BYTES_PER_NODE * len(lattice.times), "the nodes of a lattice")
     waves, last = _waves(lattice), len(lattice.times) - 1
     forward, correct_before = _sweep(waves, lattice.starts, lattice.ends, scores, correct, 0, last + 1)
     if forward[last] == -np.inf:

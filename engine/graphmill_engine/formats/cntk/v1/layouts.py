@@ -194,6 +194,16 @@ def _crop(stream: Stream) -> Fields:
     return {"offset": [int(offset) for offset in offsets[::-1]]} if all(0 <= x < 2**31 for x in offsets) else {}
 
 
+def _lattice_criterion(stream: Stream) -> Fields:
+    paths = "SymListPath", "PhonePath", "StateListPath", "TransProbPath", "LatticeConfigPath"
+    numbers = "FrameDropThresh HSmoothingWeight SeqGammarAMF SeqGammarLMF SeqGammarWordPen SeqGammarBMMIFactor"
+    return {
+        **{name: stream.text() for name in paths},
+        **{name: stream.number("d") for name in numbers.split()},
+        **{name: stream.number("?") for name in ("SeqGammarUsesMBR", "DoReferenceAlign")},
+    }
+
+
 LAYOUTS: dict[str, Callable[[Stream], Fields]] = {
     "InputValue": _input,
     "SparseInputValue": _input,
@@ -235,5 +245,6 @@ LAYOUTS: dict[str, Callable[[Stream], Fields]] = {
     "OptimizedRNNStack": _rnn_stack,
     "EditDistanceError": _edit_distance,
     "ForwardBackward": lambda stream: {"DelayConstraint": stream.number("i"), "BlankTokenId": stream.number("Q")},
+    "LatticeSequenceWithSoftmax": _lattice_criterion,
 }
 """The types that store something."""

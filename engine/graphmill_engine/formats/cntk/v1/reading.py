@@ -7,10 +7,12 @@ import re
 from graphmill_engine.formats.cntk.v1.network import Network, StoredNode, read_network
 from graphmill_engine.formats.cntk.v1.node_builder import NodeBuilder
 from graphmill_engine.formats.cntk.v1.translations import TRANSLATIONS, delay
+from graphmill_engine.formats.lattice_lists import LatticeLists
 from graphmill_engine.graph.graph import Graph, read_from
 from graphmill_engine.graph.ordering import cycle_without_delay
 from graphmill_engine.graph.variables import Provenance, Variable
 from graphmill_engine.support.errors import ModelError
+from graphmill_engine.support.folders import Folder
 from graphmill_engine.support.limits import Limits
 
 _V2_NAME = re.compile(r"__v2libuid__(.+?)__v2libname__(.*)", re.DOTALL)
@@ -18,7 +20,7 @@ _V2_NAME = re.compile(r"__v2libuid__(.+?)__v2libname__(.*)", re.DOTALL)
 _SIGNATURES = {name: inspect.signature(translation) for name, translation in TRANSLATIONS.items()}
 
 
-def read_v1_model(content: bytes, limits: Limits) -> Graph:
+def read_v1_model(content: bytes, limits: Limits, folder: Folder | None = None) -> Graph:
     network = read_network(content, {*TRANSLATIONS, "DynamicAxis"}, limits)
     # An axis is a node that nothing takes as an operand: inputs name it.
     nodes = {name: node for name, node in network.nodes.items() if node.type != "DynamicAxis"}
@@ -30,8 +32,11 @@ def read_v1_model(content: bytes, limits: Limits) -> Graph:
     identities = _identities(nodes)
     for node in _in_order(nodes):
         variables[node.name] = _translate(NodeBuilder(node, *identities[node.name], network.version, limits), variables)
+    lists = LatticeLists(folder, limits)
     for node in nodes.values():
         variable = variables[node.name]
+        if variable.owner:
+            lists.fill(variable.owner)
         if variable.owner and _is_delay(node):
             variable.owner.operands[: len(node.inputs)] = [variables[name] for name in node.inputs]
         elif variable.kind == "input":

@@ -19,6 +19,7 @@ _SAME_NAME = """
     LogPlus LogSoftmax Minus Negate NotEqual PackedIndex Pass Plus Pow ROIPooling RandomSample
     RandomSampleInclusionFrequency Reciprocal ReconcileDynamicAxis ReduceElements Sigmoid Sin Sinh Slice Softmax Sqrt
     StableSigmoid StopGradient StraightThrough Tan Tanh ToSequence ToSequenceLike UnpackSequence Where
+    LatticeSequenceWithSoftmax
 """
 _RENAMED = {
     "Cosine": "Cos",
