@@ -76,7 +76,7 @@ def parse_lattice(take: Take) -> Lattice:
 
 
 def _parse(take: Take) -> Lattice:
-    # CNTK's reader copies lattices in whole floats, so the one before may have overwritten the first two bytes.
+    # Lattices are packed more densely than floats align, so CNTK also takes one that lacks its first two bytes.
     tag = bytes(take(2, "the tag 'LAT '"))
     if tag != b"T " and (tag := tag + bytes(take(2, "the tag 'LAT '"))) != b"LAT ":
         raise ValueError(f"expected the tag 'LAT ', but got {tag!r}")
