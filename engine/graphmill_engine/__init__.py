@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from graphmill_engine.builder import bind, constant, input, normal, op, parameter, placeholder, times, uniform
 from graphmill_engine.core.sparse import Sparse
+from graphmill_engine.export.saving import save as _save_graph
 from graphmill_engine.formats.json.schema import graph_schema
 from graphmill_engine.formats.loading import load
-from graphmill_engine.formats.saving import save as _save_graph
 from graphmill_engine.graph import hooks as _hooks
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.variables import Function, Variable

@@ -16,7 +16,7 @@ _DOCUMENT = "graph.json"
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
-    if not needs_other_models(graph) or Path(path).suffix.lower() in (".json", ".onnx"):
+    if not needs_other_models(graph) or Path(path).suffix.lower() == ".json":
         return save_document(bundle(graph, as_folder=False), path)
     target = Path(os.path.realpath(path))
     if target.exists() and not (target.is_dir() and set(os.listdir(target)) <= {_DOCUMENT, CALLED_MODELS}):

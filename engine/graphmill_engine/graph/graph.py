@@ -178,12 +178,15 @@ class Graph:
             for variable, tensor in tensors.items()
         }
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, outputs: Sequence[str] | None = None) -> None:
         """Write it as graph JSON that evaluates the same. The file appears whole or not at all.
 
         One that is built on an ONNX model, or calls others, becomes a folder with them, unless `path` ends in `.json`.
+
+        If `path` ends in `.onnx`, it writes ONNX for `outputs`, or by default for its own without the losses. That is
+        first compared with this graph, and the result printed.
         """
-        hooks.save_graph(self, path)
+        hooks.save_graph(self, path, outputs)
 
     @bulk_work()
     def _lower(self, mode: Mode) -> Lowering:

@@ -5,9 +5,9 @@ package only declares the two functions, and `graphmill_engine/__init__.py` supp
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 make_op: Callable[..., Any]
 """Takes an op's name and its operands, and gives its first output."""
-save_graph: Callable[[Any, str | os.PathLike[str]], None]
+save_graph: Callable[[Any, str | os.PathLike[str], Sequence[str] | None], None]

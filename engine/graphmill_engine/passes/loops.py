@@ -100,7 +100,7 @@ The body takes a step's number of rows (at most `widest`), the states, then the 
 """
 
 
-class _Closer:
+class Closer:
     """Builds the loop for one recurrence."""
 
     def __init__(self, recurrence: Recurrence, users: Mapping[Node, Sequence[Node]]) -> None:
@@ -212,13 +212,17 @@ class _Closer:
         with made_for(node.origin):
             return node.op(*map(self.operand, operands), **attributes)
 
+    def step(self, outputs: Sequence[Node]) -> list[Node]:
+        """Nodes of the body, for one step."""
+        for node in in_order(outputs, self.recurrence.holds):
+            if node not in self.inside:
+                self.inside[node] = self.copy(node)
+        return [self.operand(node) for node in outputs]
+
     def close(self, wanted: Sequence[Node]) -> list[Node]:
         recurrence = self.recurrence
         outputs = [*recurrence.updates, *(node for node in dict.fromkeys(wanted) if node not in recurrence.updates)]
-        for node in in_order(outputs, recurrence.holds):
-            if node not in self.inside:
-                self.inside[node] = self.copy(node)
-        inner = [self.operand(node) for node in outputs]
+        inner = self.step(outputs)
         own = [self.live, *(self.inside[like] for like in recurrence.states), *self.stepped]
         body, captured = enclose(own, self.outer, inner)
         loop = LOOP(
@@ -263,7 +267,7 @@ def close_loops(outputs: Sequence[Node]) -> list[Node]:
     users = users_of(order)
     for scans in groups.values():
         with made_for(scans[0].origin):
-            closer = _Closer(Recurrence.of(scans[0]), users)
+            closer = Closer(Recurrence.of(scans[0]), users)
             values = closer.close([scan.inputs[0] for scan in scans])
         inverses[closer.order] = closer.inverse
         closed.update(zip(scans, values, strict=True))
