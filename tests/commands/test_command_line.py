@@ -165,6 +165,13 @@ def test_convert(graphmill):
     assert values(json.loads(graphmill("run", "copy.json", "-i", f"x={X}"))["outputs"]["z"]) == Z
 
 
+def test_convert_to_onnx(graphmill):
+    assert "The largest difference is" in graphmill("convert", AFFINE_FILE, "copy.onnx")
+    assert values(json.loads(graphmill("run", "copy.onnx", "-i", f"x={X}"))["outputs"]["z"]) == Z
+    assert "Outputs: 'xW', 'z'." in graphmill("convert", AFFINE_FILE, "copy.onnx", "-o", "xW", "-o", "z")
+    assert "is an ONNX model" in graphmill("convert", "copy.onnx", "again.onnx", fails=True)
+
+
 def test_bench_reports_each_batch_size_and_the_users_nodes(graphmill):
     lines = graphmill("bench", AFFINE_FILE, "-b", 2, "-b", 7, "--seconds", 0.01).splitlines()
     assert [line.split()[0] for line in lines[2:4]] == ["2", "7"]

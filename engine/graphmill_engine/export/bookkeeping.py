@@ -8,10 +8,20 @@ from graphmill_engine.core.calls import HOST
 from graphmill_engine.core.compositions import number
 from graphmill_engine.core.elementwise import CAST, absolute, cast, ceil, floor, maximum, sign
 from graphmill_engine.core.indexing import gather, scatter
-from graphmill_engine.core.movement import broadcast, concatenate, full, iota, positions, reshape, slice_axis, split
+from graphmill_engine.core.movement import (
+    RESHAPE,
+    broadcast,
+    concatenate,
+    full,
+    iota,
+    positions,
+    reshape,
+    slice_axis,
+    split,
+)
 from graphmill_engine.core.node import BOOL, FLOAT32, INT64, Node, Size, as_node, constant
-from graphmill_engine.core.reductions import cumulative_sum
-from graphmill_engine.core.sequences import Packing, Recurrence, state
+from graphmill_engine.core.reductions import cumulative_sum, reduce
+from graphmill_engine.core.sequences import Packing, Recurrence, per_row, state
 from graphmill_engine.export.translation import Rules, Translation
 from graphmill_engine.export.values import Value
 
@@ -23,17 +33,25 @@ def _repeated(counts: Node, total: Size) -> Node:
     return slice_axis(cumulative_sum(marks, axis=0), 0, 0, total)
 
 
-def _located_rows(onnx: Translation, result: Node, lengths: Node, rows: Size) -> Node:
-    starts, owners = cumulative_sum(lengths, axis=0) - lengths, _repeated(lengths, rows)
-    steps = iota(size=rows) - gather(starts, owners)
-    found: Node = (starts, owners, steps, gather(lengths - 1, owners) - steps)[result["index"]]
-    return found
+def longest(lengths: Node) -> Node:
+    return reshape(reduce(lengths, "max", [0]), ())
+
+
+def _located_rows(onnx: Translation, result: Node, lengths: Node, rows: Size) -> Value | Node:
+    """The fields of a Packing."""
+    field, packing = ("starts", "owners", "steps", "steps_left")[result["index"]], Packing(lengths, as_node(rows))
+    if field == "starts":
+        return onnx.apply("CumSum", lengths, onnx[0], exclusive=1)
+    if field == "steps_left":
+        return gather(lengths - 1, packing.owners) - packing.steps
+    places = onnx.apply("NonZero", iota(size=longest(lengths)) < per_row(lengths, 2))
+    return onnx.apply("Gather", places, onnx[0 if field == "owners" else 1], axis=0)
 
 
 def _repeats(condition: Node, packing: Packing) -> Node:
     """How often Where yields each step: by how much it raises the highest running sum so far, rounded up."""
     flags = condition
-    while flags.op.name == "reshape":
+    while flags.op is RESHAPE:
         flags = flags.inputs[0]
     if flags.op is CAST and flags.inputs[0].dtype == BOOL:
         return cast(condition, INT64)

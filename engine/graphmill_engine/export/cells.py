@@ -122,9 +122,16 @@ def _activation(node: Node) -> str | None:
     return None if rectified(node) is None else "Relu"
 
 
+def _logit(node: Node) -> Node | None:
+    """The a of `sigmoid(a)`. One sigmoid may serve several gates, which are then sliced from it."""
+    if node.op is SLICE and node.inputs[0].op is sigmoid:
+        return SLICE(*node.inputs[0].inputs, **node.attributes)
+    return node.inputs[0] if node.op is sigmoid else None
+
+
 def _gated(node: Node) -> Iterator[tuple[Node, Node]]:
     """The a and b of `sigmoid(a) * b`."""
-    return ((gate.inputs[0], other) for gate, other in _either_way(node, multiply) if gate.op is sigmoid)
+    return ((logit, other) for gate, other in _either_way(node, multiply) if (logit := _logit(gate)) is not None)
 
 
 def _cell(
@@ -170,7 +177,7 @@ def _mixtures(node: Node, hidden: Node) -> Iterator[tuple[_Linear, Node]]:
             if value.op is subtract and value.inputs == (hidden, rest):
                 yield _multiplied_out(gate), rest
             for share, other in _either_way(rest, multiply):
-                if share.op is subtract and is_scalar(share.inputs[0], 1) and share.inputs[1] is sigmoid(gate):
+                if share.op is subtract and is_scalar(share.inputs[0], 1) and _logit(share.inputs[1]) is gate:
                     if value is hidden:
                         yield _multiplied_out(gate), other
                     elif other is hidden:

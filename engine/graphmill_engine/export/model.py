@@ -44,12 +44,12 @@ def _refuse_effects(query: Query) -> None:
             raise UnsupportedError(f"The graph cannot be written as ONNX. Node {function.label[:200]!r}: {reason}")
 
 
-def _with_lengths(tensors: Mapping[str, Tensor], unused: set[Node]) -> dict[str, Node]:
+def _with_lengths(tensors: Mapping[str, Tensor], unused: set[Node], taken: set[str]) -> dict[str, Node]:
     nodes = {}
     for key, tensor in tensors.items():
         nodes[key] = tensor.node
         if tensor.sequence and tensor.sequence.packing.lengths not in unused:
-            if key + LENGTHS in tensors:
+            if key + LENGTHS in taken:
                 raise UnsupportedError(
                     f"The name {key + LENGTHS!r} is needed for the lengths of {key!r}, but is taken."
                 )
@@ -77,7 +77,9 @@ def model_of(
         onnx.values.setdefault(node, value)
         for axis, size in enumerate(node.shape):
             if isinstance(size, Node):
-                onnx.values.setdefault(size, onnx.reshape(onnx.apply("Shape", value, start=axis, end=axis + 1), (1,), ()))
+                onnx.values.setdefault(
+                    size, onnx.reshape(onnx.apply("Shape", value, start=axis, end=axis + 1), (1,), ())
+                )
         given[key] = port(key, value, node)
     for key, node in zip(outputs, nodes, strict=True):
         onnx.origin = key
@@ -97,7 +99,7 @@ def export(graph: Graph, wanted: Sequence[Variable]) -> Exported:
     lengths = [tensor.sequence.packing.lengths for tensor in found.values() if tensor.sequence]
     roots = [*(tensor.node for tensor in found.values()), *(x for x in lengths if x not in given_lengths)]
     unused = given_lengths.difference(in_order(roots))
-    given, results = _with_lengths(fed, unused), _with_lengths(found, unused)
+    given, results = (_with_lengths(side, unused, {*fed, *found}) for side in (fed, found))
 
     starting = {state.current: constant(state.initial) for state in lowering.states if state.kind == "assigned"}
     results = dict(zip(results, substitute(list(results.values()), starting), strict=True))

@@ -5,10 +5,11 @@ import numpy as np
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import cast, select
 from graphmill_engine.core.indexing import gather, scatter
-from graphmill_engine.core.movement import broadcast, full, iota, move_axis, replace, reshape
+from graphmill_engine.core.movement import broadcast, drop_axes, full, iota, move_axis, replace, reshape
 from graphmill_engine.core.node import BOOL, INT32, INT64, Node, Size, as_node, as_size, constant
-from graphmill_engine.export.translation import Rules, Translation
-from graphmill_engine.export.values import Picked, Value
+from graphmill_engine.core.reductions import REDUCE
+from graphmill_engine.export.translation import Rules, Translation, untransposed
+from graphmill_engine.export.values import Applied, Picked, Value
 
 _BEFORE_THE_FIRST = int(np.iinfo(INT64).min)
 _REDUCTIONS = {"sum": "ReduceSum", "prod": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
@@ -38,7 +39,10 @@ def _slice(onnx: Translation, node: Node) -> Value | Node:
         if (start, step, count) != (0, 1, x.shape[axis])
     ]
     starts, ends, axes, steps = zip(*cuts, strict=True)
-    return onnx.apply("Slice", x, *map(onnx.vector, (starts, ends, axes, steps)))
+    # Cutting before a transposition lets that cancel the next one, as after a transposed convolution.
+    source, order = untransposed(onnx[x], x.rank)
+    bounds = starts, ends, [order[axis] for axis in axes], steps
+    return onnx.transpose(onnx.apply("Slice", source, *map(onnx.vector, bounds)), order)
 
 
 def _pad(onnx: Translation, node: Node) -> Value:
@@ -86,6 +90,15 @@ def _reduce(onnx: Translation, node: Node) -> Value | Node:
     return onnx.apply(_REDUCTIONS[node["kind"]], x, onnx.vector(node["axes"]))
 
 
+def _reduce_and_drop(onnx: Translation, node: Node) -> Value | None:
+    (kept,) = node.inputs
+    if kept.op is not REDUCE or node is not drop_axes(kept, kept["axes"]):
+        return None
+    if isinstance(value := onnx[kept], Applied) and value.op in _REDUCTIONS.values():
+        return onnx.apply(value.op, *value.operands, keepdims=0)
+    return None
+
+
 def _argreduce(onnx: Translation, node: Node) -> Value:
     (x,) = node.inputs
     op = "ArgMax" if node["kind"] == "max" else "ArgMin"
@@ -99,7 +112,7 @@ def _argsort(onnx: Translation, node: Node) -> Value:
 
 RULES: Rules = {
     "iota": [lambda onnx, node: onnx.apply("Range", onnx[0], onnx[node["size"]], onnx[1])],
-    "reshape": [lambda onnx, node: onnx.reshaped(node.inputs[0], node.shape)],
+    "reshape": [_reduce_and_drop, lambda onnx, node: onnx.reshaped(node.inputs[0], node.shape)],
     "transpose": [_transpose],
     "broadcast": [lambda onnx, node: onnx.apply("Expand", *node.inputs, onnx.vector(node.shape))],
     "slice": [_slice],

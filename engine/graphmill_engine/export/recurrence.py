@@ -18,9 +18,9 @@ from graphmill_engine.core.movement import (
     slice_axis,
 )
 from graphmill_engine.core.node import BOOL, INT32, Node, Shape, Size, as_node, placeholder
-from graphmill_engine.core.reductions import reduce
 from graphmill_engine.core.sequences import SCAN, Packing, Recurrence, per_row
 from graphmill_engine.core.walk import in_order
+from graphmill_engine.export.bookkeeping import longest
 from graphmill_engine.export.cells import Cell, recognise
 from graphmill_engine.export.translation import Rules, Translation
 from graphmill_engine.export.values import Applied, Body, Parameter, Picked, Port, Value
@@ -37,7 +37,7 @@ class _Padding:
 
     def __init__(self, packing: Packing, reverse: bool) -> None:
         self.packing, self.reverse = packing, reverse
-        self.longest = reshape(reduce(packing.lengths, "max", [0]), ())
+        self.longest = longest(packing.lengths)
         self.times = _counting(self.longest)
 
     def rows_at(self, times: Node) -> Node:
@@ -73,8 +73,11 @@ def _is_zero(node: Node) -> bool:
     return node.is_constant and not node.value.any()
 
 
-def _as_cell(onnx: Translation, recurrence: Recurrence, cell: Cell) -> Value:
+def _as_cell(onnx: Translation, recurrence: Recurrence, cell: Cell) -> tuple[Value, Value]:
+    """The hidden state's rows, and an LSTM's last cell state."""
     padding, lengths = _Padding(recurrence.packing, reverse=False), recurrence.packing.lengths
+    # These ops are told the lengths, so any row will do for padding.
+    rows = select(padding.times < lengths, recurrence.packing.starts + padding.times, 0)
     first = _Padding(recurrence.packing, recurrence.reverse)
     initials = [recurrence.initials[index] for index in cell.states]
     states = [None if _is_zero(initial) else first.at(initial, _counting(1)) for initial in initials]
@@ -82,16 +85,19 @@ def _as_cell(onnx: Translation, recurrence: Recurrence, cell: Cell) -> Value:
     hidden = recurrence.updates[cell.states[0]]
     steps = onnx.apply(
         cell.op,
-        padding.padded(cell.source),
+        gather(cell.source, rows),
         *(weights[role] for role in "WRB"),
         cast(lengths, INT32),
         *states,
         weights.get("P"),
         hidden_size=hidden.shape[1],
         direction="reverse" if recurrence.reverse else "forward",
+        outputs=3 if cell.op == "LSTM" else 1,
         **cell.attributes,
     )
-    return padding.packed(onnx, steps, hidden, between=(1,))
+    last = (recurrence.packing.batch, hidden.shape[1])
+    last_cell = onnx.reshape(Picked(onnx.origin, steps, 2), (1, *last), last)
+    return padding.packed(onnx, steps, hidden, between=(1,)), last_cell
 
 
 def _port(value: Value, like: Node) -> Port:
@@ -136,15 +142,27 @@ def _as_scan(onnx: Translation, recurrence: Recurrence, wanted: Sequence[Node]) 
     return [padding.packed(onnx, Picked(onnx.origin, scan, at), x) for at, x in enumerate(wanted, len(carried))]
 
 
+def _is_final_step(node: Node, recurrence: Recurrence) -> bool:
+    """Whether the node picks the step at which each sequence's recurrence ends, as `first` and `last` spell that."""
+    starts, lengths, is_last = recurrence.packing.starts, recurrence.packing.lengths, int(not recurrence.reverse)
+    spellings = starts + (lengths - 1) * is_last, starts + lengths * is_last + -is_last
+    return node.op is GATHER and node["axis"] == 0 and node.inputs[1] in spellings
+
+
 def _scan(onnx: Translation, node: Node) -> Value:
     """All the scans of one recurrence are translated together, so that it runs once."""
     recurrence = Recurrence.of(node)
     others = [x for x in onnx.users[recurrence.states[0]] if x.op is SCAN and Recurrence.of(x) == recurrence]
-    scans = list(dict.fromkeys([node, *others]))
-    wanted = [scan.inputs[0] for scan in scans]
-    if (cell := recognise(recurrence)) and wanted == [recurrence.updates[cell.states[0]]]:
-        return _as_cell(onnx, recurrence, cell)
-    onnx.values.update(zip(scans, _as_scan(onnx, recurrence, wanted), strict=True))
+    scans = {scan.inputs[0]: scan for scan in (node, *others)}
+    onnx.values.update(zip(scans.values(), _as_scan(onnx, recurrence, list(scans)), strict=True))
+    if cell := recognise(recurrence):
+        hidden, *cell_state = (scans.pop(recurrence.updates[index], None) for index in cell.states)
+        # ONNX's LSTM gives its cell state only at the end.
+        uses = [onnx.users[scan] for scan in cell_state if scan is not None]
+        if not scans and all(users and all(_is_final_step(x, recurrence) for x in users) for users in uses):
+            rows, last_cell = _as_cell(onnx, recurrence, cell)
+            onnx.values.update({user: last_cell for users in uses for user in users})
+            onnx.values.update({} if hidden is None else {hidden: rows})
     return onnx.values[node]
 
 

@@ -1,6 +1,7 @@
 """`graph.save`, which writes ONNX if the file's name asks for that."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from graphmill_engine.formats import saving
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.wildcards import find_outputs
 from graphmill_engine.runtime.request import as_strings
-from graphmill_engine.support.errors import InputError, ModelError, UnsupportedError, listing
+from graphmill_engine.support.errors import InputError, UnsupportedError, listing
 from graphmill_engine.support.files import replacing
 
 
@@ -36,11 +37,7 @@ def _save_onnx(graph: Graph, path: Path, texts: Sequence[str] | None) -> None:
     exported = export(graph, wanted)
     content = exported.model.SerializeToString()
     verdict = check(graph, exported, content)
-    try:
-        with replacing(path) as partial:
-            partial.write_bytes(content)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"Cannot write {str(path)[:200]!r}: {getattr(error, 'strerror', error)}.") from None
+    _write(content, path)
     if texts is None and (losses := [graph.key(x) for x in graph.outputs if x not in wanted]):
         labels = [key for key in map(graph.key, graph.inputs) if key not in exported.inputs]
         also = f", and the labels {listing(labels)}" if labels else ""
@@ -48,3 +45,15 @@ def _save_onnx(graph: Graph, path: Path, texts: Sequence[str] | None) -> None:
     ports = exported.model.graph
     print(f"Inputs: {listing(x.name for x in ports.input)}. Outputs: {listing(x.name for x in ports.output)}.")
     print(verdict)
+
+
+def _write(content: bytes, path: Path) -> None:
+    target = Path(os.path.realpath(path))
+    try:
+        with replacing(target) as partial:
+            partial.touch()
+            if target.exists():
+                shutil.copymode(target, partial)
+            partial.write_bytes(content)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None

@@ -117,10 +117,16 @@ class Translation:
         return self.reshape(self[node], node.shape, tuple(shape))
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
-        if isinstance(value, Applied) and value.op == "Transpose":
-            order = [value.attributes["perm"][axis] for axis in order]
-            (value,) = value.needs
-        return value if list(order) == sorted(order) else self.apply("Transpose", value, perm=list(order))
+        value, earlier = untransposed(value, len(order))
+        order = [earlier[axis] for axis in order]
+        return value if order == sorted(order) else self.apply("Transpose", value, perm=order)
+
+
+def untransposed(value: Value, rank: int) -> tuple[Value, Sequence[int]]:
+    """A value, and the order in which its axes give this one."""
+    if isinstance(value, Applied) and value.op == "Transpose":
+        return value.needs[0], value.attributes["perm"]
+    return value, range(rank)
 
 
 def _added_ones(old: Shape, new: Shape) -> list[int] | None:
