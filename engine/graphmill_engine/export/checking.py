@@ -1,8 +1,7 @@
 """Comparing an exported model with its original, before it is written."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from importlib.util import find_spec
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,30 +16,37 @@ from graphmill_engine.runtime.program import compile
 from graphmill_engine.runtime.request import Sequences
 from graphmill_engine.support.errors import UnsupportedError
 
-Runner = Callable[[dict[str, Array], list[str]], Sequence[Array]]
+Arrays = dict[str, Array]
 
-_TOLERANCES = {2: 5e-2, 4: 1e-3, 8: 1e-8}
+_TOLERANCES = {2: 5e-2, 4: 1e-3, 8: 1e-10}
 """By the bytes of the narrowest float. They are relative to each value, or to the median one if that is larger."""
 _SMALLEST_SCALE = 0.01
 
 
-def _in_onnx_runtime(content: bytes) -> tuple[str, Runner]:
+def _onnx_runtime() -> Any:
+    """The module, if it is installed."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
+    try:
+        import onnxruntime
+    except ImportError:
+        return None
     onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def _run_with(onnxruntime: Any, content: bytes, batches: Sequence[Arrays]) -> list[Sequence[Array]]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors are raised as well.
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    return f"ONNX Runtime {onnxruntime.__version__}", lambda inputs, names: session.run(names, inputs)
+    return [session.run(None, inputs) for inputs in batches]
 
 
-def _in_graphmill(content: bytes) -> tuple[str, Runner]:
+def _run_here(content: bytes, batches: Sequence[Arrays]) -> list[Sequence[Array]]:
     program = compile(load(content), "numpy")
-    return "graphmill's own ONNX loader", lambda inputs, names: list(program.run(inputs, names).values())
+    return [list(program.run(inputs).values()) for inputs in batches]
 
 
-def _flat(values: Mapping[str, Any], declared: Sequence[Any]) -> dict[str, Array]:
+def _flat(values: Mapping[str, Any], declared: Sequence[Any]) -> Arrays:
     """The values of a model's inputs or outputs."""
     arrays = {key + LENGTHS: np.array(x.lengths, INT64) for key, x in values.items() if isinstance(x, Sequences)}
     arrays |= {key: value.data if isinstance(value, Sequences) else value for key, value in values.items()}
@@ -70,12 +76,11 @@ def check(graph: Graph, exported: Exported, content: bytes) -> str:
     """Says what was compared. Raises UnsupportedError if the two differ."""
     tried, ports = samples(graph, exported.inputs, exported.outputs), exported.model.graph
     expected = [_flat(sample.outputs, ports.output) for sample in tried]
-    has_runtime = find_spec("onnxruntime") is not None
+    batches, onnxruntime = [_flat(sample.inputs, ports.input) for sample in tried], _onnx_runtime()
+    runtime = f"ONNX Runtime {onnxruntime.__version__}" if onnxruntime else "graphmill's own ONNX loader"
     try:
-        runtime, run = (_in_onnx_runtime if has_runtime else _in_graphmill)(content)
-        found = [run(_flat(sample.inputs, ports.input), list(expected[0])) for sample in tried]
+        found = _run_with(onnxruntime, content, batches) if onnxruntime else _run_here(content, batches)
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
-        runtime = "ONNX Runtime" if has_runtime else "graphmill's own ONNX loader"
         raise UnsupportedError(f"Nothing was written, since {runtime} cannot run the ONNX model: {error}") from error
     floats = (x.dtype for x in feeding(exported.outputs.values()) if is_float(x.dtype))
     tolerance = _TOLERANCES[min((max(dtype.itemsize, 2) for dtype in floats), default=4)]

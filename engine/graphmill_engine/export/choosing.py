@@ -12,6 +12,7 @@ _LOSSES = {
     "LambdaRank",
     "LatticeSequenceWithSoftmax",
     "Logistic",
+    "NCE",
     "NDCG",
     "SquaredError",
     "WeightedBinaryCrossEntropy",

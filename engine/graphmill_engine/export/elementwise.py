@@ -8,6 +8,7 @@ from onnx import helper
 
 from graphmill_engine.core import elementwise as core
 from graphmill_engine.core.elementwise import cast, equal, is_float, select
+from graphmill_engine.core.movement import RESHAPE, SLICE
 from graphmill_engine.core.node import BOOL, FLOAT32, FLOAT64, INT32, Node, as_node, is_scalar
 from graphmill_engine.export.translation import Rule, Rules, Translation
 from graphmill_engine.export.values import Value
@@ -51,6 +52,7 @@ _NAMES = {
     "bitwise_xor": "BitwiseXor",
     "select": "Where",
 }
+_MOST_OPS_BETWEEN = 8
 _NAMES_FOR_BOOLEANS = {"invert": "Not", "bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor"}
 
 
@@ -82,6 +84,15 @@ def rectified(node: Node) -> Node | None:
 
 def _relu(onnx: Translation, node: Node) -> Value | None:
     return None if (x := rectified(node)) is None else onnx.apply("Relu", x)
+
+
+def _exact_sigmoid(onnx: Translation, node: Node) -> Node | None:
+    """ONNX Runtime's is off by about 1e-7, which a logarithm or a reciprocal of a small one would magnify."""
+    later, is_magnified = {node}, False
+    for _ in range(_MOST_OPS_BETWEEN):
+        later = {user for x in later for user in onnx.users[x] if user.op.elementwise or user.op in (RESHAPE, SLICE)}
+        is_magnified |= any(x.op in (core.log, core.power, core.divide) for x in later)
+    return core.sigmoid.definition(*node.inputs) if is_magnified and core.sigmoid.definition else None
 
 
 def _expm1(onnx: Translation, node: Node) -> Node:
@@ -171,6 +182,7 @@ RULES: Rules = {
     **_PLAIN,
     **{name: [_without_neutral, _named] for name in ("add", "subtract", "multiply", "divide")},
     **{name: [_in_float64, _named] for name in _IN_FLOAT64},
+    "sigmoid": [_exact_sigmoid, _named],
     "maximum": [_relu, _named],
     "expm1": [_expm1],
     "log1p": [_log1p],

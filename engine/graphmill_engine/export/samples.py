@@ -6,6 +6,7 @@ values are tried, the most telling first, until the original evaluates them.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.variables import Variable
 from graphmill_engine.runtime.program import compile
 from graphmill_engine.runtime.request import Sequences
-from graphmill_engine.support.errors import InputError
+from graphmill_engine.support.errors import InputError, LimitError
 
 _VALUES: tuple[Callable[[np.random.Generator, tuple[int, ...]], Array], ...] = (
     lambda random, shape: random.standard_normal(shape),
@@ -24,7 +25,7 @@ _VALUES: tuple[Callable[[np.random.Generator, tuple[int, ...]], Array], ...] = (
     lambda random, shape: np.ones(shape),
     lambda random, shape: np.zeros(shape),
 )
-_MOST_DIMENSIONS, _LARGEST_DIMENSION = 16, 1024
+_MOST_DIMENSIONS, _MOST_ELEMENTS = 16, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ def _sizes(graph: Graph, axes: list[str], larger: bool) -> Iterator[_Sizes]:
     yield _Sizes(batch, longest + 32, free + 55)
     # A graph that moves the batch or the steps to a static axis may fix their number to one of its dimensions.
     dimensions = sorted({size for variable in graph.variables for size in variable.shape or () if size and size > 8})
-    for size in [*range(8, 0, -1), *(size for size in dimensions[:_MOST_DIMENSIONS] if size <= _LARGEST_DIMENSION)]:
+    widest = max((prod(filter(None, variable.shape or ())) for variable in graph.inputs), default=1)
+    affordable = [size for size in dimensions[:_MOST_DIMENSIONS] if size * size * widest <= _MOST_ELEMENTS]
+    for size in [*range(8, 0, -1), *affordable]:
         yield _Sizes(size, longest, free)
         yield _Sizes(batch, size, size, ragged=False)
         yield _Sizes(size, size, size, ragged=False)
@@ -111,7 +114,7 @@ def samples(graph: Graph, inputs: Mapping[str, Variable], outputs: Mapping[str, 
                 return
             try:
                 results = program.run(values, list(outputs))
-            except InputError as error:
+            except (InputError, LimitError) as error:
                 complaints.append(str(error))
             else:
                 yield Sample(values, {key: _joined(value) for key, value in results.items()})

@@ -10,6 +10,7 @@ from core_helpers import compute
 from exporting import SEQUENCE, assert_exports, run_in_onnx_runtime, weights
 from graphmill_engine.core.walk import in_order
 from graphmill_engine.export.model import model_of
+from onnx_models import parse
 from random_graphs import RandomGraph
 
 LAYERS = Path(__file__).parents[1].joinpath("ops/layer_cases.jsonl").read_text().splitlines()
@@ -127,6 +128,26 @@ def test_reductions_over_dynamic_axes(op):
     assert_exports(
         *(gm.op("ReduceElements", x, reductionOpName=op, axis=axis) for axis in ("sequence", "batch", "all"))
     )
+
+
+def test_the_logarithm_of_a_small_sigmoid():
+    x = gm.input(3, name="x")
+    assert_exports(gm.op("Log", gm.op("Sigmoid", x) * 0.5), lengths=[1], x=[[-30, -14, 3]])
+
+
+def test_float64_keeps_its_digits_in_onnx_runtimes_fusions():
+    x = gm.input(3, dtype="float64")
+    matrix = weights(3, 3, dtype="float64")
+    outputs = (x * 0.3) @ matrix, (x @ matrix) * 0.3, gm.op("LayerNormalization", x), x * gm.op("Sigmoid", x * 1.7)
+    assert_exports(*outputs)
+
+
+def test_a_called_onnx_model():
+    model = parse("(float[n, 3] x) => (float[n, 3] y) { t = Tanh(x) y = Softmax(t) }")
+    call = {"name": "y", "op": "Call", "inputs": ["x"], "attributes": {"model": "inner"}}
+    document = {"version": 1, "inputs": [{"name": "x", "shape": [3]}], "nodes": [call], "outputs": ["y"]}
+    graph = gm.load(document, models={"inner": gm.load(model.SerializeToString())})
+    assert assert_exports(*graph.outputs) == {"Tanh": 1, "Softmax": 1}
 
 
 def test_indices_that_are_integers():

@@ -7,7 +7,7 @@ import pytest
 
 import graphmill_engine as gm
 from exporting import SEQUENCE, run_in_onnx_runtime, weights
-from graphmill_engine.export import checking, elementwise
+from graphmill_engine.export import elementwise
 
 
 @pytest.fixture
@@ -86,7 +86,8 @@ def test_what_onnx_cannot_express_is_refused_by_name(path, make, reason):
 
 @pytest.mark.parametrize("has_runtime", [True, False])
 def test_a_model_that_differs_is_not_written(path, capsys, monkeypatch, has_runtime):
-    monkeypatch.setattr(checking, "find_spec", lambda name: has_runtime or None)
+    if not has_runtime:
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
     x = gm.input(3, dynamic_axes=SEQUENCE)
     graph = gm.Graph(gm.op("Sin", gm.op("LSTM", x, weights(3, 8), weights(2, 8), weights(8)), name="y"))
     graph.save(path)
