@@ -156,7 +156,7 @@ def _pool(onnx: Translation, node: Node, view: Node, kind: str, counts_padding: 
     padded = _unpadded(x, identity_of(kind, x.dtype), range(first, x.rank)).without_cuts(first, geometry)
     window, strides = [steps[0] for steps in geometry], [steps[1] for steps in geometry]
     if any(amount >= size for amount, size in zip(padded.pads(first), window * 2, strict=True)):
-        padded = _Padded(x, (0,) * x.rank, (0,) * x.rank)  # ONNX Runtime refuses a window of padding alone.
+        return None  # ONNX does not say what a window of padding alone gives.
     if node.dtype not in _NATIVE or not 1 <= len(geometry) <= 3 or (not counts_padding and padded.source is x):
         return None
     leading = x.shape[:2] if first == 2 else (sizes.product(x.shape[:first]), 1)

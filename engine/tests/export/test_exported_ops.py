@@ -99,6 +99,10 @@ def test_pooling(kind, attributes):
     assert_exports(gm.op("Pooling", padded, **attributes))
 
 
+def test_a_window_of_padding_alone():
+    assert_exports(gm.op("Pooling", image(), poolingWindowShape=[2, 2], lowerPad=[2, 0]))
+
+
 @pytest.mark.parametrize("relative", [False, True])
 def test_pooling_of_regions(relative):
     regions = np.array([[[0, 0, 5, 7], [2.5, 1, 3, 20]], [[4, 4, 4, 4], [1, 2, 8, 6]]]) / (9 if relative else 1)
