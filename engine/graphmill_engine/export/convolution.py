@@ -37,7 +37,7 @@ class _Padded(NamedTuple):
     after: tuple[int, ...]
 
     def without_cuts(self, first: int, geometry: list[tuple[int, int, int]]) -> "_Padded":
-        """The same windows, with no negative amount, and none on the axes before `first`."""
+        """The same windows, which start at axis `first`, with no negative amount."""
         before, after = list(self.before), list(self.after)
         for axis, steps in enumerate(geometry, first):
             if isinstance(size := self.source.shape[axis], int) and after[axis] < 0:
