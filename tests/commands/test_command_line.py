@@ -78,7 +78,8 @@ def test_run_with_sequences_a_request_and_a_binary_result(graphmill):
         (["inspect", __file__], "test_command_line.py: Expected"),
         (["inspect", AFFINE_FILE, "--json", "--svg"], "not both"),
         (["eval", __file__, AFFINE_FILE], "test_command_line.py: Expected"),
-        (["convert", AFFINE_FILE, "affine.onnx"], "not ONNX"),
+        (["convert", AFFINE_FILE, "affine.onnx", "-o", "absent"], "no variable 'absent'"),
+        (["convert", AFFINE_FILE, "copy.json", "-o", "z"], "only for an .onnx file"),
         (["serve", "--host", "0.0.0.0"], "--allow-anonymous"),
         (["serve", "--port", "eighty"], "--port (GRAPHMILL_PORT) should be a valid integer, but is 'eighty'."),
         (["serve", "--max-body-size", "lots"], "a size such as"),
@@ -162,6 +163,13 @@ def test_the_request_that_inspect_prints_works(graphmill, server, model):
 def test_convert(graphmill):
     graphmill("convert", AFFINE_FILE, "copy.json")
     assert values(json.loads(graphmill("run", "copy.json", "-i", f"x={X}"))["outputs"]["z"]) == Z
+
+
+def test_convert_to_onnx(graphmill):
+    assert "The largest difference is" in graphmill("convert", AFFINE_FILE, "copy.onnx")
+    assert values(json.loads(graphmill("run", "copy.onnx", "-i", f"x={X}"))["outputs"]["z"]) == Z
+    assert "Outputs: 'xW', 'z'." in graphmill("convert", AFFINE_FILE, "copy.onnx", "-o", "xW", "-o", "z")
+    assert "is an ONNX model" in graphmill("convert", "copy.onnx", "again.onnx", fails=True)
 
 
 def test_bench_reports_each_batch_size_and_the_users_nodes(graphmill):
