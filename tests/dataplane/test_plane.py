@@ -19,7 +19,7 @@ def on_a_plane(folder, use, **settings):
         plane = DataPlane(Settings(store=folder / "store", device=["numpy"], **settings), folder)
         async with plane.running():
             for name, graph in ("affine", AFFINE), ("sum", RUNNING_SUM):
-                await plane.models.load(name, json.dumps(graph).encode())
+                await plane.models.load(name, {"model.json": json.dumps(graph).encode()})
             await use(plane)
 
     asyncio.run(main())
@@ -64,7 +64,7 @@ def test_each_refusal_has_its_own_class(tmp_path):
         with pytest.raises(errors.ForbiddenError, match="--inline-graphs"):
             plane.admit_inline(Ticket())
         with pytest.raises(gm.LimitError, match="--max-upload-size"):
-            await plane.models.load("large", bytes(5000))
+            await plane.models.load("large", {"model.json": bytes(5000)})
         first, second = Ticket(), Ticket()
         plane.reserve(first, 200)
         with pytest.raises(errors.OverloadedError, match="--max-buffered-size"):
