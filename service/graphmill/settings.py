@@ -53,7 +53,7 @@ class Settings(BaseSettings):
     force_deterministic_algorithms: bool = Field(False, description="The same request always gives the same bits.")
     force_constant_random_seed: bool = Field(False, description="Every parameter initialiser uses seed 1.")
     share_node_value_matrices: bool = Field(True, description="Reuse a value's buffer once nothing needs it.")
-    optimize_gradient_accumulation: bool = Field(True, description="Add up gradients in place.")
+    optimize_gradient_accumulation: bool = Field(True, description="Leave out additions of zero in gradients.")
     training: bool = Field(False, description="Dropout draws, and BatchNormalization uses the batch's statistics.")
     allow_tf32: bool = Field(False, description="Let a GPU multiply float32 values in TF32.")
     precision: Precision = Field("float32", description="bfloat16 lets a device round the operands of products.")

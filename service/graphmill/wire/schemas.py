@@ -105,7 +105,7 @@ class Options(Asked):
     force_deterministic_algorithms: bool | None = Field(None, description="The same request gives the same bits.")
     force_constant_random_seed: bool | None = Field(None, description="Every parameter initialiser uses seed 1.")
     share_node_value_matrices: bool | None = Field(None, description="Reuse a buffer once nothing needs it.")
-    optimize_gradient_accumulation: bool | None = Field(None, description="Add up gradients in place.")
+    optimize_gradient_accumulation: bool | None = Field(None, description="Leave out additions of zero in gradients.")
     training: bool | None = Field(None, description="Dropout draws; BatchNormalization uses the batch's statistics.")
     allow_tf32: bool | None = Field(None, description="Let a GPU multiply float32 values in TF32.")
     precision: Precision | None = Field(None, description="bfloat16 lets a device round the operands of products.")
