@@ -6,6 +6,7 @@ from pathlib import Path
 
 from graphmill_engine.formats.cntk.protobuf import is_dictionary
 from graphmill_engine.formats.cntk.v1.network import is_v1_model
+from graphmill_engine.formats.huggingface.files import ModelFiles
 from graphmill_engine.formats.json.text import looks_like_json
 from graphmill_engine.formats.onnx.protobuf import is_onnx
 from graphmill_engine.support.errors import ModelError, listing
@@ -18,6 +19,8 @@ def model_file(folder: Folder) -> str:
     """The name of the one model among the files that lie least deep."""
     if folder.main:
         return folder.main
+    if exported := ModelFiles.of(folder):
+        return exported.main_file()
     files = folder.listed()
     levels: defaultdict[int, list[str]] = defaultdict(list)
     for name in files:

@@ -12,6 +12,8 @@ from graphmill_engine.formats.cntk.protobuf import is_dictionary
 from graphmill_engine.formats.cntk.v1.network import is_v1_model
 from graphmill_engine.formats.cntk.v1.reading import read_v1_model
 from graphmill_engine.formats.finding import model_file, start_of
+from graphmill_engine.formats.huggingface.files import ModelFiles
+from graphmill_engine.formats.huggingface.reading import read_folder
 from graphmill_engine.formats.json.bundling import MODEL_NAME
 from graphmill_engine.formats.json.calls import FindModel
 from graphmill_engine.formats.json.reading import read_graph
@@ -60,6 +62,8 @@ class _Loading:
     depth: int = 0
 
     def files(self, folder: Folder) -> Graph:
+        if files := ModelFiles.of(folder):
+            return read_folder(files, self.limits, lambda path, beside: replace(self, folder=beside).onnx(path))
         name = model_file(folder)
         path, beside = folder.file(name), replace(self, folder=folder.inside(posixpath.dirname(name)))
         if path.is_file() and is_onnx(start_of(path)):

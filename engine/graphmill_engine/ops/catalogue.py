@@ -19,6 +19,7 @@ from graphmill_engine.ops import (  # noqa: F401  (each declares its ops)
     sequences,
     shapes,
     stateful,
+    tokenizing,
 )
 from graphmill_engine.ops.attributes import REQUIRED, Attribute, as_json
 from graphmill_engine.ops.declarations import CUSTOM_ATTRIBUTES, DECLARATIONS
