@@ -19,13 +19,14 @@ from graphmill_engine.compiler.plan import holds_a_size
 from graphmill_engine.compiler.products import CONTRACT
 from graphmill_engine.compiler.views import VIEWS, Indices, broadcast_indices, source_indices, window_indices
 from graphmill_engine.core.elementwise import expansion
+from graphmill_engine.core.generation import WRITE_ROWS
 from graphmill_engine.core.indexing import GATHER, SCATTER, densify
 from graphmill_engine.core.movement import CONCATENATE, PAD, fold, inverse_order, iota, windows
 from graphmill_engine.core.node import INT64, OPS, Node, Op, Size
 from graphmill_engine.core.reductions import REDUCE
 from graphmill_engine.core.walk import in_order, users_of
 
-_WRITERS = (CONCATENATE, COPY, SCATTER, densify, fold)
+_WRITERS = (CONCATENATE, COPY, SCATTER, WRITE_ROWS, densify, fold)
 """Ops that are always stored, by one kernel or several."""
 _MOST_NODES = 96
 """Bounds a kernel's size, since compile time grows faster than that."""
@@ -265,13 +266,16 @@ class Fusion:
 
     def _writers(self, node: Node) -> list[_Group]:
         first = node.inputs[0]
+        offsets: list[Size] = [0] * node.rank
+
+        def shifted(group: _Group) -> Indices:
+            return tuple(Index(by, index.steps) for index, by in zip(group.variables(), offsets, strict=True))
+
+        if node.op is WRITE_ROWS:  # A target that prints it gives it the buffer of its first operand.
+            offsets[node["axis"]] = node["start"]
+            return [self._writer(node, node.inputs[1], shifted)]
         if node.op is CONCATENATE:
             groups = []
-            offsets: list[Size] = [0] * node.rank
-
-            def shifted(group: _Group) -> Indices:
-                return tuple(Index(by, index.steps) for index, by in zip(group.variables(), offsets, strict=True))
-
             for part in node.inputs:
                 groups.append(self._writer(node, part, shifted))
                 offsets[node["axis"]] += part.shape[node["axis"]]

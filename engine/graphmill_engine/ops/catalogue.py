@@ -5,6 +5,7 @@ from typing import Any
 
 from graphmill_engine.graph.variables import Function, Variable
 from graphmill_engine.ops import (  # noqa: F401  (each declares its ops)
+    audio,
     calls,
     convolution,
     custom,

@@ -11,6 +11,7 @@ from graphmill_engine.compiler.plan import StepInfo
 from graphmill_engine.compiler.schedule import describe
 from graphmill_engine.core import sizes
 from graphmill_engine.core.calls import result
+from graphmill_engine.core.generation import WRITE_ROWS
 from graphmill_engine.core.node import Node, Shape, Size, as_node, as_size, map_nodes
 from graphmill_engine.core.walk import substitute
 from graphmill_engine.targets.cpu.frame import Argument, Header, KernelFunction, Source
@@ -36,8 +37,16 @@ class Row:
 
 
 def kernel_row(cell: Cell, source: Source) -> Row:
-    writes = {kernel.store.buffer: kernel.store.buffer.shape for kernel in cell.kernels}
-    return Row(source.text, source.arguments, describe(cell.kernels, "cpu"), writes, cell.first.work)
+    stored = [kernel.store.buffer for kernel in cell.kernels]
+    writes = {node: node.shape for node in stored if node.op is not WRITE_ROWS}
+    arguments = list(map(_in_place, source.arguments))
+    return Row(source.text, arguments, describe(cell.kernels, "cpu"), writes, cell.first.work)
+
+
+def _in_place(argument: Argument) -> Argument:
+    """A cache with new rows is in the memory of the cache itself."""
+    is_written = argument.kind == "buffer" and argument.subject.op is WRITE_ROWS
+    return Argument("buffer", argument.subject.inputs[0]) if is_written else argument
 
 
 def loop_results(loop: Node) -> list[Node]:

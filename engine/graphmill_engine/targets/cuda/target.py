@@ -12,6 +12,7 @@ from graphmill_engine.compiler.grouping import is_bookkeeping
 from graphmill_engine.compiler.plan import Plan, Run, Step, holds_a_size
 from graphmill_engine.compiler.products import Multiplication, Product
 from graphmill_engine.compiler.target import Compilation, CompiledTarget
+from graphmill_engine.core.generation import WRITE_ROWS
 from graphmill_engine.core.indexing import SCATTER, densify
 from graphmill_engine.core.movement import fold
 from graphmill_engine.core.node import FLOAT16, FLOAT32, PLACEHOLDER, Array, Node
@@ -65,7 +66,7 @@ class CudaTarget(CompiledTarget):
             return plan
 
     def prints(self, node: Node) -> bool:
-        if not fits_a_card(node) or not self._enabled(node) or node.op in (densify, fold):
+        if not fits_a_card(node) or not self._enabled(node) or node.op in (densify, fold, WRITE_ROWS):
             return False
         if node.op is SCATTER:
             return bool(node["distinct"]) and node["combine"] == "replace"
