@@ -68,9 +68,13 @@ def per_sequence(function: _Function) -> _Function:
 
 
 class Proof:
-    """The facts that follow from those `given` for placeholders. `packed` are the row counts of packings."""
+    """The facts that follow from those `given` for placeholders. `packed` are the row counts of packings.
 
-    def __init__(self, given: Mapping[Node, Fact], packed: Iterable[Node] = ()) -> None:
+    `absent` are optional inputs that no part gives, and that are therefore empty.
+    """
+
+    def __init__(self, given: Mapping[Node, Fact], packed: Iterable[Node] = (), absent: Iterable[Node] = ()) -> None:
+        self.absent = set(absent)
         self.facts = dict(given)
         self.packed = set(packed)
         self.checks: list[Node] = []
@@ -101,7 +105,7 @@ class Proof:
         if self._is_count(node):
             return COUNT
         if name == "host" and node["function"] in _PER_SEQUENCE:
-            return CALLED if all(self.facts[x] == Joined(0) for x in node.inputs) else None
+            return CALLED if all(self.facts[x] == Joined(0) or x in self.absent for x in node.inputs) else None
         counted = [axis for axis, size in enumerate(node.shape) if self.of(size) is not SHARED]
         if not counted:
             from_sizes = all(fact in (SHARED, COUNT, SIZES, CHECKED) for fact in known)

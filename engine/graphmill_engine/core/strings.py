@@ -41,11 +41,12 @@ def bytes_of_cell(cell: str | bytes) -> bytes:
 
 
 def file_of(cell: str | bytes) -> bytes:
-    """An encoded file, which arrives as it is in binary, and in base64 in JSON."""
+    """An encoded file, which arrives as it is in binary, and in base64 in JSON. That may be a `data:` address."""
     if isinstance(cell, bytes):
         return cell
+    encoded = cell.partition(";base64,")[2] if cell.startswith("data:") else cell
     try:
-        return base64.b64decode(cell, validate=True)
+        return base64.b64decode(encoded.replace("\r", "").replace("\n", ""), validate=True)
     except ValueError:
         return cell.encode()
 

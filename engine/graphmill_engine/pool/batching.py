@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from graphmill_engine.analysis.independence import COUNT, MOST_ROWS, SHARED, Fact, Joined, Proof
-from graphmill_engine.core.node import INT64, Array, Node, nodes_in
+from graphmill_engine.core.node import INT64, STRING, Array, Node, nodes_in
 from graphmill_engine.core.sequences import check_lengths
 from graphmill_engine.core.sparse import Sparse
 from graphmill_engine.core.tensor import Tensor
 from graphmill_engine.core.walk import evaluate, in_order
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.runtime.feeding import Slot, joined, outline
+from graphmill_engine.runtime.length_groups import ignored_widths
 from graphmill_engine.runtime.query import Query, question_of
 from graphmill_engine.runtime.request import Request, Result, Sequences, asked_of
 from graphmill_engine.support.caching import Recent
@@ -136,10 +137,14 @@ def plan_merger(graph: Graph, request: Request) -> Merger | None:
     except GraphmillError:
         return None
     inputs = [slot.tensor for slot in slots.values()]
-    all_are_given = 0 < len(slots) == len(query.slots)
-    if query.states or query.assumptions or not all_are_given or (given := _input_facts(inputs)) is None:
+    defaults = [(slot.tensor.node, default) for slot, key, default in query.feeds if key is None]
+    if query.states or query.assumptions or not slots or (given := _input_facts(inputs)) is None:
         return None
-    proof = Proof(given, [tensor.sequence.packing.rows for tensor in inputs if tensor.sequence])
+    if any(default.size or not given.keys().isdisjoint(nodes_in(node.shape)) for node, default in defaults):
+        return None
+    absent = [node for node, _ in defaults]
+    shared = dict.fromkeys([*absent, *nodes_in(tuple(node.shape for node in absent)), *ignored_widths(query)], SHARED)
+    proof = Proof(given | shared, [tensor.sequence.packing.rows for tensor in inputs if tensor.sequence], absent)
     batches = {tensor.batch for tensor in inputs}
     results: list[tuple[str, str, int | None]] = []
     for section, key, tensor in answers:
@@ -164,7 +169,9 @@ def _input_facts(inputs: Sequence[Tensor]) -> dict[Node, Fact] | None:
     """What merging does to the inputs; None unless each has a free axis 0 whose size no other axis shares."""
     facts: dict[Node, Fact] = {size: SHARED for tensor in inputs for size in nodes_in(tensor.node.shape[1:])}
     for tensor in inputs:
-        if not tensor.node.shape or (not tensor.batched and any(other.batched for other in inputs)):
+        # An optional input of text has no batch axis, since it may be empty.
+        has_rows = tensor.batched or tensor.node.dtype == STRING or not any(other.batched for other in inputs)
+        if not tensor.node.shape or not has_rows:
             return None
         for size in tensor.batch, tensor.node.shape[0]:
             if not isinstance(size, Node) or facts.setdefault(size, COUNT) is not COUNT:

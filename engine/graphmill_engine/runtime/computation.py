@@ -50,7 +50,7 @@ class Computation:
             if lengths is not None:
                 bounds = pairwise([0, *values[lengths].cumsum().tolist()])
                 value = [value[start:end] for start, end in bounds] or NoSequences(value)
-            if section in ("outputs", "reductions", "gradients"):
+            if section in ("outputs", "reductions", "gradients", "truncated"):
                 getattr(result, section)[key] = value
             else:
                 result.state.setdefault(section, {})[key] = value

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from graphmill_engine.compiler.plan import Plan, Run
 from graphmill_engine.compiler.target import Compilation, Target
@@ -17,6 +18,7 @@ from graphmill_engine.graph.guesses import VERIFY, WrongGuessError
 from graphmill_engine.runtime.computation import Computation, Forms, computation_for
 from graphmill_engine.runtime.feeding import Bound
 from graphmill_engine.runtime.given import literals_of
+from graphmill_engine.runtime.length_groups import Stages, stages_of
 from graphmill_engine.runtime.misfits import exact_shapes, explain_misfit
 from graphmill_engine.runtime.query import Query, Question
 from graphmill_engine.runtime.request import Request, Result
@@ -38,6 +40,11 @@ class Prepared:
     plans: Recent[Hashable, tuple[Computation, Plan]] = field(default_factory=lambda: Recent(_MOST_FORMS))
     last_right: Question | None = None
     """If the query's guesses were wrong for the last request: the question that had them right."""
+
+    @cached_property
+    def stages(self) -> Stages | None:
+        """How to run its texts in groups, if it has texts."""
+        return stages_of(self.query)
 
 
 class Evaluator:

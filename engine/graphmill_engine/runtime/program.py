@@ -10,6 +10,7 @@ from graphmill_engine.graph.graph import Graph, weight_bytes
 from graphmill_engine.graph.variables import Variable
 from graphmill_engine.runtime.evaluator import Evaluator
 from graphmill_engine.runtime.feeding import Form
+from graphmill_engine.runtime.length_groups import GPU_COSTS, HOST_COSTS
 from graphmill_engine.runtime.query import Query, Question, question_of
 from graphmill_engine.runtime.request import Gradients, Request, Result, as_strings, asked_of
 from graphmill_engine.runtime.state import KeptState
@@ -73,11 +74,14 @@ class Program:
     def prepare(self, outputs: Sequence[str] | None = None, *, options: Options | None = None) -> None:
         """Compile the plan for these outputs now, rather than on their first run."""
         with suppress(RankError):
-            self._usual_plan(outputs, options)
+            question = Question(options or self.options, outputs=as_strings(outputs))
+            stages = self._evaluator.prepare(question).stages
+            for part in (stages.first, stages.model, stages.last) if stages else (question,):
+                self._usual_plan(part)
 
     def explain(self, outputs: Sequence[str] | None = None) -> list[StepInfo]:
         """The steps that compute these outputs, each with its `op` and `backend`."""
-        return self._usual_plan(outputs).explain()
+        return self._usual_plan(Question(self.options, outputs=as_strings(outputs))).explain()
 
     def profile(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[StepInfo]:
         """Run once, and give the steps with the `seconds` that each took."""
@@ -97,8 +101,8 @@ class Program:
         plans = [plan for reference in self._evaluator.plans.valuerefs() if (plan := reference())]
         return self._weight_bytes + self._target.memory + sum(plan.held_bytes for plan in plans)
 
-    def _usual_plan(self, outputs: Sequence[str] | None, options: Options | None = None) -> Plan:
-        prepared = self._evaluator.prepare(Question(options or self.options, outputs=as_strings(outputs)))
+    def _usual_plan(self, question: Question) -> Plan:
+        prepared = self._evaluator.prepare(question)
         inputs = zip(prepared.query.slots, prepared.query.required, strict=True)
         forms = tuple((slot, Form(variable.sparse, plain=False)) for slot, variable in inputs)
         return self._evaluator.planned(prepared, forms, self._uninterrupted)[1]
@@ -110,6 +114,9 @@ class Program:
                 run.cancellation.check()
             return shortcut.computation.result(shortcut(request.inputs, run))
         prepared = self._evaluator.prepare_for(question_of(request, self.graph, self.options), request)
+        if stages := prepared.stages:
+            costs = GPU_COSTS if self.device.startswith("cuda") else HOST_COSTS
+            return stages.answer(request, costs, lambda stage: self._answer(stage, run))
         if not (continues and prepared.query.states):
             return self._evaluator.evaluate(prepared, request, run)
         with self._stateful:

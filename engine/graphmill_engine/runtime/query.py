@@ -80,9 +80,11 @@ class Query:
         masks = [graph.find(item.mask) for item in question.reductions if item.mask is not None]
         self._reduced_gradients = [graph.find(item.gradient) for item in question.reductions if item.gradient]
         asked = [*self._outputs.values(), *reducible, *masks, *self._wrt.values(), *([self._of] if self._of else [])]
-        self._keys = variables_named(graph, question.inputs)
-        self._needed = needed = set(feeding(asked, stop_at=self._keys))
-        self.given = given = frozenset(variable for variable in needed & self._keys.keys() if not is_input(variable))
+        self.asked = asked
+        self.keys = variables_named(graph, question.inputs)
+        """For each variable that the request has a value for, its key."""
+        self._needed = needed = set(feeding(asked, stop_at=self.keys))
+        self.given = given = frozenset(variable for variable in needed & self.keys.keys() if not is_input(variable))
         """The nodes, parameters and constants that the request's own values replace."""
         self.functions = functions = {variable.owner for variable in needed - given if variable.owner}
         if given:
@@ -109,7 +111,7 @@ class Query:
             raise InputError(f"The inputs do not fit the graph. {error}") from None
         self.required = [variable for variable in graph.inputs if variable in needed]
         """The variables that have a slot."""
-        self.required += [variable for variable in self._keys if variable in given and variable in self.lowering.inputs]
+        self.required += [variable for variable in self.keys if variable in given and variable in self.lowering.inputs]
         for variable in asked:
             try:
                 self.lowering.tensor(variable)  # A node without a kernel matters more than a missing input.
@@ -147,7 +149,7 @@ class Query:
 
     def _excuse_inputs(self) -> None:
         """Do without the missing inputs that only lend their sizes, where the given values have those too."""
-        missing = [variable for variable in self.required if variable not in self._keys and variable.value is None]
+        missing = [variable for variable in self.required if variable not in self.keys and variable.value is None]
         # Values that disagree about a size cannot speak for a missing input.
         if not missing or any(variable in self.given for variable, _ in self.question.shapes):
             return
@@ -170,7 +172,7 @@ class Query:
         return list(zip(self.slots, self._sources(), (variable.value for variable in self.required), strict=True))
 
     def _sources(self) -> list[str | None]:
-        return find_sources(self.graph, self._keys, self.required, self._needed, self._outputs.values())
+        return find_sources(self.graph, self.keys, self.required, self._needed, self._outputs.values())
 
     def _weights_slot(self) -> Slot:
         assert self._of
@@ -197,10 +199,18 @@ class Query:
             found += [("reductions", key, tensor) for key, tensor in results]
         whole = {key: variable for key, variable in self._wrt.items() if variable not in self._reduced_gradients}
         found += [("gradients", key, gradients[variable]) for key, variable in whole.items()]
+        for text, flags in self._truncations:
+            found.append(("truncated", self.graph.key(text), self.lowering.tensor(flags)))
         for state in self._updated:
             if state.update is not None:
                 found.append((state.kind, self.graph.key(state.variable), Tensor(state.update)))
         return found
+
+    @cached_property
+    def _truncations(self) -> list[tuple[Variable, Variable]]:
+        """For each tokeniser with a limit: its text, and the flags that say which were cut."""
+        limited = (f for f in self.functions if f.op == "Tokenize" and "maxLength" in f.attributes)
+        return [(f.operands[0], f.outputs[-1]) for f in sorted(limited, key=lambda f: f.uid) if f.operands[0]]
 
     def _reduce(
         self, reduction: Reduction, gradients: Mapping[Variable, Tensor], plain: Container[SequenceAxis | None]

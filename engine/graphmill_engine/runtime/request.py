@@ -74,12 +74,14 @@ class Result:
     """Values by the names asked for: an array, or for sequences a list of arrays.
 
     `state` has the form of `Request.state`; pass it back to continue where this evaluation ended.
+    `truncated` has, for each input of text that was tokenised, a flag for each text: whether it was too long and cut.
     """
 
     outputs: dict[str, Any] = field(default_factory=dict)
     reductions: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, Any] = field(default_factory=dict)
     state: dict[str, dict[str, Any]] = field(default_factory=dict)
+    truncated: dict[str, Any] = field(default_factory=dict)
 
 
 def as_strings(texts: Sequence[str] | None) -> tuple[str, ...] | None:

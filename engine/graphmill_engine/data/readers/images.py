@@ -20,11 +20,9 @@ from graphmill_engine.data.readers.source import Source
 from graphmill_engine.data.readers.streams import Classes
 from graphmill_engine.data.readers.zips import ZIP_ERRORS, open_member
 from graphmill_engine.data.text import numbers, shown
+from graphmill_engine.ops.pictures import IMAGE_FORMATS, MOST_PIXELS
 from graphmill_engine.support.errors import DataError
 
-# Pillow knows more, but some of those start other programs.
-IMAGE_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-MOST_PIXELS = 1 << 26
 _OPTIONS = ("channels", "height", "width", "interpolation", "crop", "scale_mode", "pad_value", "mean_file")
 
 

@@ -63,16 +63,24 @@ class Assembly:
         return self.node(name, "NoOp", variable)
 
     def call(
-        self, operands: Mapping[str, Variable], part: str = "model", *, outputs: Sequence[str] | None = None
+        self,
+        operands: Mapping[str, Variable],
+        part: str = "model",
+        *,
+        outputs: Sequence[str] | None = None,
+        unnamed: Sequence[str] = (),
     ) -> dict[str, Variable]:
-        """A model's outputs by their names, which they keep if those are free. Its inner nodes are `PART/NAME`."""
+        """A model's outputs by their names, which they keep unless those are taken or `unnamed`.
+
+        Its inner nodes are `PART/NAME`.
+        """
         wanted = list(outputs or self.model(part).output_keys)
         attributes = {"model": part, "inputs": list(operands), "outputs": wanted}
         with about(f"The file {self.files.onnx_file(part)!r}"):
             expansion = self._calls.expand(make_named_function("Call", [None] * len(operands), attributes, part), "")
         expansion.connect(list(operands.values()))
         self._variables += [*expansion.inner, *expansion.results]
-        taken = {variable.uid for variable in self._variables}
+        taken = {*unnamed, *(variable.uid for variable in self._variables)}
         results = zip(wanted, expansion.results, strict=True)
         return {name: result if name in taken else self.named(name, result) for name, result in results}
 
