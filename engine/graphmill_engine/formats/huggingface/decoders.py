@@ -31,7 +31,7 @@ def is_cache(variable: Variable) -> bool:
     return variable.uid.startswith(PAST + ".")
 
 
-def _grows(cache: Variable) -> bool:
+def grows(cache: Variable) -> bool:
     """What a decoder keeps of its encoder's states stays as it is."""
     return ".encoder." not in cache.uid
 
@@ -91,11 +91,11 @@ class Decoder:
 
     @property
     def growing(self) -> list[Variable]:
-        return [variable for variable in self.later.inputs if is_cache(variable) and _grows(variable)]
+        return [variable for variable in self.later.inputs if is_cache(variable) and grows(variable)]
 
     @property
     def steady(self) -> list[Variable]:
-        return [variable for variable in self.later.inputs if is_cache(variable) and not _grows(variable)]
+        return [variable for variable in self.later.inputs if is_cache(variable) and not grows(variable)]
 
     def bodies(self, states: Node | None, weights: Mapping[Variable, Node]) -> tuple[dict[str, Any], list[Node]]:
         """The attributes for a GENERATE over such encoder's states, and what it captures of these given weights."""
