@@ -41,7 +41,8 @@ async def get_server_metadata() -> documents.ServerMetadata:
 
 @router.get("/health/live")
 async def check_live(plane: Plane) -> documents.Health:
-    """The liveness probe."""
+    """The liveness probe: 503 if every device has failed, which only a restart mends."""
+    plane.check_live()
     return documents.Health(live=True, ready=plane.ready)
 
 
@@ -71,7 +72,7 @@ async def get_model_metadata(name: Name, version: Version, plane: Plane) -> docu
 @router.get("/models/{name}/ready")
 async def check_model_ready(name: Name, version: Version, plane: Plane) -> documents.ModelReadiness:
     """200 if the newest version can be evaluated."""
-    await plane.models.check_ready(name, version)
+    await plane.check_model_ready(name, version)
     return documents.ModelReadiness(name=name, ready=True)
 
 
@@ -101,9 +102,13 @@ async def list_repository(request: Request, plane: Plane) -> list[documents.Inde
     "/repository/models/{name}/load", response_class=Response, openapi_extra=optional_body(documents.LoadRequest)
 )
 async def load_model(name: Name, request: Request, plane: Plane) -> None:
-    """Serve an unloaded model again. Files in the request are stored as the next version; a `config` is ignored."""
-    files = await asyncio.to_thread(metadata.files_to_load, await _read(request, documents.LoadRequest))
-    await plane.models.load(name, files)
+    """Serve an unloaded model again. Files in the request are stored as the next version.
+
+    A repository's model is read again, with the request's `config`, if it has one, in place of its config.pbtxt.
+    """
+    asked = await _read(request, documents.LoadRequest)
+    files = await asyncio.to_thread(metadata.files_to_load, asked)
+    await plane.models.load(name, files, metadata.config_to_load(asked))
 
 
 @router.post("/repository/models/{name}/unload", response_class=Response)
