@@ -1,6 +1,7 @@
 """What a device's side of compiling looks like, and the stages that every compiled target goes through."""
 
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ class Target(ABC):
 
     def __init__(self) -> None:
         self.constants = ConstantFolder()
+        self._body_plans: weakref.WeakValueDictionary[tuple[Body, Options], Plan] = weakref.WeakValueDictionary()
 
     @property
     def memory(self) -> int:
@@ -80,7 +82,13 @@ class Target(ABC):
 
     def plan_bodies(self, node: Node, compilation: Compilation) -> dict[str, Plan]:
         bodies = {name: value for name, value in node.attributes.items() if isinstance(value, Body)}
-        return {name: self.plan(body.parameters, body.outputs, compilation) for name, body in bodies.items()}
+        return {name: self._plan_body(body, compilation) for name, body in bodies.items()}
+
+    def _plan_body(self, body: Body, compilation: Compilation) -> Plan:
+        """Plans for different outputs share it, since a body may be a whole decoder."""
+        if (plan := self._body_plans.get(key := (body, compilation.options))) is None:
+            plan = self._body_plans[key] = self.plan(body.parameters, body.outputs, compilation)
+        return plan
 
     def hold(self, constant: Node) -> Array:
         """A constant, as this target's steps take it."""

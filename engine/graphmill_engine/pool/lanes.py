@@ -68,6 +68,8 @@ class Lane:
         self.wake = threading.Condition(self.lock)
         self.queue: deque[Job] = deque()
         self.running = 0
+        self.generating: list[PooledModel] = []
+        """For each of the runs whose model generates text, that model."""
         self.error: str | None = None
         self.residents: OrderedDict[PooledModel, Resident] = OrderedDict()
 

@@ -66,6 +66,7 @@ class Tenancy:
     """The pool's own notes on a model."""
 
     transient: bool
+    generates: bool
     removed: bool = False
     evaluated: bool = False
     _profiles: Recent[Hashable, Profile] = field(default_factory=lambda: Recent(_MOST_SIGNATURES))
@@ -83,7 +84,7 @@ class PooledModel:
         self.graph = graph
         self.name = name
         self.weight_bytes = weight_bytes(graph)
-        self._tenancy = Tenancy(transient)
+        self._tenancy = Tenancy(transient, any(function.op == "Generate" for function in graph.functions))
 
     def __repr__(self) -> str:
         return f"PooledModel({self.name!r})"

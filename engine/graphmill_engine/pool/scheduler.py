@@ -1,7 +1,7 @@
 """The pool's workers: they route requests to devices, batch what is queued, and survive a device's failure.
 
 A job goes into the queue of the best lane. A worker takes it together with those that can share its run, and settles
-their futures.
+their futures. While every worker is generating text, a job for another model gets a guest: a thread for that one run.
 """
 
 import logging
@@ -141,6 +141,7 @@ class Scheduler:
             if not bounded or lane.load < lane.workers + lane.queue_limit:
                 lane.queue.append(job)
                 lane.wake.notify()
+                self._invite_guest(lane)
                 return
         names = listing(lane.device.name for lane in lanes)
         raise BusyError(f"The queue of {names} is full: the limit 'max_queue' is {lanes[0].queue_limit:,} requests.")
@@ -157,19 +158,43 @@ class Scheduler:
                 if self._stopped:
                     return False
                 lane.wake.wait()
-            jobs = [lane.queue.popleft()]
-            lane.running += 1
-            threads = self._take_cores() if lane.device.host else 0
+            job = lane.queue.popleft()
+            threads = self._begin(lane, job)
+        self._serve(lane, job, threads)
+        return True
+
+    def _begin(self, lane: Lane, job: Job) -> int:
+        """Count a run in, and give its number of threads. The lock is held."""
+        lane.running += 1
+        threads = self._take_cores() if lane.device.host else 0
+        if tenancy_of(job.model).generates:
+            lane.generating.append(job.model)
+            self._invite_guest(lane)
+        return threads
+
+    def _invite_guest(self, lane: Lane) -> None:
+        """A generation takes seconds, and no other model should wait for it. The lock is held."""
+        if not lane.workers <= lane.running == len(lane.generating):
+            return
+        if job := next((job for job in lane.queue if job.model not in lane.generating), None):
+            lane.queue.remove(job)
+            arguments = lane, job, self._begin(lane, job)
+            threading.Thread(target=self._serve, args=arguments, name="graphmill-guest", daemon=True).start()
+
+    def _serve(self, lane: Lane, job: Job, threads: int) -> None:
+        jobs = [job]
         self._add_neighbours(lane, jobs)
         answers = run_batch(jobs, partial(self._attempt, lane, threads or 1), self._finish)
         # The counts come down first, so that a caller who has its answer finds the pool as it left it.
         with self._lock:
             lane.running -= 1
             self._free_cores += threads
+            if tenancy_of(job.model).generates:
+                lane.generating.remove(job.model)
+            self._invite_guest(lane)
         for answer in answers:
             self._finish(*answer)
-        self.forget_if_removed(jobs[0].model)
-        return True
+        self.forget_if_removed(job.model)
 
     def _take_cores(self) -> int:
         """A run's share of the cores: all of them when it is alone."""

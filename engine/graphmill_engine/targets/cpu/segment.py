@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import time
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -55,6 +56,15 @@ class _Binding(NamedTuple):
     points: int
 
 
+class _Sharing(NamedTuple):
+    """Which scratch buffers share memory."""
+
+    types: list[set[Type]]
+    """Those that each group has."""
+    groups: list[int]
+    """For each scratch buffer, its group."""
+
+
 class _Workspace:
     """The frame and memory of one run at a time."""
 
@@ -84,7 +94,7 @@ class Segment(Step):
         self._rows, self.writes, self._threads, self._allocator = rows, tuple(writes), threads, allocator
         self._code, self._runner = code, runner()
         self._shapes = {node: shape for row in rows for node, shape in row.writes.items()}
-        self._spaces = [row.space for row in rows if not row.jump]
+        self._spaces = Counter(row.space for row in rows if not row.jump)
         self._results = list(dict.fromkeys(map(buffer_of, writes)))
         spans: dict[Node, tuple[int, int]] = {}
         arguments: dict[Argument, None] = {}
@@ -96,8 +106,9 @@ class Segment(Step):
         for node in self._results:
             del spans[node]
         self._scratch = list(spans)
-        self._tight = share_buffers(spans, self._shapes) if share else [[node] for node in spans]
-        self._roomy = share_within_shapes(spans, self._shapes) if share and threads > 1 else self._tight
+        tight = share_buffers(spans, self._shapes) if share else [[node] for node in spans]
+        roomy = share_within_shapes(spans, self._shapes) if share and threads > 1 else tight
+        self._sharings = self._sharing(roomy), self._sharing(tight)
         given: list[Any] = [item for item in arguments if item.kind in ("buffer", "size") and item not in own]
         self._operands = [node for kind, node in given if kind == "buffer" and node not in self._shapes]
         constants = {node: allocator.operand(node.value) for node in self._operands if node.is_constant}
@@ -106,9 +117,18 @@ class Segment(Step):
         self._sizes = list(dict.fromkeys([*(node for kind, node in given if kind == "size"), *nodes_in(shapes)]))
         self.reads = (*self._sizes, *self._operands)
         self._constants = constants
+        self._operand_types = list(map(self._type_of, self._operands))
+        self._types = set(map(self._type_of, (*self._scratch, *self._operands, *self._results)))
         self._lay_out_frame(arguments)
         self._bindings: Recent[tuple[int, ...], _Binding] = Recent(REMEMBERED_SIZES)
         self._idle: list[_Workspace] = []
+
+    def _type_of(self, node: Node) -> Type:
+        return Type(node.dtype, self._shapes.get(node, node.shape))
+
+    def _sharing(self, groups: Sequence[Sequence[Node]]) -> _Sharing:
+        numbers = {node: number for number, group in enumerate(groups) for node in group}
+        return _Sharing([set(map(self._type_of, group)) for group in groups], [numbers[node] for node in self._scratch])
 
     def _lay_out_frame(self, arguments: Collection[Argument]) -> None:
         """The frame has the header, then the sizes, operands, results and scratch buffers, then all the rest."""
@@ -140,9 +160,8 @@ class Segment(Step):
         def resolve(shape: Shape) -> tuple[int, ...]:
             return tuple([size if type(size) is int else size_of(size) for size in shape])
 
-        def count(node: Node) -> int:
-            return bytes_of(Type(node.dtype, self._shapes.get(node, node.shape)), size_of)
-
+        # A cache has a new length for every token, so each type and space is worked out only once for all the layers.
+        counts = {kind: bytes_of(kind, size_of) for kind in self._types}
         points = [math.prod(resolve(space)) for space in self._spaces]
         if max(points, default=0) > _MOST_POINTS:
             raise LimitError(f"One step of this evaluation would take {max(points):.3g} operations.", "memory")
@@ -151,20 +170,18 @@ class Segment(Step):
         shapes = [shape for _, shape in views] if direct else [resolve(node.shape) for node in self._results]
         for shape in shapes:
             check_shape(shape)
-        counts = {node: count(node) for node in self._scratch}
-        for groups in self._roomy, self._tight:
-            if sum(scratch := [max(map(counts.__getitem__, group)) for group in groups]) <= _ROOMY_BYTES:
+        for sharing in self._sharings:
+            if sum(scratch := [max(map(counts.__getitem__, types)) for types in sharing.types]) <= _ROOMY_BYTES:
                 break
-        numbers = {node: number for number, group in enumerate(groups) for node in group}
         binding = _Binding(
             sizes,
             scratch,
-            [numbers[node] for node in self._scratch],
-            list(map(count, self._operands)),
-            [(n, shapes[n], node.dtype, count(node)) for n, node in enumerate(self._results)],
+            sharing.groups,
+            list(map(counts.__getitem__, self._operand_types)),
+            [(n, shapes[n], node.dtype, counts[self._type_of(node)]) for n, node in enumerate(self._results)],
             None if direct else views,
             # Loops around an empty one still take time.
-            sum(math.prod(filter(None, resolve(space))) for space in self._spaces),
+            sum(times * math.prod(filter(None, resolve(space))) for space, times in self._spaces.items()),
         )
         return self._bindings.remember(sizes, binding)
 
