@@ -163,7 +163,9 @@ def _log_mel_spectrogram(call: Call, x: Tensor) -> Tensor:
     least = max(size // 2 + 1, hop)
     checks = require(at_least(count, least), "Expected at least {} samples, but got {}.", least, count)
     places = absolute(iota(size=count + size - 1) - size // 2)
-    mirrored = gather(checked(cast(x.node, FLOAT32), checks=checks), -absolute(places - (count - 1)) + (count - 1), axis)
+    mirrored = gather(
+        checked(cast(x.node, FLOAT32), checks=checks), -absolute(places - (count - 1)) + (count - 1), axis
+    )
     frames = windows(mirrored, axes=(axis,), window=(size,), strides=(hop,), dilations=(1,))
     spectrum = slice_axis(frames, axis, 0, count // hop) @ constant(_fourier_basis(size))
     real, imaginary = split(spectrum, axis + 1, [size // 2 + 1] * 2)

@@ -283,7 +283,7 @@ OPS_WITHOUT_CASES = {
     "make a view, or pass a value on": "broadcast checked constant slice transpose windows with_gradient",
     "work on sizes and conditions": "distinct polynomial require result_size",
     "have no kernel": "placeholder scan state",
-    "are tested in whole plans": "branch loop recurrence result",
+    "are tested in whole plans": "branch generate loop recurrence result write_rows",
 }
 
 FUNCTIONS_WITHOUT_CASES = {
@@ -291,5 +291,6 @@ FUNCTIONS_WITHOUT_CASES = {
     "take their memory from the tokeniser, where it cannot be traced": "find_tokens join_tokens",
     "work on a shape, or do nothing": "_axis_mask function _has_run _refuse",
     "make one pass, and reserve their results": "_cumulative_product locate_rows",
+    "are tested with whole folders and sound files": "decode_sounds language_prompt split_sounds",
     "call a kernel that the operator has installed": "forward _backward",
 }

@@ -40,7 +40,9 @@ def length_axis(cache: Variable) -> int:
     free = [axis for axis, size in enumerate(cache.shape or ()) if size is None and axis]
     if len(free) != 1:
         shape = "none" if cache.shape is None else show_shape(cache.shape)
-        raise UnsupportedError(f"Expected a batch and one free length in the shape of {cache.uid!r}, but it is {shape}.")
+        raise UnsupportedError(
+            f"Expected a batch and one free length in the shape of {cache.uid!r}, but it is {shape}."
+        )
     return free[0]
 
 

@@ -24,12 +24,16 @@ def build_generator(assembly: Assembly) -> Graph | None:
     if files.has_part(_ENCODER):
         if part == "model":
             files.onnx_file("decoder_model")  # Says what is missing.
-        return build_whisper(assembly) if files.config.values.get("model_type") == "whisper" else _with_encoder(assembly)
+        return (
+            build_whisper(assembly) if files.config.values.get("model_type") == "whisper" else _with_encoder(assembly)
+        )
     model = assembly.model(part)
     is_causal = files.architecture.endswith(_CAUSAL) or part != "model" or any(map(is_cache, model.inputs))
     if not is_causal or "logits" not in model.output_keys or "input_ids" not in map(model.key, model.inputs):
         return None
-    return generate(assembly, read_rules(files), _padded_tokens(assembly, "input_ids", "attention_mask", "position_ids"))
+    return generate(
+        assembly, read_rules(files), _padded_tokens(assembly, "input_ids", "attention_mask", "position_ids")
+    )
 
 
 def _padded_tokens(assembly: Assembly, *names: str) -> dict[str, Variable]:
@@ -45,7 +49,9 @@ def _with_encoder(assembly: Assembly) -> Graph:
     elif inputs == ["attention_mask", "input_ids"]:
         operands = _padded_tokens(assembly, *inputs)
     else:
-        raise UnsupportedError(f"Expected an encoder of text or pictures, or Whisper's, but it takes {listing(inputs)}.")
+        raise UnsupportedError(
+            f"Expected an encoder of text or pictures, or Whisper's, but it takes {listing(inputs)}."
+        )
     states, *_ = assembly.call(operands, _ENCODER).values()
     start = start_token(assembly.files)
     ids = own_node(assembly, "decoder_input_ids", "StartTokens", lambda x: full((x.shape[0], 1), start, INT64), states)
