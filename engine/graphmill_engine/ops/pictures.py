@@ -71,7 +71,7 @@ def _check_size(height: int, width: int, what: str) -> None:
 
 def _open_upright(content: bytes, what: str) -> "Image":
     """In RGB with 8 bits. Transparency is dropped, as it was when the models were trained."""
-    from PIL import Image, ImageOps  # Pillow is optional.
+    from PIL import Image, ImageOps, UnidentifiedImageError  # Pillow is optional.
 
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content), "r", IMAGE_FORMATS) as stored:
@@ -84,7 +84,7 @@ def _open_upright(content: bytes, what: str) -> "Image":
             return picture if picture.mode == "RGB" else picture.convert("RGB")
     except Image.DecompressionBombError:
         raise LimitError(f"{what} has more than {MOST_PIXELS:,} pixels, which is the most.") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         expected = f"a file in one of the formats {', '.join(IMAGE_FORMATS)}, or its base64"
         raise InputError(f"{what} should be {expected}, but starts with {content[:16]!r}.") from None
     except (GraphmillError, MemoryError):

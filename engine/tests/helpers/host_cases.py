@@ -287,9 +287,9 @@ OPS_WITHOUT_CASES = {
 }
 
 FUNCTIONS_WITHOUT_CASES = {
-    "take their memory from Pillow, where it cannot be traced": "decode_picture",
+    "take their memory from Pillow, where it cannot be traced": "decode_picture decode_pictures",
     "take their memory from the tokeniser, where it cannot be traced": "find_tokens join_tokens",
     "work on a shape, or do nothing": "_axis_mask function _has_run _refuse",
-    "make one pass, and reserve their results": "_cumulative_product locate_rows",
+    "make one pass, and reserve their results": "_cumulative_product locate_rows pad_tokens",
     "call a kernel that the operator has installed": "forward _backward",
 }

@@ -221,6 +221,6 @@ def _result(reply: httpx.Response) -> gm.Result:
         if kind == "state":
             kind, _, node = name.partition("/")
             result.state.setdefault(kind, {})[node] = int(value) if kind == "rngOffset" else value
-        elif kind in ("outputs", "reductions", "gradients"):
+        elif kind in ("outputs", "reductions", "gradients", "truncated"):
             getattr(result, kind)[name] = value
     return result

@@ -17,7 +17,11 @@ from graphmill.wire import data_sets, json_text
 def evaluate(
     model: arguments.Model,
     data: Annotated[
-        list[str], Argument(metavar="DATA", help="A data file, several to join by key, or a .json list of readers.")
+        list[str],
+        Argument(
+            metavar="DATA",
+            help="A data file, a folder of pictures, several to join by key, or a .json list of readers.",
+        ),
     ],
     outputs: arguments.Outputs = None,
     reductions: Annotated[Texts, Option("--reduce", metavar="REDUCTION", help=data_sets.REDUCTION_HELP)] = None,

@@ -9,7 +9,8 @@ import graphmill_engine as gm
 from graphmill.commands.arguments import Texts
 from graphmill.errors import MalformedError
 from graphmill.settings import Settings
-from graphmill.wire import binary, json_text, tensors
+from graphmill.wire import binary, json_text, strings, tensors
+from graphmill_engine.hosting import STRING
 
 
 def read_inputs(
@@ -54,6 +55,8 @@ def _read_value(text: str, variable: gm.Variable | None, what: str, settings: Se
     content = read_content(text, what)
     if content.startswith(b"\x93NUMPY") or text.lower().endswith((".npy", ".npz")):
         return binary.read_npy(content, f"{what} ({text})")
+    if variable and variable.dtype == STRING and not content.lstrip().startswith((b"[", b"{")):
+        return strings.as_batch([memoryview(content)], variable)  # A picture, a sound or a text.
     try:
         value = json_text.loads(content, settings.max_nesting, what="It")
     except (MalformedError, gm.LimitError) as error:

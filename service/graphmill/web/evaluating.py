@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable
 
 import graphmill_engine as gm
 from graphmill.errors import past_limit
+from graphmill.models.registry import ServedModel
 from graphmill.web.exchange import Exchange, Reply, compute
-from graphmill.wire import evaluation, inference
+from graphmill.wire import evaluation, inference, retrieval
 
 JSON = (b"content-type", b"application/json")
 _JSON_LENGTH = b"inference-header-content-length"
@@ -55,13 +56,41 @@ async def infer(exchange: Exchange, name: str, version: str | None = None) -> Re
     return await exchange.compressed(Reply(pieces, binary if len(pieces) > 1 else [JSON]))
 
 
+async def embed(exchange: Exchange) -> Reply:
+    body, limits = await exchange.body(), exchange.plane.settings.limits
+    large = len(body) > _LARGE_TEXT
+    asked = await compute(large, retrieval.parse, retrieval.EmbeddingRequest, body, limits)
+    model = await _named_model(exchange, asked.model)
+    request = await compute(large, retrieval.embedding_request, asked, model.graph)
+    result = await _retrieve(exchange, model, request)
+    _check_text_size(exchange, size := evaluation.size(result))
+    text = await compute(size > _LARGE_RESULT, retrieval.encode_embeddings, asked, request, result, model.name)
+    return await _retrieved(exchange, model, result, text)
+
+
+async def rerank(exchange: Exchange) -> Reply:
+    body, limits = await exchange.body(), exchange.plane.settings.limits
+    large = len(body) > _LARGE_TEXT
+    asked = await compute(large, retrieval.parse, retrieval.RerankRequest, body, limits)
+    model = await _named_model(exchange, asked.model)
+    result = await _retrieve(exchange, model, await compute(large, retrieval.rerank_request, asked, model.graph))
+    version = "2" if exchange.route.startswith("/v2") else "1"
+    text = await compute(large, retrieval.encode_ranking, asked, result, exchange.id.decode(), version)
+    return await _retrieved(exchange, model, result, text)
+
+
 Handler = Callable[..., Awaitable[Reply]]
 ROUTES: dict[str, Handler] = {
     "/v1/models/{name}/evaluate": evaluate_model,
     "/v2/models/{name}/infer": infer,
     "/v2/models/{name}/versions/{version}/infer": infer,
     "/v1/evaluate": evaluate_graph,
+    "/v1/embeddings": embed,
+    "/v1/rerank": rerank,
+    "/v2/rerank": rerank,
 }
+RETRIEVAL_ROUTES = frozenset(route for route, handler in ROUTES.items() if handler in (embed, rerank))
+"""Those for OpenAI's and Cohere's clients, which expect errors in their own forms."""
 _PATTERNS = [(re.compile(re.sub(r"{\w+}", "([^/]+)", route)), route, handler) for route, handler in ROUTES.items()]
 
 
@@ -94,6 +123,27 @@ async def _evaluate(exchange: Exchange, model: gm.PooledModel, parsed: evaluatio
         reply = Reply([await compute(size > _LARGE_RESULT, evaluation.encode_json, outcome.result)], [JSON])
     reply.headers.append((b"graphmill-device", outcome.device.encode()))
     return await exchange.compressed(reply)
+
+
+async def _named_model(exchange: Exchange, name: str | None) -> ServedModel:
+    if name is None:
+        names = {status.record.name for status in await exchange.plane.models.statuses()}
+        if len(names) != 1:
+            raise gm.InputError("The request needs the key 'model', unless the server has exactly one.")
+        name = names.pop()
+    return await exchange.plane.find(exchange.ticket, name, None)
+
+
+async def _retrieve(exchange: Exchange, model: ServedModel, request: gm.Request) -> gm.Result:
+    request.options = exchange.plane.settings.options
+    return (await exchange.plane.evaluate(exchange.ticket, model.pooled, request, None, None)).result
+
+
+async def _retrieved(exchange: Exchange, model: ServedModel, result: gm.Result, text: bytes) -> Reply:
+    headers = [JSON, (b"graphmill-model-version", b"%d" % model.version.number)]
+    if truncated := evaluation.count_truncated(result):
+        headers.append((b"graphmill-truncated", b"%d" % truncated))
+    return await exchange.compressed(Reply([text], headers))
 
 
 def _check_text_size(exchange: Exchange, numbers: int) -> None:

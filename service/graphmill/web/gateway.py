@@ -125,12 +125,25 @@ def failure(exchange: Exchange, error: BaseException) -> Reply:
         logger.error("A request met a bug.", exc_info=error, extra={"request_id": request_id})
     without_frames(error)
     headers = [(name.lower().encode(), value.encode()) for name, value in refusal.headers.items()]
-    if exchange.scope["path"].startswith("/v2"):
+    retrieves = exchange.route in evaluating.RETRIEVAL_ROUTES
+    if exchange.scope["path"].startswith("/v2") and not retrieves:
         # Triton answers 400 to whatever is wrong with a request's content, and its clients expect that.
         status = 400 if status in (409, 422) else status
         return Reply([json_text.dumps({"error": refusal.detail})], [evaluating.JSON, *headers], status)
-    problem = {"type": "about:blank", "title": refusal.title, "status": status, "detail": refusal.detail}
+    problem: dict[str, Any] = {
+        "type": "about:blank",
+        "title": refusal.title,
+        "status": status,
+        "detail": refusal.detail,
+    }
     problem |= {"code": refusal.code, "requestId": request_id}  # Our own, beside those of RFC 9457.
+    if retrieves:  # OpenAI's clients read the key "error", and Cohere's "message". Both services answer 400.
+        if status == 422:
+            status = 400
+            problem |= {"status": status, "title": "Bad Request"}
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        problem["message"] = refusal.detail
+        problem["error"] = {"message": refusal.detail, "type": kind, "param": None, "code": refusal.code}
     return Reply([json_text.dumps(problem)], [(b"content-type", b"application/problem+json"), *headers], status)
 
 

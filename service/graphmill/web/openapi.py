@@ -13,8 +13,9 @@ from pydantic.json_schema import models_json_schema
 import graphmill_engine as gm
 from graphmill.store import NAME_PATTERN
 from graphmill.web.access import required_scope
+from graphmill.web.evaluating import RETRIEVAL_ROUTES
 from graphmill.wire import inference_schemas as v2
-from graphmill.wire import schemas
+from graphmill.wire import retrieval, schemas
 
 _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 FILE_BODY = {"requestBody": {"required": True, "content": _FILE}}
@@ -33,6 +34,8 @@ _REQUEST_EXAMPLE = {
 _EXAMPLES = {
     "EvaluationRequest": _REQUEST_EXAMPLE,
     "GraphEvaluationRequest": {"graph": _GRAPH_EXAMPLE, **_REQUEST_EXAMPLE},
+    "EmbeddingRequest": {"model": "minilm", "input": ["Hello, world."]},
+    "RerankRequest": {"model": "reranker", "query": "cats", "documents": ["A dog barks.", "A cat purrs."]},
     "InferenceRequest": {"inputs": [{"name": "x", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, 3]}]},
 }
 _BINARY = """
@@ -62,6 +65,7 @@ _ERRORS = {
 # The schemas of the bodies that FastAPI does not see.
 _V1_BODIES = (schemas.GraphEvaluationRequest, schemas.EvaluationRequest, schemas.Evaluation, schemas.Problem)
 _V2_BODIES = (v2.InferenceRequest, v2.InferenceResponse, v2.InferenceError, v2.IndexRequest, v2.LoadRequest)
+_RETRIEVAL_BODIES = (retrieval.EmbeddingRequest, retrieval.EmbeddingList, retrieval.RerankRequest, retrieval.Ranking)
 
 
 class DocumentedApi(FastAPI):
@@ -96,7 +100,7 @@ def _document(api: FastAPI) -> dict[str, Any]:
             _complete(operation, method.upper(), path)
 
     components = result["components"]["schemas"]
-    models = [(schema, "validation") for schema in (*_V1_BODIES, *_V2_BODIES)]
+    models = [(schema, "validation") for schema in (*_V1_BODIES, *_V2_BODIES, *_RETRIEVAL_BODIES)]
     components |= models_json_schema(models, ref_template="#/components/schemas/{model}")[1]["$defs"]  # type: ignore[arg-type]
     components["Graph"] = _graph_schema()
     components["GraphEvaluationRequest"]["properties"]["graph"] = _reference("Graph")
@@ -123,10 +127,12 @@ def _evaluating() -> dict[str, dict[str, Any]]:
     in_query = {"name": "version", "in": "query", "required": False, "schema": {"type": "integer", "minimum": 1}}
     in_path = {"name": "version", "in": "path", "required": True, "schema": {"type": "string"}}
 
-    def operation(id: str, text: str, parameters: list[Any], request: str = "InferenceRequest") -> dict[str, Any]:
+    def operation(
+        id: str, text: str, parameters: list[Any], request: str = "InferenceRequest", answer: str = "Evaluation"
+    ) -> dict[str, Any]:
         protocol = request == "InferenceRequest"
         body = {"application/json": {"schema": _reference(request), "example": _EXAMPLES[request]}}
-        reply = {"application/json": {"schema": _reference("InferenceResponse" if protocol else "Evaluation")}}
+        reply = {"application/json": {"schema": _reference("InferenceResponse" if protocol else answer)}}
         if protocol:
             reply["application/octet-stream"] = {}
         return {
@@ -146,12 +152,16 @@ def _evaluating() -> dict[str, dict[str, Any]]:
         "/v1/models/{name}/evaluate": operation("evaluate_model", stored, [name, in_query], "EvaluationRequest"),
         "/v2/models/{name}/infer": operation("infer", newest, [name]),
         "/v2/models/{name}/versions/{version}/infer": operation("infer_version", one, [name, in_path]),
+        "/v1/embeddings": operation("embed", "Embed texts, in OpenAI's form.", [], "EmbeddingRequest", "EmbeddingList"),
+        "/v1/rerank": operation("rerank", "Rank documents, in Cohere's form.", [], "RerankRequest", "Ranking"),
+        "/v2/rerank": operation("rerank_v2", "The same, for Cohere's newer clients.", [], "RerankRequest", "Ranking"),
     }
 
 
 def _complete(operation: dict[str, Any], method: str, path: str) -> None:
     """Add the errors and the key that go with an operation's method and path."""
-    protocol, scope = path.startswith("/v2"), required_scope(method, path)
+    retrieves = path in RETRIEVAL_ROUTES
+    protocol, scope = path.startswith("/v2") and not retrieves, required_scope(method, path)
     statuses = {403, 503}
     if scope:
         statuses.add(401)
@@ -161,12 +171,14 @@ def _complete(operation: dict[str, Any], method: str, path: str) -> None:
         statuses.add(507)
     if path.startswith("/v1"):
         statuses.add(422)  # For an unknown query parameter.
-    if "{" in path:
+    if "{" in path or retrieves:
         statuses |= {404, 409, 422}
     if "requestBody" in operation:
         statuses |= {400, 408, 413, 415, 422, 429}
     if protocol and statuses & {409, 422}:
         statuses = statuses - {409, 422} | {400}
+    if retrieves:
+        statuses.remove(422)
     media, schema = ("application/json", "InferenceError") if protocol else ("application/problem+json", "Problem")
     responses = {status: reply for status, reply in operation["responses"].items() if status.startswith("2")}
     for status in sorted(statuses):

@@ -109,6 +109,11 @@ def size(result: gm.Result) -> int:
     return total
 
 
+def count_truncated(result: gm.Result) -> int:
+    """The texts that were too long for the model."""
+    return sum([int(flags.sum()) for flags in result.truncated.values()]) if result.truncated else 0
+
+
 def encode_json(result: gm.Result) -> bytes:
     reply: dict[str, Any] = {}
     for section, values in _sections(result).items():
@@ -133,7 +138,8 @@ def encode_npz(result: gm.Result) -> memoryview:
 
 
 def _sections(result: gm.Result) -> dict[str, dict[str, Any]]:
-    return {"outputs": result.outputs, "reductions": result.reductions, "gradients": result.gradients}
+    sections = {"outputs": result.outputs, "reductions": result.reductions, "gradients": result.gradients}
+    return sections | {"truncated": result.truncated} if count_truncated(result) else sections
 
 
 def _reduction(reduction: schemas.Reduction) -> gm.Reduction:

@@ -14,7 +14,7 @@ from graphmill.dataplane.streams import Chunk
 from graphmill.errors import UnknownModelError
 from graphmill.models.registry import ServedModel
 from graphmill.wire import binary, json_text, schemas, strings, tensors
-from graphmill.wire.evaluation import with_options
+from graphmill.wire.evaluation import count_truncated, with_options
 from graphmill.wire.inference_schemas import InferenceInput, InferenceRequest
 from graphmill.wire.tensors import Array
 from graphmill_engine.hosting import STRING, expand_wildcards, listing
@@ -147,6 +147,8 @@ def encode(inference: Inference, result: gm.Result, model: ServedModel) -> list[
         reply["id"] = inference.id
     if offsets := result.state.get("rngOffset"):
         reply["parameters"] = {_RNG_OFFSET + node: int(offset) for node, offset in offsets.items()}
+    if truncated := count_truncated(result):
+        reply.setdefault("parameters", {})["truncated"] = truncated
     pieces[0] = json_text.dumps(reply)
     return pieces
 

@@ -161,6 +161,9 @@ class Evaluation(Told):
     reductions: dict[str, Tensor]
     gradients: dict[str, Tensor]
     state: FinalState | None = None
+    truncated: dict[str, Tensor] | None = Field(
+        None, description="Only if a text was cut to the model's length: for each input of text, which ones were."
+    )
 
 
 class Variable(Told):

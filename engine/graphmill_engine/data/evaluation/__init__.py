@@ -78,6 +78,9 @@ class Evaluation:
             columns=roles.columns(task.bind),
             labels=task.labels if isinstance(task.labels, str) else None,
             missing=roles.takes_missing_values,
+            optional_columns=roles.optional_columns(task.bind),
+            takes_files=bool(roles.pictures),
+            preparation_unknown=graph.format == "onnx",
         )
         probe = dataclasses.replace(source, hints=hints)
         if not (start := list(itertools.islice(read_blocks(readers, probe), 2))):
@@ -120,6 +123,8 @@ class Evaluation:
             raise _empty(self.source)
         arrangement, source, subtotals = self._arrangement, self.source, self.progress.subtotals
         scores = [float(subtotal.value()) for subtotal in subtotals[arrangement.reduction_count :]]
+        cut = self.progress.truncated
+        truncation = [f"Texts that were cut to the model's length: {cut:,}."] if cut else []
         return Summary(
             sequences=self.progress.sequences,
             samples=self.progress.samples,
@@ -130,7 +135,7 @@ class Evaluation:
             loss=scores[0] if scores else None,
             error_rate=scores[1] if scores[1:] else None,
             skipped=dict(source.skipped),
-            warnings=[*arrangement.notes, *source.errors],
+            warnings=[*arrangement.notes, *source.notes, *truncation, *source.errors],
         )
 
 

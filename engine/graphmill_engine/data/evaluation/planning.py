@@ -249,6 +249,7 @@ class Arrangement:
         options = dataclasses.replace(self.task.options, force_deterministic_algorithms=True)
         recipe = Recipe(feeds, self._outputs, self._reductions, self._tallies, options, fixed)
         dense = [s.dim for s in self.binding.fed.values() if not isinstance(s.column.rows, Sparse)]
-        widest = max([1, *dense, *(roles.size(variable) or 1 for variable in asked)])
+        pixels = [roles.size(variable) or BATCH_VALUES for variable in roles.pictures]
+        widest = max([1, *dense, *pixels, *(roles.size(variable) or 1 for variable in asked)])
         usual = min(max(BATCH_VALUES // widest, 1), BATCH_SAMPLES)
         return recipe, 1 if fixed and not recipe.frames else self.task.batch_size or usual

@@ -73,6 +73,8 @@ class Progress:
     sequences: int = 0
     samples: int = 0
     subtotals: list[Subtotal] = field(default_factory=list)
+    truncated: int = 0
+    """The texts that were too long for the model."""
 
     def extend(self, later: "Progress") -> None:
         for mine, theirs in zip(self.subtotals, later.subtotals, strict=False):
@@ -80,6 +82,7 @@ class Progress:
         self.subtotals = self.subtotals or later.subtotals
         self.sequences += later.sequences
         self.samples += later.samples
+        self.truncated += later.truncated
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,8 @@ class Recipe:
                 labels = nodes[tally.node] if tally.node else block.columns[tally.stream or ""]
                 column = Column(score(tally.score, *_paired(block, tally.of, column, labels)), column.lengths)
             subtotals.append(tally.total.of(column, nodes[tally.mask] if tally.mask else None))
-        return Block(block.keys, written), Progress(len(block), int(steps.sum()), subtotals)
+        truncated = sum(int(flags.sum()) for result in results for flags in result.truncated.values())
+        return Block(block.keys, written), Progress(len(block), int(steps.sum()), subtotals, truncated)
 
     def run(
         self, block: Block, evaluate: Callable[[Request], Result], cancellation: Cancellation | None = None

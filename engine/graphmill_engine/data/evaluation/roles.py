@@ -53,6 +53,16 @@ class Roles:
     def takes_missing_values(self) -> bool:
         return any(function.op in _FOR_MISSING_VALUES for function in self.graph.functions)
 
+    @property
+    def pictures(self) -> list[Variable]:
+        """The pixels of the files that the model decodes itself."""
+        return [function.outputs[0] for function in self.graph.functions if function.op == "DecodePicture"]
+
+    def optional_columns(self, bind: Mapping[str, str]) -> list[str]:
+        bound = {self.graph.find(text): column for text, column in bind.items()}
+        texts = [variable for variable in self.optional if variable.dtype == STRING and self.is_batched(variable)]
+        return [bound.get(variable) or self.graph.key(variable) for variable in texts]
+
     def columns(self, bind: Mapping[str, str]) -> dict[str, DType]:
         """If this is a pipeline whose inputs are each one cell of a row: their dtypes, by their columns' names."""
         is_pipeline = self.takes_missing_values or any(variable.dtype == STRING for variable in self.inputs)

@@ -18,7 +18,7 @@ from typing import Any
 from graphmill_engine.data.blocks import Block, Record, Rows
 from graphmill_engine.data.cntk_names import logger, resolve_type
 from graphmill_engine.data.config import FILE_OPTIONS, Config
-from graphmill_engine.data.readers import arrays, binary, ctf, htk, images, kaldi, libsvm, tables, words
+from graphmill_engine.data.readers import arrays, binary, ctf, htk, images, kaldi, libsvm, picture_files, tables, words
 from graphmill_engine.data.readers.format_detection import detect
 from graphmill_engine.data.readers.join import join
 from graphmill_engine.data.readers.source import Source
@@ -45,6 +45,7 @@ READERS: dict[str, Callable[[Config, Source], Iterator[Block]]] = {
     "lusequence": words.read_lu_sequence,
     "image": images.read_images,
     "base64_image": partial(images.read_images, is_base64=True),
+    "pictures": picture_files.read_picture_files,
     "npy": arrays.read_npy,
     "npz": arrays.read_npz,
 }

@@ -21,6 +21,7 @@ _MAGICS = {
     struct.pack("<H", FILE_MAGIC): "binary",
     struct.pack("<H", UNFINISHED_MAGIC): "binary",
 }
+_PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|RIFF.{4}WEBP|BM.{4}\0{4}|P[56]\n", re.DOTALL)
 # The first pattern that most of the first lines match decides. Each is tried on a line's first 400 characters.
 _LINES = {
     "ctf": r"(\d+\s*)?\|[^\s\d|.+-]",
@@ -34,8 +35,12 @@ _LINES = {
 
 
 def _kind(name: str, source: Source) -> str | None:
+    if source.folder(name):
+        return "pictures"
     with source.open(name) as file:
         start = file.read(1 << 16)
+    if _PICTURE.match(start):
+        return "pictures"
     for magic, kind in _MAGICS.items():
         if start.startswith(magic):
             return kind
@@ -44,7 +49,7 @@ def _kind(name: str, source: Source) -> str | None:
     text = as_text(io.BytesIO(start)).read()
     if "\0" in text:
         return None
-    if STRING in source.hints.columns.values():  # Free text could pass for any format.
+    if STRING in source.hints.columns.values() and not source.hints.takes_files:  # Free text could pass for any format.
         return "csv"
     lines = [line.strip()[:400] for line in text.split("\n") if line.strip()][:20]
     if lines[:1] == ["#!MLF!#"]:
@@ -100,4 +105,6 @@ def main_files(names: list[str], source: Source) -> list[str]:
             )
         if found:
             return found + labels
+    if "pictures" in kinds:
+        return ["."]
     raise DataError(f"The zip has no data file that can be told by its content, only {listing(names)}. Give 'readers'.")

@@ -14,6 +14,7 @@ from typing import IO
 import numpy as np
 
 from graphmill_engine.core.sparse import Sparse
+from graphmill_engine.core.strings import cell_of, string_array
 from graphmill_engine.data.blocks import Array, Block, Record, Rows, gather
 from graphmill_engine.data.config import Config
 from graphmill_engine.data.readers.source import Source
@@ -23,7 +24,7 @@ from graphmill_engine.data.text import numbers, shown
 from graphmill_engine.ops.pictures import IMAGE_FORMATS, MOST_PIXELS
 from graphmill_engine.support.errors import DataError
 
-_OPTIONS = ("channels", "height", "width", "interpolation", "crop", "scale_mode", "pad_value", "mean_file")
+IMAGE_OPTIONS = ("channels", "height", "width", "interpolation", "crop", "scale_mode", "pad_value", "mean_file")
 
 
 def _cubic(distance: Array) -> Array:
@@ -97,7 +98,7 @@ class Transform:
 def _transform(options: Config, source: Source) -> Transform:
     shapes = [shape for shape in source.hints.inputs.values() if len(shape) == 3 and shape[0] in (1, 3)]
     hinted = shapes[0] if len(shapes) == 1 else (3, 0, 0)
-    channels, height, width = (options.count(name) or hint for name, hint in zip(_OPTIONS, hinted, strict=False))
+    channels, height, width = (options.count(name) or hint for name, hint in zip(IMAGE_OPTIONS, hinted, strict=False))
     if not 0 < height * width <= MOST_PIXELS or channels not in (1, 3):
         raise DataError(
             "An image stream needs 'channels' (1 or 3), 'height' and 'width', or a model with one input of that shape. "
@@ -136,14 +137,19 @@ def _mean(name: str, source: Source, shape: tuple[int, int, int]) -> Array:
         return np.array(values, np.float32).reshape(shape[1], shape[2], shape[0])
 
 
-def _decode(file: IO[bytes], channels: int) -> Array:
-    """The pixels as height, width and channel, in BGR order. Raises ValueError for a damaged image."""
+def _decode(file: IO[bytes], channels: int, draft: bool = False) -> Array:
+    """The pixels as height, width and channel, in BGR order. Raises ValueError for a damaged image.
+
+    A `draft` may be much smaller, and is quicker.
+    """
     from PIL import Image, ImageOps, UnidentifiedImageError  # Pillow is optional.
 
     try:
         with Image.open(file, formats=IMAGE_FORMATS) as stored:
             if stored.width * stored.height > MOST_PIXELS:
                 raise ValueError(f"it has {stored.width} x {stored.height} pixels, more than {MOST_PIXELS:,}")
+            if draft:
+                stored.draft(None, (1, 1))
             image = ImageOps.exif_transpose(stored)
             if image.mode.startswith("I;16"):
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -153,6 +159,33 @@ def _decode(file: IO[bytes], channels: int) -> Array:
     except Exception as error:  # Pillow's decoders raise errors of many kinds.
         raise ValueError(f"the image cannot be decoded: {error}") from None
     return pixels[:, :, None] if channels == 1 else pixels[:, :, ::-1]
+
+
+def picture_reader(options: Config, source: Source) -> Callable[[IO[bytes]], Array]:
+    """From a file to its one sample: the pixels, or for a model that prepares its own pictures, the file itself."""
+    if find_spec("PIL") is None:
+        raise DataError(f"{options.path('file')}: reading images needs Pillow: pip install 'graphmill[data]'.")
+    if source.hints.takes_files and not any(name in options for name in IMAGE_OPTIONS):
+        return _checked_file
+    transform = _transform(options, source)
+    if source.hints.preparation_unknown:
+        channels, height, width = transform.shape
+        values = f"in {'BGR order' if channels == 3 else 'grey'}, from 0 to 255"
+        values += ", less the mean" * ("mean_file" in options)
+        source.notes.append(
+            f"The model does not say how to prepare a picture, so CNTK's way was assumed: scaled to {width} x {height} "
+            f"({transform.scale_mode}), {values}. Most ONNX models expect RGB with small values, and then answer "
+            "wrongly. Use the model's Hugging Face folder, or call it from a graph with a DecodePicture node."
+        )
+    return lambda file: transform(_decode(file, transform.shape[0]))[None]
+
+
+def _checked_file(file: IO[bytes]) -> Array:
+    """Damage is sought here, where the file has a name and can be left out."""
+    content = file.read()
+    _decode(io.BytesIO(content), 3, draft=True)
+    sample: Array = string_array([cell_of(content)], (1, 1))
+    return sample
 
 
 def _columns(line: str, is_base64: bool) -> list[str]:
@@ -166,13 +199,11 @@ def _columns(line: str, is_base64: bool) -> list[str]:
 
 
 def read_images(config: Config, source: Source, is_base64: bool = False) -> Iterator[Block]:
-    config.allow("file", "streams", "precision", *_OPTIONS)
+    config.allow("file", "streams", "precision", *IMAGE_OPTIONS)
     name = config.path("file")
-    if find_spec("PIL") is None:
-        raise DataError(f"{name}: reading images needs Pillow: pip install 'graphmill[data]'.")
-    streams = sorted(config.features_and_labels(*_OPTIONS), key=lambda item: "height" not in item[1])
+    streams = sorted(config.features_and_labels(*IMAGE_OPTIONS), key=lambda item: "height" not in item[1])
     (features, options), *others = streams
-    transform = _transform(Config(config.options | options.options, options.owner), source)
+    read_picture = picture_reader(Config(config.options | options.options, options.owner), source)
     # A map may have no labels, if they are not asked for.
     first = _columns(next(source.lines(name), (0, ""))[1], is_base64)
     labelled = len(first) > 1 or (bool(others) and "streams" in config)
@@ -182,13 +213,13 @@ def read_images(config: Config, source: Source, is_base64: bool = False) -> Iter
         with ExitStack() as stack:
             archive: tuple[str, zipfile.ZipFile] | None = None
 
-            def pixels(item: str) -> Array:
+            def sample(item: str) -> Array:
                 nonlocal archive
                 if is_base64:
-                    return _decode(io.BytesIO(base64.b64decode(item, validate=True)), transform.shape[0])
+                    return read_picture(io.BytesIO(base64.b64decode(item, validate=True)))
                 if not (zipped := re.fullmatch(r"(.*?)@[/\\](.*)", item.strip('"'))):
                     with source.open(item, beside=name) as file:
-                        return _decode(file, transform.shape[0])
+                        return read_picture(file)
                 if archive is None or archive[0] != zipped[1]:
                     archive = None
                     stack.close()
@@ -196,7 +227,7 @@ def read_images(config: Config, source: Source, is_base64: bool = False) -> Iter
                 member = archive[1].getinfo(zipped[2].replace("\\", "/"))
                 source.reserve(member.file_size, item)
                 with open_member(archive[1], member) as file:
-                    return _decode(file, transform.shape[0])
+                    return read_picture(file)
 
             for position, (line_number, line) in enumerate(source.lines(name, main=True)):
                 columns = _columns(line, is_base64)
@@ -206,7 +237,7 @@ def read_images(config: Config, source: Source, is_base64: bool = False) -> Iter
                         raise ValueError(f"expected '{layout}' with tabs between, but got {shown(line)}")
                     key, *rest = columns if len(columns) == 3 else (str(position), *columns)
                     item, *label = reversed(rest) if is_base64 else rest
-                    rows: dict[str, Rows] = {features: transform(pixels(item))[None]}
+                    rows: dict[str, Rows] = {features: sample(item)}
                     if classes:
                         rows[classes.name] = Sparse.one_hot([classes.parse(label[0])], classes.limit)
                 except (DataError, KeyError, *ZIP_ERRORS) as cause:

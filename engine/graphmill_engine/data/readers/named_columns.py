@@ -85,6 +85,9 @@ def read_named(header: Header, lines: Iterator[tuple[int, str]], config: Config,
         is_label = LABEL_NAME.fullmatch(text) or text == config.options.get("label_column", source.hints.labels)
         if is_label and all(is_number(cells[column]) for _, cells in whole_rows):
             columns[text], dtypes[text] = column, floats
+    for key in source.hints.optional_columns:
+        if found := _matching(key, header.names):
+            columns[key], dtypes[key] = found[0], STRING
     numeric = [key for key in columns if dtypes[key] != STRING]
     numbers = [(line, [cells[columns[key]] for key in numeric]) for line, cells in whole_rows]
     decimal = config.find("decimal", str) or decimal_mark(numbers, header.delimiter, name)

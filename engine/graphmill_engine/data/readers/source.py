@@ -41,6 +41,12 @@ class Hints:
     """The stream of labels, if it has been named."""
     missing: bool = False
     """Whether the model has a use for missing values, so that an empty cell is NaN rather than damage."""
+    optional_columns: list[str] = field(default_factory=list)
+    """The names of the columns of text that a table need not have."""
+    takes_files: bool = False
+    """Whether the model decodes pictures itself."""
+    preparation_unknown: bool = False
+    """Whether the model is an ONNX one, which does not say how its pictures were prepared."""
 
 
 @dataclass
@@ -56,6 +62,8 @@ class Source:
 
     errors: list[str] = field(default_factory=list, init=False)
     """The first few that `max_errors` let pass."""
+    notes: list[str] = field(default_factory=list, init=False)
+    """What a reader had to assume."""
     damaged: int = field(default=0, init=False)
     skipped: Counter[str] = field(default_factory=Counter, init=False)
     """How many records were left out, for each cause."""
@@ -116,6 +124,12 @@ class Source:
             if os.path.isfile(path) and (not self.confined or path.resolve().is_relative_to(self.root.resolve())):
                 return path
         raise DataError(f"There is no file {name[:300]!r}.")
+
+    def folder(self, name: str) -> Path | None:
+        """None if the name is not that of a folder that may be read."""
+        path = Path(os.path.abspath(self.root / name))
+        is_outside = self.confined and not path.is_relative_to(os.path.abspath(self.root))
+        return None if is_outside or not os.path.isdir(path) else path
 
     @contextmanager
     def open(self, name: str, beside: str = "", main: bool = False) -> Iterator[IO[bytes]]:

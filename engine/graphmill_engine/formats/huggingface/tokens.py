@@ -6,7 +6,7 @@ from graphmill_engine.core.node import STRING
 from graphmill_engine.core.strings import string_array
 from graphmill_engine.formats.huggingface.assembly import Assembly
 from graphmill_engine.formats.huggingface.files import ModelFiles
-from graphmill_engine.graph.variables import Variable
+from graphmill_engine.graph.variables import Provenance, Variable, set_provenance
 from graphmill_engine.ops.attributes import BOOLEAN, COUNT, NUMBER, POSITIVE, choice
 
 TOKENIZER = "tokenizer.json"
@@ -33,6 +33,7 @@ def tokenize(assembly: Assembly, *, pair: bool = False, most: int | None = None)
     texts = [assembly.input("text", STRING)]
     if pair:
         texts.append(assembly.optional_input("text_pair", string_array([])))
+        set_provenance(texts[1:], Provenance(batch_first=True))
     settings = files.settings(_TOKENIZER_CONFIG, optional=True)
     attributes: dict[str, Any] = {
         "tokenizer": files.text(TOKENIZER),
