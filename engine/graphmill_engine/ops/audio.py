@@ -114,7 +114,7 @@ def split_sounds(samples: Array, lengths: Array, *, length: int) -> tuple[Array,
 @declare(
     "SplitAudio",
     "samples",
-    "Each sequence of samples as a sequence of windows, padded with zeros. Each is cut where its last sixth is quietest.",
+    "A sequence of samples as one of windows, padded with zeros. Each is cut where its last sixth is quietest.",
     Attribute("windowLength", integer(100), REQUIRED, "The samples in a window."),
 )
 def _split_audio(call: Call, samples: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ def _fourier_basis(size: int) -> Array:
 
 @lru_cache(4)
 def _mel_filters(size: int, bands: int, rate: int) -> Array:
-    """Triangles of equal area on Slaney's scale, which has 15 even steps up to 1 kHz, and then 27 for each 6.4 times."""
+    """Triangles of equal area on Slaney's scale: 15 even steps up to 1 kHz, then 27 for each factor of 6.4."""
     ratio, highest = math.log(6.4) / 27, rate / 2
     mels = np.linspace(0, 15 * highest / 1000 if highest < 1000 else 15 + math.log(highest / 1000) / ratio, bands + 2)
     edges = 1000 * np.where(mels < 15, mels / 15, np.exp((mels - 15) * ratio))
