@@ -131,6 +131,12 @@ def text_encoder():
     return _model(inputs, ["last_hidden_state"], "last_hidden_state = Gather(E, input_ids)")
 
 
+def picture_encoder():
+    """Each row of a picture with `WIDTH` columns is a state."""
+    body = "last_hidden_state = ReduceMean<keepdims = 0>(pixel_values, column)"
+    return _model([f"float[batch, 3, {WIDTH}, {WIDTH}] pixel_values"], ["last_hidden_state"], body)
+
+
 def whisper_folder(path, **processor):
     """Its windows have 1 second of 2,000 samples. The tokens 4 and 5 are its languages."""
     body = "frames = Transpose<perm = [0, 2, 1]>(input_features) last_hidden_state = MatMul(frames, mel)"

@@ -103,9 +103,12 @@ class Decoder:
         """The attributes for a GENERATE over such encoder's states, and what it captures of these given weights."""
         context: list[Node] = []
         if states is not None:
+            if states.rank != 3 or not isinstance(width := states.shape[2], int):
+                raise ModelError(
+                    f"Expected the encoder to give [batch, length, width], not {show_shape(states.shape)}."
+                )
             length = sizes.symbol()
-            own_length = states.shape[1] if isinstance(states.shape[1], int) else length
-            context = [placeholder(states.dtype, (1, own_length, *states.shape[2:])), length]
+            context = [placeholder(states.dtype, (1, length, width)), length]
         first, captured = self._closed(*self._for_prompt(context, weights), context, weights)
         step = self._closed(*self._for_token(context, weights), context, weights)[0] if self.growing else None
         return {"first": first, "step": step, "axes": list(map(length_axis, self.growing))}, captured

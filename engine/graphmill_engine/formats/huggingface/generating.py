@@ -133,7 +133,7 @@ class _Generation:
         ids, mask, states, state_mask, windows, rows, *rest = operands
         options, weights = [x.node for x in rest[: len(Wishes._fields)]], rest[len(Wishes._fields) :]
         pairs = zip(self.weights, weights, strict=True)
-        given = {variable: x.node for variable, x in pairs if x.node is not constant(variable.value)}
+        given = {variable: x.node for variable, x in pairs if x.node is not constant(lowering.initial_value(variable))}
         bodies, captured = self._bodies(states and states.node, given)
         prompts = cast(ids.node, INT64)
         context = [states.node, _mask_of(states.node, state_mask, prompts)] if states else []

@@ -1,22 +1,27 @@
 """Folders that answer with text give the tokens of a loop in numpy that keeps no cache."""
 
+import io
+
 import numpy as np
 import pytest
+from PIL import Image
 
 import graphmill_engine as gm
 from decoder_folders import (
     POSITIONS,
     WEIGHTS,
+    WIDTH,
     decoder,
     greedy,
     logits_after,
+    picture_encoder,
     sound_file,
     text_encoder,
     text_folder,
     whisper_folder,
 )
 from graphmill_engine.core import generation, token_choice
-from hub_folders import WORDS
+from hub_folders import WORDS, write_folder
 
 TEXTS = ["the cat sat on a mat", "dog"]
 PROMPTS = [[WORDS.index(word) for word in text.split()] for text in TEXTS]
@@ -87,6 +92,16 @@ def test_an_encoder_and_a_decoder_ignore_padding(tmp_path, merged, device):
     folder = text_folder(tmp_path, {"decoder_start_token_id": 2}, encoder_model=text_encoder(), **models)
     result = gm.compile(gm.load(folder), device).run({"text": TEXTS, "max_new_tokens": 9})
     assert listed(result) == [greedy([2], 9, WEIGHTS["E"][prompt]) for prompt in PROMPTS]
+
+
+def test_an_encoder_of_pictures(tmp_path):
+    models = {"encoder_model": picture_encoder(), "decoder_model_merged": decoder(cross=True, merged=True)}
+    text_folder(tmp_path, {"decoder_start_token_id": 2}, **models)
+    write_folder(tmp_path, {"preprocessor_config.json": {"size": WIDTH}})
+    grey = np.random.default_rng(0).integers(0, 256, (WIDTH, WIDTH), np.uint8)
+    Image.fromarray(grey).save(file := io.BytesIO(), "PNG")
+    result = gm.compile(gm.load(tmp_path), "numpy").run({"image": [file.getvalue()], "max_new_tokens": 9})
+    assert listed(result) == [greedy([2], 9, grey / 127.5 - 1)]
 
 
 def test_the_files_own_inputs_outputs_and_weights_are_nodes(graph):
