@@ -105,7 +105,7 @@ class Decoder:
         if states is not None:
             if states.rank != 3 or not isinstance(width := states.shape[2], int):
                 raise ModelError(
-                    f"Expected the encoder to give [batch, length, width], not {show_shape(states.shape)}."
+                    f"Expected states of shape [batch, length, width], not {show_shape(states.shape)}."
                 )
             length = sizes.symbol()
             context = [placeholder(states.dtype, (1, length, width)), length]
