@@ -33,6 +33,8 @@ def save_document(bundle: Bundle, path: str | os.PathLike[str]) -> None:
 
 def _check_writable(bundle: Bundle) -> None:
     """Whatever is saved must load again, and what came from another format might not."""
+    if any(function.op == "Generate" for function in bundle.functions):
+        raise UnsupportedError("A graph that generates text cannot be saved. Keep the folder that it was loaded from.")
     for function in bundle.functions:
         if function.op not in DECLARATIONS or definition_of(function) is not DECLARATIONS[function.op].definition:
             foreign = f"the {provenance_of(function.outputs[0]).format.upper()} op {function.op}"

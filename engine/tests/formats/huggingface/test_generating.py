@@ -188,6 +188,11 @@ def test_settings_that_cannot_be_followed(tmp_path, settings, message):
         gm.load(text_folder(tmp_path, settings))
 
 
+def test_saving_is_refused(graph, tmp_path):
+    with pytest.raises(gm.UnsupportedError, match="Keep the folder"):
+        graph.save(tmp_path / "saved")
+
+
 def noise(seconds):
     return sound_file(np.random.default_rng(0).uniform(-1, 1, int(seconds * 2000)), 2000)
 
