@@ -104,9 +104,7 @@ class Decoder:
         context: list[Node] = []
         if states is not None:
             if states.rank != 3 or not isinstance(width := states.shape[2], int):
-                raise ModelError(
-                    f"Expected states of shape [batch, length, width], not {show_shape(states.shape)}."
-                )
+                raise ModelError(f"Expected states of shape [batch, length, width], not {show_shape(states.shape)}.")
             length = sizes.symbol()
             context = [placeholder(states.dtype, (1, length, width)), length]
         first, captured = self._closed(*self._for_prompt(context, weights), context, weights)
