@@ -8,7 +8,7 @@ COPY pyproject.toml requirements.txt README.md LICENSE ./
 COPY engine/graphmill_engine engine/graphmill_engine
 COPY service/graphmill service/graphmill
 RUN python3 -m venv /opt/graphmill \
-    && /opt/graphmill/bin/pip install --no-cache-dir -c requirements.txt ".[data,otel]"
+    && /opt/graphmill/bin/pip install --no-cache-dir -c requirements.txt ".[data,otel,s3]"
 
 FROM build AS build-gpu
 # cuda13 needs driver 580 or newer on the host, and a Turing card or newer. cuda12 needs 525.

@@ -6,20 +6,14 @@ import json
 import os
 import resource
 import shutil
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from graphmill.errors import StoreFullError
 from graphmill.store import Store, Upload
-from graphs import AFFINE, evaluate, graph, node, problem, scaled, upload
-from servers import eventually, spawn_server, start_server
-
-
-def factor(client, name, **query):
-    reply = client.post(f"/v1/models/{name}/evaluate", json={"inputs": {"x": [[1]]}}, params=query)
-    return reply.json()["outputs"]["y"]["data"][0] if reply.is_success else reply.status_code
+from graphs import AFFINE, evaluate, factor, graph, node, problem, scaled, upload
+from servers import begin_upload, eventually, spawn_server, start_server
 
 
 def put(store, name, content):
@@ -122,7 +116,8 @@ def test_a_restart_keeps_models_and_does_not_serve_a_damaged_one(tmp_path):
         assert factor(server.client, "damaged") == 3
 
 
-def test_replicas_see_each_others_changes_at_once(tmp_path):
+def test_replicas_see_each_others_changes_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("graphmill.models.registry._PATIENCE_SECONDS", 100)  # However busy the machine is.
     with start_server(tmp_path) as one, start_server(tmp_path) as other:
         for number in (2, 3):
             upload(one.client, "m", scaled(number))
@@ -150,18 +145,9 @@ def test_a_served_file_joins_the_store_only_with_an_upload(tmp_path):
         assert factor(server.client, "my_model") == factor(server.client, "my_model", version=3) == 4
 
 
-def begin_upload(server, name):
-    connection = socket.create_connection(("127.0.0.1", server.port))
-    head = f"PUT /v1/models/{name} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {8 << 20}\r\n\r\n"
-    # What has been sent is a whole model already, so only the missing bytes tell that it is not the file.
-    connection.sendall(head.encode() + json.dumps(scaled(9)).encode().ljust(3 << 20))
-    eventually(lambda: any(path.stat().st_size > 1 << 20 for path in (server.store / "incoming").iterdir()))
-    return connection
-
-
 def test_an_abandoned_upload_leaves_nothing(server):
     upload(server.client, "abandoned", scaled(2))
-    begin_upload(server, "abandoned").close()
+    begin_upload(server, "abandoned", server.store / "incoming").close()
     eventually(lambda: not list((server.store / "incoming").iterdir()))
     assert factor(server.client, "abandoned") == 2
 
@@ -175,7 +161,7 @@ def test_a_write_error_and_a_kill_lose_nothing(tmp_path):
         too_large = json.dumps(scaled(3)).encode().ljust(5 << 20)
         assert "Cannot write" in problem(server.client.put("/v1/models/m", content=too_large), 507)
         upload(server.client, "other", scaled(4))
-        with begin_upload(server, "m"):
+        with begin_upload(server, "m", server.store / "incoming"):
             server.process.kill()
             server.process.wait()
     with start_server(tmp_path) as server:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import graphmill_engine as gm
-from graphmill.commands import bench, check, convert, evaluate, inspect, run, serve
+from graphmill.commands import bench, check, convert, evaluate, inspect, managing, run, serve
 from graphmill.commands.shared import printable
 
 # Plain help, since the framed kind cuts long flags short.
@@ -25,6 +25,10 @@ app.command("inspect")(inspect.inspect)
 app.command("bench")(bench.bench)
 app.command("check")(check.check)
 app.command("convert")(convert.convert)
+app.command("upload")(managing.upload)
+app.command("list")(managing.list_models)
+app.command("promote")(managing.promote)
+app.command("remove")(managing.remove)
 
 
 def _print_version(wanted: bool) -> None:

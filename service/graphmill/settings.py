@@ -1,6 +1,7 @@
 """Every setting of a server. Each field is also a flag of `graphmill serve` and a GRAPHMILL_* variable."""
 
 import ipaddress
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -43,7 +44,8 @@ class Settings(BaseSettings):
     wait_seconds: int = Field(0, ge=0, description="Time that the paths to be served get to appear.")
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
-    store: Path = Field(Path("graphmill-store"), description="The folder for uploaded models, made when first needed.")
+    store: Path | str = Field(Path("graphmill-store"), description="For uploads: a folder, or s3://BUCKET/PREFIX.")
+    store_cache: Path | None = Field(None, description="The folder for copies of the files of a store in S3.")
     workers: Count = Field(1, description="Server processes. Each has its own copy of the models.")
 
     device: Words = Field(["auto"], description="cpu, numpy, cuda:N, or auto: every GPU, or else the CPU. Repeats.")
@@ -90,6 +92,15 @@ class Settings(BaseSettings):
     def _ignore_service_link(cls, value: Any) -> Any:
         # Kubernetes sets GRAPHMILL_PORT=tcp://... in every pod, once there is a Service called graphmill.
         return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+
+    @field_validator("store")
+    @classmethod
+    def _folder_unless_url(cls, value: Path | str) -> Path | str:
+        if isinstance(value, Path) or not re.match(r"\w+://", value):
+            return Path(value)
+        if not re.fullmatch(r"s3://[\w.-]+(/.*)?", value):
+            raise ValueError("should be a folder or s3://BUCKET/PREFIX")
+        return value.rstrip("/")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

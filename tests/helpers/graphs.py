@@ -80,6 +80,12 @@ def evaluate(client, model, **request):
     return reply.json()
 
 
+def factor(client, name, **query):
+    """That of a stored `scaled` graph, or the status of the error."""
+    reply = client.post(f"/v1/models/{name}/evaluate", json={"inputs": {"x": [[1]]}}, params=query)
+    return reply.json()["outputs"]["y"]["data"][0] if reply.is_success else reply.status_code
+
+
 def values(tensor):
     return np.array(tensor["data"], tensor["dtype"]).reshape(tensor["shape"]).tolist()
 

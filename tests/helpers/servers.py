@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -56,6 +57,16 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "The condition never came true."
         time.sleep(0.01)
     return value
+
+
+def begin_upload(server, name, incoming):
+    """A connection that has sent part of a model, which the server has written into the folder `incoming`."""
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    head = f"PUT /v1/models/{name} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {8 << 20}\r\n\r\n"
+    # What has been sent is a whole model already, so only the missing bytes tell that it is not the file.
+    connection.sendall(head.encode() + (EXAMPLES / "affine.json").read_bytes().ljust(3 << 20))
+    eventually(lambda: any(path.stat().st_size > 1 << 20 for path in incoming.iterdir()))
+    return connection
 
 
 @contextmanager

@@ -58,9 +58,18 @@ class Call(Generic[Value]):
             raise ServiceError(detail, status=reply.status_code) from error
 
 
-def upload(name: str, model: ModelFile) -> Call[Document]:
-    """Store a model as the next version, and describe it. `model` is a file or folder, bytes, or graph JSON."""
-    return Call("PUT", _path(name), httpx.Response.json, content=_content(model))
+def upload(name: str, model: ModelFile, *, activate: bool = True) -> Call[Document]:
+    """Store a model as the next version, and describe it. `model` is a file or folder, bytes, or graph JSON.
+
+    Without `activate` the version is staged: it answers only to its number, until it is promoted.
+    """
+    query = {} if activate else {"activate": False}  # Servers from before staging refuse the parameter.
+    return Call("PUT", _path(name), httpx.Response.json, query, _content(model))
+
+
+def promote(name: str, version: int) -> Call[Document]:
+    """Make a staged or an earlier version the default, and describe it."""
+    return Call("PUT", f"{_path(name)}/default", httpx.Response.json, content=_json({"version": version}))
 
 
 def evaluate(

@@ -75,6 +75,7 @@ class Client(_Session[httpx.Client]):
 
     _http_class = httpx.Client
     upload = _blocking(calls.upload)
+    promote = _blocking(calls.promote)
     evaluate = _blocking(calls.evaluate)
     evaluate_graph = _blocking(calls.evaluate_graph)
     describe = _blocking(calls.describe)
@@ -110,6 +111,7 @@ class AsyncClient(_Session[httpx.AsyncClient]):
 
     _http_class = httpx.AsyncClient
     upload = _awaited(calls.upload)
+    promote = _awaited(calls.promote)
     evaluate = _awaited(calls.evaluate)
     evaluate_graph = _awaited(calls.evaluate_graph)
     describe = _awaited(calls.describe)

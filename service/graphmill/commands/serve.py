@@ -15,7 +15,8 @@ from graphmill.settings import Settings
 # What --help calls a flag's value: by the flag's name, or else by the first of these types that its field has.
 _BY_NAME = {
     "host": "ADDRESS",
-    "store": "DIR",
+    "store": "DIR|URL",
+    "store_cache": "DIR",
     "device": "DEVICE",
     "log_level": "LEVEL",
     "allowed_origins": "ORIGIN",

@@ -32,7 +32,7 @@ logger = logging.getLogger("graphmill")
 
 class Catalog:
     def __init__(self, settings: Settings, scratch: Path) -> None:
-        self.store = Store(settings.store)
+        self.store = Store(settings.store, settings.store_cache)
         self._scratch = Store(scratch / "files")
         self._loader = Loader(settings, self.store)
         self.files: dict[str, Served] = {}
@@ -106,15 +106,15 @@ class Catalog:
         """The graph in an upload for this name, bound to the versions that are current."""
         return self._loader.uploaded(upload, partial(self._called, (name,)))
 
-    def add(self, name: str, upload: Upload, graph: gm.Graph, content: Content) -> Version:
+    def add(self, name: str, upload: Upload, graph: gm.Graph, content: Content, activate: bool = True) -> Version:
         if self._holder(name) is self.store:
-            version = self.store.add(name, upload, content=content)
+            version = self.store.add(name, upload, content=content, activate=activate)
         else:
             with FileLock(self._scratch.folder / "import.lock"):
                 if self._holder(name) is self._scratch and not self.store.find(name):
                     with suppress(gm.ModelError, gm.InputError, FileNotFoundError):  # The file has changed or gone.
                         self._import(name)
-                version = self.store.add(name, upload, content=content)
+                version = self.store.add(name, upload, content=content, activate=activate)
                 if self._scratch.find(name):
                     self._scratch.remove(name)
         self._loader.share(content, graph)
@@ -132,6 +132,10 @@ class Catalog:
             self.repositories.unload(name)
         else:
             self._holder(name).set_unloaded(name, unloaded)
+
+    def promote(self, name: str, number: int) -> None:
+        self.record(name)
+        self._holder(name).promote(name, number)
 
     def _holder(self, name: str) -> Store:
         return self._scratch if name in self.files and self._scratch.find(name) else self.store

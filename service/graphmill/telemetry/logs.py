@@ -44,6 +44,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = valid_unicode(record.getMessage())
         line = {"time": record.created, "level": record.levelname.lower(), "message": message}
+        line |= getattr(record, "fields", {})
         if request := getattr(record, "request_id", None):
             line["requestId"] = request
         if record.exc_info:

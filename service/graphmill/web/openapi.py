@@ -61,6 +61,7 @@ _ERRORS = {
 }
 # The schemas of the bodies that FastAPI does not see.
 _V1_BODIES = (schemas.GraphEvaluationRequest, schemas.EvaluationRequest, schemas.Evaluation, schemas.Problem)
+_V1_MANAGING_BODIES = (schemas.DefaultChoice,)
 _V2_BODIES = (v2.InferenceRequest, v2.InferenceResponse, v2.InferenceError, v2.IndexRequest, v2.LoadRequest)
 
 
@@ -74,6 +75,11 @@ def optional_body(schema: type) -> dict[str, Any]:
     """For a route that reads its body by hand, since clients send it empty, or without a Content-Type."""
     content = {"application/json": {"schema": _reference(schema.__name__)}}
     return {"requestBody": {"required": False, "content": content}}
+
+
+def required_body(schema: type) -> dict[str, Any]:
+    """The same, where the body cannot be empty."""
+    return {"requestBody": optional_body(schema)["requestBody"] | {"required": True}}
 
 
 def _document(api: FastAPI) -> dict[str, Any]:
@@ -96,7 +102,7 @@ def _document(api: FastAPI) -> dict[str, Any]:
             _complete(operation, method.upper(), path)
 
     components = result["components"]["schemas"]
-    models = [(schema, "validation") for schema in (*_V1_BODIES, *_V2_BODIES)]
+    models = [(schema, "validation") for schema in (*_V1_BODIES, *_V1_MANAGING_BODIES, *_V2_BODIES)]
     components |= models_json_schema(models, ref_template="#/components/schemas/{model}")[1]["$defs"]  # type: ignore[arg-type]
     components["Graph"] = _graph_schema()
     components["GraphEvaluationRequest"]["properties"]["graph"] = _reference("Graph")
@@ -139,12 +145,12 @@ def _evaluating() -> dict[str, dict[str, Any]]:
         }
 
     inline = "Evaluate the graph that is in the request." + _BINARY.format(graph="`graph` (any model file), ")
-    stored = "Evaluate a stored model, by default its newest version." + _BINARY.format(graph="")
-    newest, one = "Evaluate the newest version." + _INFERENCE_BINARY, "Evaluate one version." + _INFERENCE_BINARY
+    stored = "Evaluate a stored model: its default version, or another." + _BINARY.format(graph="")
+    default, one = "Evaluate the default version." + _INFERENCE_BINARY, "Evaluate one version." + _INFERENCE_BINARY
     return {
         "/v1/evaluate": operation("evaluate_graph", inline, [], "GraphEvaluationRequest"),
         "/v1/models/{name}/evaluate": operation("evaluate_model", stored, [name, in_query], "EvaluationRequest"),
-        "/v2/models/{name}/infer": operation("infer", newest, [name]),
+        "/v2/models/{name}/infer": operation("infer", default, [name]),
         "/v2/models/{name}/versions/{version}/infer": operation("infer_version", one, [name, in_path]),
     }
 

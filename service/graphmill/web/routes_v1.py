@@ -9,33 +9,52 @@ from fastapi.responses import PlainTextResponse
 
 import graphmill_engine as gm
 from graphmill.store import NAME_PATTERN
+from graphmill.web.documents import read_document
 from graphmill.web.exchange import Exchange, Plane
-from graphmill.web.openapi import FILE_BODY
+from graphmill.web.openapi import FILE_BODY, required_body
 from graphmill.wire import description, schemas
 
 router = APIRouter()
 
 Name = Annotated[str, Path(description="The model's name.", json_schema_extra={"pattern": NAME_PATTERN})]
-VersionQuery = Annotated[int | None, Query(ge=1, description="By default the newest.")]
+VersionQuery = Annotated[int | None, Query(ge=1, description="If left out, the default version.")]
 
 
 @router.get("/v1/models", tags=["models"])
 async def list_models(plane: Plane) -> schemas.ModelList:
-    """Every model, as of its newest version."""
-    newest = {status.record.name: status for status in await plane.models.statuses()}
-    return schemas.ModelList(models=[description.summarise(status) for status in newest.values()])
+    """Every model, as of its default version, or without one its newest."""
+    statuses = await plane.models.statuses()
+    shown = [each for each in statuses if each.version == (each.record.default or each.record.versions[-1])]
+    return schemas.ModelList(models=[description.summarise(status) for status in shown])
 
 
 @router.put("/v1/models/{name}", tags=["models"], status_code=201, openapi_extra=FILE_BODY)
-async def upload_model(name: Name, plane: Plane, request: Request, response: Response) -> schemas.ModelDescription:
+async def upload_model(
+    name: Name,
+    plane: Plane,
+    request: Request,
+    response: Response,
+    activate: Annotated[bool, Query(description="If false, it is staged: it answers only to its number.")] = True,
+) -> schemas.ModelDescription:
     """Store a model file (CNTK, ONNX or graph JSON), or a folder as a zip or tar archive, as the next version.
 
-    The reply comes once the version is compiled and on disk. A bad file changes nothing.
+    The reply comes once the version is compiled and stored. A bad file changes nothing.
     """
     exchange = Exchange.of(request)
     exchange.refuse_form("model", "-T FILE")
-    model = exchange.ticket.model = await plane.models.add(name, exchange.body_pieces("max_upload_size"))
+    model = exchange.ticket.model = await plane.models.add(name, exchange.body_pieces("max_upload_size"), activate)
     response.headers["location"] = f"/v1/models/{name}?version={model.version.number}"
+    return await asyncio.to_thread(description.describe_model, model, plane.models.status_of(model), False)
+
+
+@router.put("/v1/models/{name}/default", tags=["models"], openapi_extra=required_body(schemas.DefaultChoice))
+async def promote_model(name: Name, plane: Plane, request: Request) -> schemas.ModelDescription:
+    """Choose the version that answers by default, on every replica, until an upload activates another.
+
+    It may be a staged version or an earlier one. The reply comes once it is compiled. Nothing is deleted.
+    """
+    choice = await read_document(request, schemas.DefaultChoice)
+    model = Exchange.of(request).ticket.model = await plane.models.promote(name, choice.version)
     return await asyncio.to_thread(description.describe_model, model, plane.models.status_of(model), False)
 
 

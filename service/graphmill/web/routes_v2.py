@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from graphmill.web.exchange import Exchange, Plane, compute
+from graphmill.web.documents import read_document
+from graphmill.web.exchange import Plane
 from graphmill.web.openapi import optional_body
 from graphmill.web.routes_v1 import Name
 from graphmill.wire import inference_metadata as metadata
 from graphmill.wire import inference_schemas as documents
-from graphmill.wire import json_text, schemas
 from graphmill.wire.inference import version_number
 
 router = APIRouter(prefix="/v2", tags=["inference"])
@@ -63,7 +63,7 @@ async def get_statistics(plane: Plane) -> documents.Statistics:
 @_with_version("", "get_version_metadata", "The inputs and outputs of one version.")
 @router.get("/models/{name}")
 async def get_model_metadata(name: Name, version: Version, plane: Plane) -> documents.ModelMetadata:
-    """The inputs and outputs of the newest version."""
+    """The inputs and outputs of the default version."""
     model = await plane.models.get(name, version)
     return await asyncio.to_thread(metadata.model_metadata, model, plane.models.status_of(model))
 
@@ -71,7 +71,7 @@ async def get_model_metadata(name: Name, version: Version, plane: Plane) -> docu
 @_with_version("/ready", "check_version_ready", "200 if the version can be evaluated.")
 @router.get("/models/{name}/ready")
 async def check_model_ready(name: Name, version: Version, plane: Plane) -> documents.ModelReadiness:
-    """200 if the newest version can be evaluated."""
+    """200 if the default version can be evaluated."""
     await plane.check_model_ready(name, version)
     return documents.ModelReadiness(name=name, ready=True)
 
@@ -79,7 +79,7 @@ async def check_model_ready(name: Name, version: Version, plane: Plane) -> docum
 @_with_version("/config", "get_version_config", "One version, described as a Triton model configuration.")
 @router.get("/models/{name}/config")
 async def get_model_config(name: Name, version: Version, plane: Plane) -> documents.ModelConfig:
-    """The newest version, described as a Triton model configuration."""
+    """The default version, described as a Triton model configuration."""
     model = await plane.models.get(name, version)
     return await asyncio.to_thread(metadata.model_config, model, plane.models.status_of(model))
 
@@ -94,7 +94,7 @@ async def get_model_statistics(name: Name, version: Version, plane: Plane) -> do
 @router.post("/repository/index", openapi_extra=optional_body(documents.IndexRequest))
 async def list_repository(request: Request, plane: Plane) -> list[documents.IndexEntry]:
     """Every version of every model, with its state."""
-    asked = await _read(request, documents.IndexRequest)
+    asked = await read_document(request, documents.IndexRequest)
     return metadata.index(await plane.models.statuses(), asked.ready)
 
 
@@ -104,9 +104,10 @@ async def list_repository(request: Request, plane: Plane) -> list[documents.Inde
 async def load_model(name: Name, request: Request, plane: Plane) -> None:
     """Serve an unloaded model again. Files in the request are stored as the next version.
 
-    A repository's model is read again, with the request's `config`, if it has one, in place of its config.pbtxt.
+    For a stored model, the highest version that the `version_policy` in `config` allows becomes the default. A
+    repository's model is read again, with the request's `config`, if it has one, in place of its config.pbtxt.
     """
-    asked = await _read(request, documents.LoadRequest)
+    asked = await read_document(request, documents.LoadRequest)
     files = await asyncio.to_thread(metadata.files_to_load, asked)
     await plane.models.load(name, files, metadata.config_to_load(asked))
 
@@ -115,10 +116,3 @@ async def load_model(name: Name, request: Request, plane: Plane) -> None:
 async def unload_model(name: Name, plane: Plane) -> None:
     """Stop serving a model, on every replica, and free its memory. It stays in the store."""
     await plane.models.unload(name)
-
-
-async def _read(request: Request, schema: type[schemas.Document]) -> schemas.Document:
-    exchange = Exchange.of(request)
-    body, limits = await exchange.body(), exchange.plane.settings.limits
-    value = await compute(len(body) > 1 << 18, json_text.loads, body or b"{}", limits.nesting, limits.memory)
-    return schemas.checked(schema, value)

@@ -160,4 +160,5 @@ def _announce(settings: Settings, listener: socket.socket) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     scheme = "https" if settings.tls_certificate else "http"
     message = f"Serving on {scheme}://{host}:{listener.getsockname()[1]}"
-    logs.write({"time": time.time(), "level": "info", "message": message, "store": str(settings.store.absolute())})
+    store = settings.store.absolute() if isinstance(settings.store, Path) else settings.store
+    logs.write({"time": time.time(), "level": "info", "message": message, "store": str(store)})

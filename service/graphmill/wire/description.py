@@ -13,15 +13,22 @@ if TYPE_CHECKING:  # The command line starts without the registry and its metric
 
 def summarise(status: "VersionStatus") -> schemas.ModelSummary:
     def fields(version: "Version") -> dict[str, Any]:
-        return {"version": version.number, "sha256": version.sha256, "size": version.size, "created": version.created}
+        stored = {"sha256": version.sha256, "size": version.size, "created": version.created}
+        return {"version": version.number, "staged": record.is_staged(version), **stored}
 
-    record, versions = status.record, [schemas.ModelVersion(**fields(each)) for each in status.record.versions]
-    return schemas.ModelSummary(name=record.name, state=status.state, versions=versions, **fields(status.version))
+    record = status.record
+    return schemas.ModelSummary(
+        name=record.name,
+        state=status.state,
+        versions=[schemas.ModelVersion(**fields(each)) for each in record.versions],
+        default_version=record.default.number if record.default else None,
+        **fields(status.version),
+    )
 
 
 def describe_model(model: "ServedModel", status: "VersionStatus", nodes: bool) -> schemas.ModelDescription:
     details = describe_graph(model.graph, nodes)
-    return schemas.ModelDescription(**dict(summarise(status)), **details, warnings=model.warnings)
+    return schemas.ModelDescription(**dict(summarise(status)), **details, warnings=[*model.warnings, *model.misfits])
 
 
 def describe_variable(graph: gm.Graph, variable: gm.Variable, key: str | None = None) -> schemas.Variable:

@@ -13,6 +13,7 @@ import graphmill_engine as gm
 from graphmill.models.registry import ServedModel, VersionStatus
 from graphmill.models.repository.config import Config, batch_axis
 from graphmill.models.repository.versions import RepositoryVersion
+from graphmill.models.rollouts import VersionPolicy
 from graphmill.telemetry.metrics import Values
 from graphmill.wire import inference_schemas as documents
 from graphmill.wire.inference import LENGTHS, datatype_of, full_shape
@@ -38,7 +39,7 @@ def index(statuses: Iterable[VersionStatus], ready_only: bool) -> list[documents
 
 
 def files_to_load(request: documents.LoadRequest) -> dict[str, bytes]:
-    """By their paths. Of several version folders only the highest counts, as under Triton's default policy."""
+    """By their paths. Of several version folders only one counts: the highest that the `version_policy` allows."""
     files = {}
     for key, encoded in (request.parameters or {}).items():
         try:
@@ -47,7 +48,9 @@ def files_to_load(request: documents.LoadRequest) -> dict[str, bytes]:
         except (ValueError, AttributeError):
             raise gm.InputError(f"The parameter {key[:80]!r} should be a file in base64.") from None
     versions = {path: int(found[1]) for path in files if (found := re.match(r"([0-9]{1,18})/", path))}
-    highest = max(versions.values(), default=0)
+    highest = 0
+    if versions:
+        highest = (VersionPolicy.of(config_to_load(request)) or VersionPolicy()).highest(set(versions.values()))
     return {path: content for path, content in files.items() if versions.get(path, highest) == highest}
 
 

@@ -181,6 +181,7 @@ class ModelVersion(Told):
     sha256: str
     size: Size = Field(description="Bytes in the file.")
     created: datetime
+    staged: bool = Field(False, description="It has never been the default, so it answers only to its number.")
 
 
 class ModelSummary(ModelVersion):
@@ -189,6 +190,7 @@ class ModelSummary(ModelVersion):
     name: str
     state: Literal["ready", "loading", "unloaded", "failed"]
     versions: list[ModelVersion]
+    default_version: int | None = Field(None, description="What answers by default. null if every version is staged.")
 
 
 class ModelDescription(ModelSummary):
@@ -198,7 +200,27 @@ class ModelDescription(ModelSummary):
     parameters: list[Variable]
     parameter_count: Size = Field(description="The numbers in all the parameters.")
     nodes: list[Variable] | None = Field(None, description="Every node's outputs, if they were asked for.")
-    warnings: list[str] = Field(description="Why the graph's own outputs cannot be evaluated, though others can.")
+    warnings: list[str] = Field(
+        description="Why the graph's own outputs cannot be evaluated, though others can. After an upload or a choice "
+        "of the default, also how the inputs and outputs differ from those of the default before."
+    )
+
+
+class DefaultChoice(Asked):
+    version: Annotated[int, Field(ge=1), BeforeValidator(whole)]
+
+
+class ProfiledStep(Told):
+    op: str = Field(description="The core op that the step is built around.")
+    backend: str = Field(examples=["cpu", "cuda", "numpy"])
+    nodes: list[str] = Field(description="The model's own nodes that it computes, wholly or in part.")
+    fused: list[str] = Field(description="All of its core ops.")
+    seconds: float
+
+
+class Profile(Told):
+    device: str
+    steps: list[ProfiledStep] = Field(description="In the order in which they ran.")
 
 
 class ModelList(Told):
