@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,8 +68,23 @@ def run_on_cluster(
         raise DeviceError("Evaluating on a cluster needs Dask: pip install 'graphmill[dask]'.") from None
     dask: Any = distributed
 
+    @contextmanager
+    def calling() -> Iterator[None]:
+        """Around every call to the cluster, and not the reading of data, whose own errors are OSErrors too."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, dask.KilledWorker | dask.CancelledError | OSError) or client.status != "running":
+                reason = str(error) or type(error).__name__
+                raise DeviceError(f"The Dask cluster at {address} failed: {reason}") from None
+            raise
+
+    def threads() -> int:
+        with calling():
+            return sum(client.nthreads().values())
+
     def submit(*arguments: Any) -> Any:
-        with warnings.catch_warnings():
+        with calling(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             return client.submit(*arguments, pure=False)
 
@@ -76,15 +92,12 @@ def run_on_cluster(
         alone = 0
         while True:
             cancellation.check()
-            try:
+            with calling(), suppress(TimeoutError):
                 result: tuple[Block, Progress] = future.result(timeout=1)
                 return result
-            except TimeoutError:
-                alone = 0 if client.nthreads() else alone + 1
-                if alone > WAIT_SECONDS:
-                    raise DeviceError(f"The Dask cluster at {address} has no workers.") from None
-            except (dask.KilledWorker, dask.CancelledError, OSError) as error:
-                raise DeviceError(f"The Dask cluster at {address} failed: {error}") from None
+            alone = 0 if threads() else alone + 1
+            if alone > WAIT_SECONDS:
+                raise DeviceError(f"The Dask cluster at {address} has no workers.")
 
     try:
         client = dask.Client(address, timeout=WAIT_SECONDS / 6, set_as_default=False)
@@ -96,7 +109,7 @@ def run_on_cluster(
         pending: deque[Any] = deque()
         for blocks in groups(batches, lambda block: block.size, RANGE_BATCHES):
             pending.append(submit(_evaluate_range, model, digest, placement, recipe, blocks))
-            while len(pending) > 2 * max(1, sum(client.nthreads().values())):
+            while len(pending) > 2 * max(1, threads()):
                 yield wait(pending.popleft())
         while pending:
             yield wait(pending.popleft())

@@ -59,3 +59,29 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_result(cluster, tmp_path)
     assert workers[0].poll() is not None and len(lines) > 10
     assert b"".join(lines) == b"".join(local_lines)
     np.testing.assert_equal(vars(remote), vars(local))
+
+
+@pytest.mark.slow
+def test_a_scheduler_that_dies_is_told_as_an_error_of_ours(tmp_path):
+    features, classes = labelled(3000)
+    (tmp_path / "d").write_text(as_ctf(features, classes, np.arange(3000)))
+    model, file = json.dumps(classifier(("batch", "sequence"))).encode(), tmp_path / "scheduler.json"
+    local = ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0", "--no-dashboard", "--scheduler-file", file]
+    worker = ["distributed.cli.dask_worker", "--no-nanny", "--nthreads=1", "--local-directory", tmp_path]
+    commands = [["distributed.cli.dask_scheduler", "--port=0"], worker]
+    processes = [subprocess.Popen([sys.executable, "-m", *command, *local]) for command in commands]
+
+    def kill_scheduler(*_):
+        processes[0].kill()
+        processes[0].wait()
+
+    try:
+        with distributed.Client(scheduler_file=file, timeout=120, set_as_default=False) as client:
+            client.wait_for_workers(1, timeout=120)
+            address = client.scheduler.address
+        with pytest.raises(gm.DeviceError, match=r"The Dask cluster at tcp://127\.0\.0\.1:\d+ failed"):
+            gm.data.evaluate(model, "d", root=tmp_path, batch_size=4, dask=address, progress=kill_scheduler)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
