@@ -17,7 +17,7 @@ from graphmill.models import registry
 from graphmill.models.catalog import Catalog
 from graphmill.models.rollouts import misfits
 from graphmill.store import Store
-from graphs import factor, onnx_model, problem, scaled, upload
+from graphs import evaluate, factor, onnx_model, problem, scaled, upload
 from servers import eventually, start_server
 
 STAGED = {"activate": "false"}
@@ -295,3 +295,13 @@ def test_the_client_and_the_commands(server, tmp_path):
     command("remove", "managed", "--all")
     with pytest.raises(graphmill.NotFoundError):
         command("list", "managed")
+
+
+def test_a_new_version_is_compiled_for_its_traffic_before_it_gets_any(client, precisions_compiled):
+    asked = {"inputs": {"x": [[1]]}, "gradients": {"of": "y", "wrt": ["x"]}}
+    upload(client, "warmed", scaled(2))
+    for _ in range(2):
+        evaluate(client, "warmed", **asked)
+    upload(client, "warmed", scaled(3))
+    precisions_compiled.clear()
+    assert evaluate(client, "warmed", **asked)["gradients"]["x"]["data"] == [3] and not precisions_compiled

@@ -35,6 +35,8 @@ class UnmergeableError(Exception):
 
 def describe(request: Request) -> tuple[Hashable, int]:
     """Its signature, which requests must share to cost alike and to merge (None if it is like no other), and size."""
+    if request.profile:
+        return None, _UNKNOWN_SIZE
     signature, size = [asked_of(request)], 0
     for key, value in request.inputs.items():
         form, elements = outline(value)

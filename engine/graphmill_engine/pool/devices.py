@@ -20,6 +20,8 @@ class Device:
 
     host = True
     """Whether runs use the machine's own cores."""
+    spare_workers = 6
+    """Threads beyond its workers, for the cases in `spares.py`."""
 
     def __init__(self, name: str, description: str, memory: int, workers: int) -> None:
         self.name = name

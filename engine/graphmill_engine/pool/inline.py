@@ -74,7 +74,7 @@ class InlineRunner:
         first = jobs[0]
         if self.lane_for(first) is lane:  # An earlier run of this turn may have overstayed, or the model been evicted.
             try:
-                return lane.run(jobs, 1, Cancellation(PATIENCE_SECONDS), inline=True)
+                return lane.run(jobs, 1, Cancellation(PATIENCE_SECONDS))
             except (CancelledError, DeviceError, MemoryError):
                 first.profile.record(lane.residents.get(first.model), first.size, PATIENCE_SECONDS)
         for job in jobs:

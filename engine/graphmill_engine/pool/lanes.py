@@ -9,7 +9,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from graphmill_engine.pool.devices import Device
@@ -17,6 +17,7 @@ from graphmill_engine.pool.jobs import Answer, Job, Outcome
 from graphmill_engine.pool.models import PooledModel, Resident, tenancy_of
 from graphmill_engine.runtime.program import Program, compile
 from graphmill_engine.runtime.request import Request, Result
+from graphmill_engine.support.compiling import compiling
 from graphmill_engine.support.errors import DeviceError, LimitError
 from graphmill_engine.support.limits import Cancellation, Limits
 
@@ -51,6 +52,21 @@ class DeviceStatus:
     """For a GPU, a line for each library routine that lost a trial there, and why."""
 
 
+@dataclass(eq=False, slots=True)
+class Stint:
+    """A worker's time on one batch."""
+
+    first: Job
+    spare: bool
+    threads: int = 0
+    """The cores that it has taken, on a host device."""
+    started: float = field(default_factory=time.perf_counter)
+    compiling: bool = False
+    compile_seconds: float = 0.0
+    compile_cost: float = 0.0
+    """The same time, by the lane's `clock`."""
+
+
 @dataclass(eq=False)
 class Lane:
     """`lock` is the whole pool's. It guards the queue, the counts and the residents, and is never held during a run."""
@@ -67,13 +83,21 @@ class Lane:
     def __post_init__(self) -> None:
         self.wake = threading.Condition(self.lock)
         self.queue: deque[Job] = deque()
-        self.running = 0
+        self.wake_spare = threading.Condition(self.lock)
+        self.stints: list[Stint] = []
+        # On a busy server a worker waits for the GIL, which would make a tiny request look slow for ever.
+        self.clock = time.thread_time if self.device.host else time.perf_counter
+        """What the cost of a run is measured by."""
         self.error: str | None = None
         self.residents: OrderedDict[PooledModel, Resident] = OrderedDict()
 
     @property
+    def running(self) -> int:
+        return len(self.stints)
+
+    @property
     def load(self) -> int:
-        return self.running + len(self.queue)
+        return len(self.stints) + len(self.queue)
 
     @property
     def memory_used(self) -> int:
@@ -119,7 +143,7 @@ class Lane:
 
     def _program(self, model: PooledModel, resident: Resident) -> Program:
         if resident.program is None:
-            with resident.loading:
+            with compiling(), resident.loading:
                 if resident.program is None:
                     self._evict(down_to=self.budget)
                     resident.program = self.device.load(model.graph, self.cores, self.limits)
@@ -163,10 +187,13 @@ class Lane:
     def estimate(self, job: Job) -> float | None:
         return job.profile.estimate(self.residents.get(job.model), job.size)
 
-    def run(self, jobs: list[Job], threads: int, stop: Cancellation, inline: bool = False) -> list[Answer]:
-        """Evaluate jobs of one profile in one run. For several, the profile must have a merger."""
+    def run(self, jobs: list[Job], threads: int, stop: Cancellation, stint: Stint | None = None) -> list[Answer]:
+        """Evaluate jobs of one profile in one run. For several, the profile must have a merger.
+
+        Without a `stint`, the caller is an event loop and not a worker.
+        """
         first, count = jobs[0], len(jobs)
-        started, worked = time.perf_counter(), time.thread_time()
+        started, worked = time.perf_counter(), self._work_done(stint)
         merger = first.profile.merger if count > 1 else None
         asked, rows = merger.merge([job.request for job in jobs]) if merger else (first.request, [])
         request = Request(
@@ -177,8 +204,9 @@ class Lane:
             options=asked.options,
             state=asked.state,
             cancellation=stop,
+            profile=asked.profile,
         )
-        if inline and (resident := self.residents.get(first.model)) and resident.program:
+        if stint is None and (resident := self.residents.get(first.model)) and resident.program:
             with self.lock, suppress(KeyError):
                 self.residents.move_to_end(first.model)
             result = resident.program.evaluate(request, threads=threads)
@@ -186,8 +214,8 @@ class Lane:
             result = self._evaluate(first, request, threads)
         results = merger.split(result, rows) if merger else [result]
         seconds = time.perf_counter() - started
-        # On a busy server a worker waits for the GIL, which would make a tiny request look slow for ever.
-        cost = time.thread_time() - worked if self.device.host else seconds
+        cost = self._work_done(stint) - worked
+        first.profile.note_run(first.model, first.request, started)
         first.profile.record(self.residents.get(first.model), sum(job.size for job in jobs) / count, cost / count)
         if self.on_batch:
             self.on_batch(first.model.name, self.device.name, count, seconds)
@@ -195,6 +223,10 @@ class Lane:
             (job, Outcome(result, self.device.name, started - job.submitted, seconds, count))
             for job, result in zip(jobs, results, strict=True)
         ]
+
+    def _work_done(self, stint: Stint | None) -> float:
+        """A clock that stands still during a compilation, which says nothing of how long the next run will take."""
+        return self.clock() - (stint.compile_cost if stint else 0.0)
 
     def _evaluate(self, job: Job, request: Request, threads: int) -> Result:
         model, tenancy = job.model, tenancy_of(job.model)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
@@ -9,13 +10,18 @@ from weakref import WeakKeyDictionary
 from graphmill_engine.graph.graph import Graph, weight_bytes
 from graphmill_engine.pool.batching import Merger, plan_merger
 from graphmill_engine.runtime.program import Program
+from graphmill_engine.runtime.query import Question, question_of
 from graphmill_engine.runtime.request import Request
 from graphmill_engine.support.caching import Recent
+from graphmill_engine.support.compiling import compiling
+from graphmill_engine.support.options import Options
 
 log = logging.getLogger("graphmill.pool")
 
 # Clients choose the signatures, so what is remembered about them must be bounded.
 _MOST_SIGNATURES = 256
+_MOST_USUAL_QUESTIONS = 4
+_USUAL_SECONDS = 300
 
 
 @dataclass(eq=False)
@@ -33,6 +39,10 @@ class Profile:
 
     def __init__(self) -> None:
         self.merger: Merger | None = None
+        self.question: Question | None = None
+        """Known from its second run on. What is asked only once is not worth compiling ahead."""
+        self.runs = 0
+        self.last_run = 0.0
         self._examined = False
         self._timings: WeakKeyDictionary[Resident, tuple[float, float]] = WeakKeyDictionary()
 
@@ -40,11 +50,18 @@ class Profile:
         """Find the `merger`, if that has not been tried."""
         if not self._examined:
             try:
-                self.merger = plan_merger(model.graph, request)
+                with compiling():
+                    self.merger = plan_merger(model.graph, request)
             except Exception:  # Each request can still be answered alone, with its own error if it has one.
                 log.exception("The requests for %r could not be examined for batching.", model.name)
             self._examined = True
         return self.merger is not None
+
+    def note_run(self, model: "PooledModel", request: Request, started: float) -> None:
+        self.runs += 1
+        self.last_run = started
+        if self.question is None and self.runs > 1:
+            self.question = question_of(request, model.graph, Options())
 
     def estimate(self, resident: Resident | None, size: float) -> float | None:
         """The seconds that a request of `size` input elements should take, if one like it has run there."""
@@ -74,6 +91,14 @@ class Tenancy:
         if signature is None:  # A request that is like no other.
             return Profile()
         return self._profiles.get(signature) or self._profiles.remember(signature, Profile())
+
+    def usual_questions(self) -> list[Question]:
+        """Those of the last minutes that have been asked most."""
+        since = time.perf_counter() - _USUAL_SECONDS
+        recent = sorted(
+            (each for each in self._profiles.values() if each.last_run > since), key=lambda each: -each.runs
+        )
+        return list(dict.fromkeys(each.question for each in recent if each.question))[:_MOST_USUAL_QUESTIONS]
 
 
 class PooledModel:

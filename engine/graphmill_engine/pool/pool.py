@@ -91,9 +91,19 @@ class Pool:
         held = [resident.memory for lane in self._lanes if (resident := lane.residents.get(model))]
         return sum(held) if held else None
 
-    def prepare(self, model: PooledModel, *, device: str | None = None, options: Options | None = None) -> None:
-        """Load a model and compile its own outputs, on the named device or on the one that would get its work."""
-        self._scheduler.prepare(model, device, options)
+    def prepare(
+        self,
+        model: PooledModel,
+        *,
+        device: str | None = None,
+        options: Options | None = None,
+        replacing: PooledModel | None = None,
+    ) -> None:
+        """Load a model and compile its own outputs, on the named device or on the one that would get its work.
+
+        If it is `replacing` another, what that one has lately been asked most is compiled too.
+        """
+        self._scheduler.prepare(model, device, options, replacing)
 
     def remove(self, model: PooledModel) -> None:
         """Free a model's memory on every device, once the work already accepted for it is done."""

@@ -1,21 +1,25 @@
 """The pool's workers: they route requests to devices, batch what is queued, and survive a device's failure.
 
 A job goes into the queue of the best lane. A worker takes it together with those that can share its run, and settles
-their futures.
+their futures. `spares.py` says when a further worker joins in.
 """
 
 import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from graphmill_engine.pool.jobs import Answer, Job, Outcome, run_batch
-from graphmill_engine.pool.lanes import DeviceFullError, Lane
+from graphmill_engine.pool.lanes import DeviceFullError, Lane, Stint
 from graphmill_engine.pool.models import PooledModel, tenancy_of
-from graphmill_engine.support import watcher
+from graphmill_engine.pool.spares import job_for_spare
+from graphmill_engine.runtime.program import Program, prepare_like
+from graphmill_engine.support import compiling, watcher
 from graphmill_engine.support.devices import full_name
-from graphmill_engine.support.errors import BusyError, DeviceError, InputError, listing
+from graphmill_engine.support.errors import BusyError, DeviceError, InputError, LimitError, ModelError, listing
 from graphmill_engine.support.limits import Cancellation
 from graphmill_engine.support.options import Options
 
@@ -40,9 +44,9 @@ class Scheduler:
         self._drained = threading.Condition(lock)
         self._stopped = False
         self._threads = [
-            threading.Thread(target=self._work, args=(lane,), name=f"graphmill-{lane.device.name}", daemon=True)
+            threading.Thread(target=self._work, args=(lane, spare), name=f"graphmill-{lane.device.name}", daemon=True)
             for lane in lanes
-            for _ in range(lane.workers)
+            for spare in [False] * lane.workers + [True] * lane.device.spare_workers
         ]
         for thread in self._threads:
             thread.start()
@@ -55,20 +59,35 @@ class Scheduler:
             self._jobs.add(job)
             watcher.add(self._sweep)
 
-    def prepare(self, model: PooledModel, device: str | None, options: Options | None) -> None:
+    def prepare(
+        self, model: PooledModel, device: str | None, options: Options | None, replacing: PooledModel | None
+    ) -> None:
         """Runs on the caller's thread, and goes on to the next device if one fails."""
+
+        def compile_ahead(program: Program) -> None:
+            program.prepare(options=options)
+            if replacing:
+                self._prepare_like(program, replacing)
+
         while True:
             with self._lock:
                 self._check_open()
                 lane = self._candidates(model, device)[0]
             try:
-                return lane.use(model, lambda program: program.prepare(options=options))
+                return lane.use(model, compile_ahead)
             except DeviceFullError:
                 raise
             except DeviceError as error:
                 self._fail(lane, error, [])
             finally:
                 self.forget_if_removed(model)
+
+    def _prepare_like(self, program: Program, replaced: PooledModel) -> None:
+        residents = [resident for lane in self._lanes if (resident := lane.residents.get(replaced))]
+        for question in tenancy_of(replaced).usual_questions():
+            for earlier in (resident.program for resident in residents if resident.program):
+                with suppress(InputError, ModelError, LimitError):  # The new model may have no answer to it.
+                    prepare_like(program, earlier, question)
 
     def forget_if_removed(self, model: PooledModel) -> None:
         if not tenancy_of(model).removed:
@@ -97,6 +116,7 @@ class Scheduler:
             for lane in self._lanes:
                 lane.queue.clear()
                 lane.wake.notify_all()
+                lane.wake_spare.notify_all()
         patience = time.monotonic() + 5
         for thread in self._threads:
             thread.join(max(0, patience - time.monotonic()))
@@ -141,35 +161,63 @@ class Scheduler:
             if not bounded or lane.load < lane.workers + lane.queue_limit:
                 lane.queue.append(job)
                 lane.wake.notify()
+                self._call_spare(lane, [job])
                 return
         names = listing(lane.device.name for lane in lanes)
         raise BusyError(f"The queue of {names} is full: the limit 'max_queue' is {lanes[0].queue_limit:,} requests.")
 
     # Workers.
 
-    def _work(self, lane: Lane) -> None:
-        while self._work_once(lane):
+    def _work(self, lane: Lane, spare: bool) -> None:
+        while self._work_once(lane, spare):
             pass
 
-    def _work_once(self, lane: Lane) -> bool:
+    def _work_once(self, lane: Lane, spare: bool) -> bool:
         with self._lock:
-            while not lane.queue:
+            while (first := job_for_spare(lane, lane.queue) if spare else next(iter(lane.queue), None)) is None:
                 if self._stopped:
                     return False
-                lane.wake.wait()
-            jobs = [lane.queue.popleft()]
-            lane.running += 1
-            threads = self._take_cores() if lane.device.host else 0
+                (lane.wake_spare if spare else lane.wake).wait()
+            lane.queue.remove(first)
+            lane.stints.append(stint := Stint(first, spare))
+            stint.threads = self._take_cores() if lane.device.host else 0
+        jobs = [first]
+        observing = compiling.observer.set(partial(self._stepping_aside, lane, stint))
         self._add_neighbours(lane, jobs)
-        answers = run_batch(jobs, partial(self._attempt, lane, threads or 1), self._finish)
+        answers = run_batch(jobs, partial(self._attempt, lane, stint), self._finish)
+        compiling.observer.reset(observing)
         # The counts come down first, so that a caller who has its answer finds the pool as it left it.
         with self._lock:
-            lane.running -= 1
-            self._free_cores += threads
+            lane.stints.remove(stint)
+            self._free_cores += stint.threads
+        if stint.compile_seconds:
+            _log_compilation(first.model, lane, stint.compile_seconds)
         for answer in answers:
             self._finish(*answer)
         self.forget_if_removed(jobs[0].model)
         return True
+
+    @contextmanager
+    def _stepping_aside(self, lane: Lane, stint: Stint) -> Iterator[None]:
+        """While a worker compiles, a spare may have its place, and others all but one of its cores."""
+        started, worked, lent = time.perf_counter(), lane.clock(), max(0, stint.threads - 1)
+        with self._lock:
+            stint.compiling = True
+            self._free_cores += lent
+            self._call_spare(lane, lane.queue)
+        try:
+            yield
+        finally:
+            with self._lock:
+                stint.compiling = False
+                self._free_cores -= lent
+            stint.compile_seconds += time.perf_counter() - started
+            stint.compile_cost += lane.clock() - worked
+
+    def _call_spare(self, lane: Lane, jobs: Iterable[Job]) -> None:
+        """The lock is held."""
+        if lane.running >= lane.workers and job_for_spare(lane, jobs):
+            lane.wake_spare.notify()
 
     def _take_cores(self) -> int:
         """A run's share of the cores: all of them when it is alone."""
@@ -200,7 +248,7 @@ class Scheduler:
                     rest.append(job)
             lane.queue = rest
 
-    def _attempt(self, lane: Lane, threads: int, jobs: list[Job]) -> list[Answer]:
+    def _attempt(self, lane: Lane, stint: Stint, jobs: list[Job]) -> list[Answer]:
         """The answers from one run. Jobs that are cancelled, or whose device has failed, are dealt with here."""
         live = []
         for job in jobs:
@@ -215,7 +263,7 @@ class Scheduler:
             return []
         stop = Cancellation()
         try:
-            return self._run(lane, threads, live, stop)
+            return self._run(lane, stint, live, stop)
         except Exception as error:
             if isinstance(error, DeviceError) and not isinstance(error, DeviceFullError):
                 self._fail(lane, error, live)
@@ -226,13 +274,13 @@ class Scheduler:
                 raise
         return []
 
-    def _run(self, lane: Lane, threads: int, jobs: list[Job], stop: Cancellation) -> list[Answer]:
+    def _run(self, lane: Lane, stint: Stint, jobs: list[Job], stop: Cancellation) -> list[Answer]:
         for job in jobs:
             job.run = stop, jobs
         if all(job.stopped or job not in self._jobs for job in jobs):  # They went before they knew of this run.
             stop.cancel()
         try:
-            return lane.run(jobs, threads, stop)
+            return lane.run(jobs, stint.threads or 1, stop, stint)
         finally:
             for job in jobs:
                 job.run = None
@@ -282,5 +330,13 @@ class Scheduler:
             if stopped := {job for job in self._jobs if job.stopped}:
                 for lane in self._lanes:
                     lane.queue = deque(job for job in lane.queue if job not in stopped)
+            for lane in self._lanes:
+                self._call_spare(lane, lane.queue)  # A run may have become long.
         for job in stopped:
             self._stop(job)
+
+
+def _log_compilation(model: PooledModel, lane: Lane, seconds: float) -> None:
+    name, device = model.name or "a graph", lane.device.name
+    fields = {"model": model.name, "device": device, "compileSeconds": round(seconds, 6)}
+    log.info("Compiled for a request to %s on %s in %.3f s.", name, device, seconds, extra={"fields": fields})

@@ -15,7 +15,7 @@ from graphmill_engine.compiler.target import Compilation, Target
 from graphmill_engine.graph.graph import Graph
 from graphmill_engine.graph.guesses import VERIFY, WrongGuessError
 from graphmill_engine.runtime.computation import Computation, Forms, computation_for
-from graphmill_engine.runtime.feeding import Bound
+from graphmill_engine.runtime.feeding import Bound, Form
 from graphmill_engine.runtime.given import literals_of
 from graphmill_engine.runtime.misfits import exact_shapes, explain_misfit
 from graphmill_engine.runtime.query import Query, Question
@@ -24,6 +24,7 @@ from graphmill_engine.runtime.shortcuts import Shortcuts
 from graphmill_engine.runtime.state import bind_state
 from graphmill_engine.support.bulk import bulk_work
 from graphmill_engine.support.caching import Recent
+from graphmill_engine.support.compiling import compiling
 from graphmill_engine.support.errors import InputError, ModelError, SizeError
 
 _MOST_QUESTIONS = 64
@@ -38,6 +39,8 @@ class Prepared:
     plans: Recent[Hashable, tuple[Computation, Plan]] = field(default_factory=lambda: Recent(_MOST_FORMS))
     last_right: Question | None = None
     """If the query's guesses were wrong for the last request: the question that had them right."""
+    last_forms: list[Form] | None = None
+    """Those of the plan that was compiled last."""
 
 
 class Evaluator:
@@ -52,7 +55,21 @@ class Evaluator:
         self._compiling = threading.RLock()
 
     def prepare(self, question: Question) -> Prepared:
-        return self._prepared.get(question) or self._prepared.remember(question, Prepared(Query(self.graph, question)))
+        if prepared := self._prepared.get(question):
+            return prepared
+        with compiling():
+            return self._prepared.remember(question, Prepared(Query(self.graph, question)))
+
+    def prepare_like(self, earlier: "Evaluator", question: Question, run: Run) -> None:
+        """Compile what another graph's evaluator last compiled for this question, if that carries over."""
+        # Shapes are noted by the other graph's variables.
+        if question.shapes or not (known := earlier._prepared.get(question)) or known.last_forms is None:  # noqa: SLF001
+            return
+        prepared = self.prepare(question)
+        query = prepared.query
+        slots = [slot for slot, _, _ in query.feeds] + ([query.weights] if query.weights else [])
+        if len(slots) == len(known.last_forms):
+            self.planned(prepared, tuple(zip(slots, known.last_forms, strict=True)), run)
 
     def prepare_for(self, question: Question, request: Request) -> Prepared:
         """Where an op must know a given value in order to be lowered, each value gets a query of its own."""
@@ -71,8 +88,9 @@ class Evaluator:
     def planned(self, prepared: Prepared, forms: Forms, run: Run) -> tuple[Computation, Plan]:
         if planned := prepared.plans.get(forms):
             return planned
-        with bulk_work():
+        with compiling(), bulk_work():
             computation = computation_for(prepared.query, forms)
+            prepared.last_forms = [form for _, form in forms]
             return prepared.plans.remember(forms, (computation, self._plan(prepared.query, computation, run)))
 
     def evaluate(self, first: Prepared, request: Request, run: Run) -> Result:
@@ -131,7 +149,7 @@ class Evaluator:
 
     def _plan(self, query: Query, computation: Computation, run: Run) -> Plan:
         key = (tuple(computation.outputs), query.question.options)
-        with self._compiling:
+        with compiling(), self._compiling:
             if (plan := self.plans.get(key)) is None:
                 compilation = Compilation(query.question.options, run.limits, run.cancellation)
                 plan = self.plans[key] = self._target.plan(computation.parameters, computation.outputs, compilation)

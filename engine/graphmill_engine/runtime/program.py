@@ -68,7 +68,12 @@ class Program:
 
         `threads` lowers the program's number of threads for this run.
         """
-        return self._answer(request, Run(self.limits, request.cancellation, threads))
+        if not request.profile:
+            return self._answer(request, Run(self.limits, request.cancellation, threads))
+        timings: list[StepInfo] = []
+        result = self._answer(request, Run(self.limits, request.cancellation, threads, timings))
+        result.profile = timings
+        return result
 
     def prepare(self, outputs: Sequence[str] | None = None, *, options: Options | None = None) -> None:
         """Compile the plan for these outputs now, rather than on their first run."""
@@ -120,6 +125,11 @@ class Program:
                     continue  # No later call may see a given value.
                 self._state.setdefault(kind, {}).update({key: value.copy() for key, value in values.items()})
         return result
+
+
+def prepare_like(program: Program, earlier: Program, question: Question) -> None:
+    """Compile ahead for a question that the program of an earlier version has answered."""
+    program._evaluator.prepare_like(earlier._evaluator, question, Run(program.limits))  # noqa: SLF001
 
 
 def compile(

@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from graphmill_engine.compiler.plan import StepInfo
 from graphmill_engine.support.limits import Cancellation
 from graphmill_engine.support.options import Options
 
@@ -67,6 +68,8 @@ class Request:
     options: Options | None = None
     state: Mapping[str, Mapping[str, Any]] | None = None
     cancellation: Cancellation | None = None
+    profile: bool = False
+    """Time each step, for the result's `profile`."""
 
 
 @dataclass(eq=False, slots=True)
@@ -80,6 +83,7 @@ class Result:
     reductions: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, Any] = field(default_factory=dict)
     state: dict[str, dict[str, Any]] = field(default_factory=dict)
+    profile: Sequence[StepInfo] = ()
 
 
 def as_strings(texts: Sequence[str] | None) -> tuple[str, ...] | None:

@@ -76,9 +76,9 @@ def wait_until(condition):
 class FakeDevice(Device):
     """Runs the reference once its gate is open, after raising whatever is in `errors`."""
 
-    def __init__(self, name="fake", memory=1 << 30, workers=1, host=False, description="fake"):
+    def __init__(self, name="fake", memory=1 << 30, workers=1, host=False, description="fake", spare_workers=0):
         super().__init__(name, description, memory, workers)
-        self.host = host
+        self.host, self.spare_workers = host, spare_workers
         self.gate = threading.Event()
         self.gate.set()
         self.errors, self.loaded, self.threads, self.callers = [], [], [], []

@@ -90,6 +90,14 @@ def evaluate_graph(
     return Call("POST", "v1/evaluate", _result, parts={"graph": file, **_parts(inputs, asking)})
 
 
+def profile(
+    name: str, inputs: Mapping[str, Any] | None = None, *, version: int | None = None, **asking: Unpack[Asking]
+) -> Call[list[Document]]:
+    """Evaluate a stored model once, and give each step's `seconds` with the `nodes` that it computes."""
+    path, parts = f"{_path(name)}/profile", _parts(inputs, asking)
+    return Call("POST", path, lambda reply: reply.json()["steps"], {"version": version}, parts=parts)
+
+
 def describe(name: str, *, version: int | None = None, nodes: bool = False) -> Call[Document]:
     """A model's versions, inputs, outputs and parameters, and if asked every node."""
     return Call("GET", _path(name), httpx.Response.json, {"version": version, "nodes": nodes})

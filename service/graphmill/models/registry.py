@@ -484,9 +484,9 @@ class Registry:
         return []
 
     def _compile(self, graph: gm.Graph, name: str, label: str) -> tuple[gm.PooledModel, list[str]]:
-        pooled = self._pool.add(graph, name=label)
+        pooled, default = self._pool.add(graph, name=label), self._answering.get(name)
         try:
-            self._pool.prepare(pooled, options=self._settings.options)
+            self._pool.prepare(pooled, options=self._settings.options, replacing=default.in_memory if default else None)
         except gm.UnsupportedError as error:
             # The nodes that do not depend on the missing op can still be asked for.
             return pooled, [str(error)]

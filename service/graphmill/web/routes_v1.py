@@ -12,7 +12,7 @@ from graphmill.store import NAME_PATTERN
 from graphmill.web.documents import read_document
 from graphmill.web.exchange import Exchange, Plane
 from graphmill.web.openapi import FILE_BODY, required_body
-from graphmill.wire import description, schemas
+from graphmill.wire import description, evaluation, schemas
 
 router = APIRouter()
 
@@ -68,6 +68,26 @@ async def describe_model(
     """A model's versions, and the inputs, outputs and parameters of one."""
     model = await plane.models.get(name, version, even_unloaded=True)
     return await asyncio.to_thread(description.describe_model, model, plane.models.status_of(model), nodes)
+
+
+@router.post("/v1/models/{name}/profile", tags=["evaluation"], openapi_extra=required_body(schemas.EvaluationRequest))
+async def profile_model(name: Name, plane: Plane, request: Request, version: VersionQuery = None) -> schemas.Profile:
+    """Evaluate a request by itself, and give the time of each step, with the model's nodes that it computes.
+
+    The body is that of an evaluation, as JSON or multipart. Its results are not sent.
+    """
+    exchange = Exchange.of(request)
+    exchange.supervise()
+    model = await plane.find(exchange.ticket, name, version)
+    body, content_type = await exchange.body(), exchange.headers.get(b"content-type", b"")
+    parsed = await asyncio.to_thread(evaluation.parse, body, content_type, plane.settings.limits, False)
+    asked = await asyncio.to_thread(evaluation.decode, parsed, model.graph, plane.settings.options)
+    asked.profile = True
+    outcome = await plane.evaluate(
+        exchange.ticket, model.pooled, asked, parsed.document.device, parsed.document.timeout
+    )
+    steps = [schemas.ProfiledStep(**dataclasses.asdict(step)) for step in outcome.result.profile]
+    return schemas.Profile(version=model.version.number, device=outcome.device, steps=steps)
 
 
 @router.delete("/v1/models/{name}", tags=["models"], status_code=204, response_class=Response)

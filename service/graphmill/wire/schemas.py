@@ -219,6 +219,7 @@ class ProfiledStep(Told):
 
 
 class Profile(Told):
+    version: int
     device: str
     steps: list[ProfiledStep] = Field(description="In the order in which they ran.")
 
