@@ -1,4 +1,5 @@
 import gc
+import sys
 import weakref
 
 import pytest
@@ -37,6 +38,14 @@ def test_the_collector_is_left_as_it_was_found():
         assert gc.get_threshold()[0] > 700
         raise KeyError
     assert gc.get_threshold() == (700, 10, 10)
+
+
+def test_other_threads_get_the_interpreter_sooner_only_while_the_work_lasts():
+    usual = sys.getswitchinterval()
+    for _ in range(3):
+        with bulk_work():
+            assert sys.getswitchinterval() < 0.001
+        assert sys.getswitchinterval() == usual
 
 
 def test_a_threshold_that_the_application_sets_meanwhile_stays():
