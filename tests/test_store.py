@@ -7,10 +7,12 @@ import os
 import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from graphmill.errors import StoreFullError
+from graphmill.settings import Settings
 from graphmill.store import Store, Upload
 from graphs import AFFINE, evaluate, factor, graph, node, problem, scaled, upload
 from servers import begin_upload, eventually, spawn_server, start_server
@@ -92,6 +94,34 @@ def test_writers_never_take_the_same_number(tmp_path):
         versions = list(threads.map(lambda n: put(Store(tmp_path), "m", b"%d" % n), range(8)))
     assert sorted(version.number for version in versions) == list(range(1, 9))
     assert set(Store(tmp_path).record("m").versions) == set(versions)
+
+
+@pytest.mark.parametrize("change", ["add", "promote", "unload", "remove"])
+def test_a_stale_stat_loses_no_upload(tmp_path, monkeypatch, change):
+    """As on NFS, one machine's `stat` of a record goes on giving its first answer."""
+    stale, stat = Store(tmp_path), os.stat
+    for content in b"one", b"two":
+        put(stale, "m", content)
+    path, first = str(record_path(tmp_path, "m")), stat(record_path(tmp_path, "m"))
+    assert stale.record("m").last == 2
+    acknowledged = put(Store(tmp_path), "m", b"three")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", lambda asked, **more: first if str(asked) == path else stat(asked, **more))
+        assert stale.record("m").last == 2
+        {
+            "add": lambda: put(stale, "m", b"four"),
+            "promote": lambda: stale.promote("m", 1),
+            "unload": lambda: stale.set_unloaded("m", True),
+            "remove": lambda: stale.remove("m", 1),
+        }[change]()
+    assert Store(tmp_path).record("m").version(3) == acknowledged and stale.content(acknowledged) == b"three"
+
+
+def test_the_store_is_a_folder_or_a_bucket():
+    assert Settings(store="s3://bucket/a/b/").store == "s3://bucket/a/b" and Settings(store="s3").store == Path("s3")
+    for url in "s3://", "gs://bucket":
+        with pytest.raises(ValueError, match="s3://BUCKET/PREFIX"):
+            Settings(store=url)
 
 
 def test_a_sweep_spares_an_upload_in_progress(tmp_path):

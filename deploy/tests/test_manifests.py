@@ -1,5 +1,7 @@
 """The manifests fit Kubernetes' schemas, each other and the server."""
 
+import os
+import subprocess
 from pathlib import Path
 
 import kubernetes_validate
@@ -56,6 +58,18 @@ def test_a_rollout_needs_no_spare_gpu():
 def test_a_container_without_a_working_device_is_restarted():
     for container in POD["spec"]["containers"] + RUNTIME["containers"]:
         assert container["livenessProbe"]["httpGet"]["path"] == "/v2/health/live"
+
+
+def test_the_s3_overlay_leaves_no_shared_disk():
+    command = [os.environ.get("KUBECTL", "kubectl"), "kustomize", DEPLOY / "kubernetes-s3"]
+    resources = {each["kind"]: each for each in yaml.safe_load_all(subprocess.check_output(command))}
+    for resource in resources.values():
+        validate(resource)
+    pod = resources["Deployment"]["spec"]["template"]["spec"]
+    assert "PersistentVolumeClaim" not in resources and {"name": "store", "emptyDir": {}} in pod["volumes"]
+    flags = {each["name"].removeprefix("GRAPHMILL_").lower(): each["value"] for each in pod["containers"][0]["env"]}
+    assert flags.keys() <= Settings.model_fields.keys() and Settings(**flags).store.startswith("s3://")
+    assert {"name": "store", "mountPath": flags["store_cache"]} in pod["containers"][0]["volumeMounts"]
 
 
 def test_every_variable_is_a_setting():

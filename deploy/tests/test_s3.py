@@ -161,6 +161,21 @@ def test_while_s3_is_down_loaded_models_answer_and_changes_are_refused(replica, 
         assert upload(one.client, "m", scaled(4))["version"] == 3
 
 
+def test_calls_that_hang_keep_no_large_request_waiting(replica, relay):
+    resume = threading.Event()
+    with replica("one") as one, ThreadPoolExecutor(40) as threads:
+        upload(one.client, "m", scaled(2))
+        relay.requests.clear()
+        relay.before = lambda line: resume.wait()
+        try:
+            uploads = [threads.submit(one.client.put, f"/v1/models/m{n}", json=scaled(3)) for n in range(40)]
+            eventually(lambda: len(relay.requests) > 3)
+            large = one.client.post("/v1/models/m/evaluate", json={"inputs": {"x": [[1]] * 100_000}})
+            assert large.is_success and not any(each.done() for each in uploads)
+        finally:
+            resume.set()
+
+
 def test_the_old_default_answers_if_the_new_cannot_be_fetched(replica, relay, url):
     with replica("one") as one:
         upload(one.client, "m", scaled(2))
@@ -266,7 +281,7 @@ def test_damage_in_the_cache_is_mended_and_damage_in_the_bucket_is_told(url, tmp
     assert store.find("m") is None and not S3(url).list("blobs")
 
 
-def test_a_store_that_cannot_be_used_says_why(url, monkeypatch):
+def test_a_store_that_cannot_be_used_says_why(url, relay, monkeypatch):
     with pytest.raises(StoreError, match="bucket does not exist"):
         Store("s3://absent/store")
     with monkeypatch.context() as patch:
@@ -279,6 +294,12 @@ def test_a_store_that_cannot_be_used_says_why(url, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another")
     with pytest.raises(StoreError, match="denies access"):
         Store(url)
+    for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
+        monkeypatch.delenv(name)
+    relay.requests.clear()  # It is the metadata address too.
+    with pytest.raises(StoreError, match="needs credentials"):
+        Store(url)
+    assert not relay.requests
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "graphmill.store.bucket", None)
         with pytest.raises(StoreError, match=r"graphmill\[s3\]"):

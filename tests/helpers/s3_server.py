@@ -1,6 +1,5 @@
 """A real S3 server for tests: SeaweedFS on loopback, behind a relay that can count and break its connections."""
 
-import json
 import os
 import shutil
 import socket
@@ -11,13 +10,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPResponse
 from pathlib import Path
 
-import httpx
 from obstore.store import S3Store
 
-from servers import connect, eventually
+from servers import eventually
 
 BUCKET, ACCESS_KEY, SECRET_KEY = "models", "tests", "not-a-secret"
 _PORTS = ("master.port", "volume.port", "filer.port", "s3.port")
+_ASKED = ("master", "filer")
 
 
 def variables(port):
@@ -41,25 +40,28 @@ def seaweedfs(folder):
     with ExitStack() as stack:
         flags = [*_PORTS, *(f"{flag}.grpc" for flag in _PORTS)]
         ports = {flag: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for flag in flags}
-    credentials = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
-    identity = {"name": "tests", "credentials": credentials, "actions": ["Read", "Write", "List"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    command = [weed, "server", "-s3", "-s3.config=s3.json", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+    command = [weed, "server", "-s3", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
     command += ["-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0", "-master.telemetry=false"]
     command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-volume.minFreeSpace=100MiB"]
     command += ["-master.volumeSizeLimitMB=256", "-volume.max=32", *(f"-{flag}={port}" for flag, port in ports.items())]
     environment = {"HOME": str(folder), "TMPDIR": str(folder)}
+    environment |= {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
     with (folder / "log").open("wb") as log:
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=environment)
 
+    def ask(line):
+        addresses = [f"-{part}=127.0.0.1:{ports[f'{part}.port']}.{ports[f'{part}.port.grpc']}" for part in _ASKED]
+        shell = [weed, "shell", *addresses]
+        return subprocess.run(
+            shell, input=line, cwd=folder, env=environment, capture_output=True, text=True, timeout=90
+        )
+
     def has_bucket():
         assert process.poll() is None, (folder / "log").read_text()[-3000:]
-        with (
-            suppress(httpx.TransportError, ConnectionError),
-            connect(f"http://127.0.0.1:{ports['filer.port']}") as filer,
-        ):
+        with suppress(ConnectionError):
             socket.create_connection(("127.0.0.1", ports["s3.port"])).close()
-            return filer.post(f"/buckets/{BUCKET}/first", files={"file": b""}).is_success
+            ask(f"s3.bucket.create -name {BUCKET}\n")
+            return BUCKET in ask("s3.bucket.list\n").stdout
 
     try:
         eventually(has_bucket, 120)

@@ -93,6 +93,16 @@ def test_a_model_with_only_staged_versions_has_no_default(client):
     assert factor(client, "unborn") == 404
 
 
+def test_only_a_new_default_undoes_an_unload(client):
+    upload(client, "resting", scaled(2))
+    client.post("/v2/repository/models/resting/unload").raise_for_status()
+    upload(client, "resting", scaled(3), params=STAGED)
+    assert factor(client, "resting") == 409
+    upload(client, "resting", scaled(4))
+    assert factor(client, "resting") == 4
+    client.delete("/v1/models/resting")
+
+
 @pytest.mark.parametrize(
     ("name", "body", "status"),
     [

@@ -32,7 +32,7 @@ _DROPS_AXES = "dropsDynamicAxes"
     "operand...?",
     "A stored model of any format, as a node. Its inner nodes are `NODE/NAME`.",
     Attribute("model", TEXT, REQUIRED, "The model's name."),
-    Attribute("version", POSITIVE, None, "Its version. By default the newest, when the graph is loaded or stored."),
+    Attribute("version", POSITIVE, None, "Its version. Else the model's default, when the graph is loaded or stored."),
     Attribute("inputs", list_of(TEXT), None, "The variables that the operands stand for. By default its inputs."),
     Attribute("outputs", list_of(TEXT), None, "The variables that it yields. By default its outputs."),
 )

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequenc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar, TypeVarTuple
 
 import graphmill_engine as gm
 from graphmill.errors import StoreError, UnavailableModelError, UnknownModelError, UnloadedError, overloaded
@@ -26,6 +26,9 @@ from graphmill.telemetry.metrics import Metrics, ModelMetrics
 from graphmill_engine.hosting import without_frames
 
 logger = logging.getLogger("graphmill")
+
+_Arguments = TypeVarTuple("_Arguments")
+_Value = TypeVar("_Value")
 
 _OLD_VERSION_SECONDS = 60
 _RETRY_SECONDS = 10
@@ -117,6 +120,8 @@ class Registry:
         self._metrics = metrics
         self._entries: dict[tuple[str, int, str], _Entry] = {}
         self._loader = ThreadPoolExecutor(2, "graphmill-load")
+        # Not the loop's own threads: large requests are decoded there, and must not wait for a store that hangs.
+        self._store_threads = ThreadPoolExecutor(8, "graphmill-store")
         self._upload_count = 0
         self._arrivals: list[_Arrival] = []
         self._answering: dict[str, _Entry] = {}
@@ -172,7 +177,7 @@ class Registry:
 
     async def statuses(self, name: str | None = None, number: int | None = None) -> list[VersionStatus]:
         """Of every version of every model, or of the model and the version that are named. Nothing is loaded."""
-        records = await asyncio.to_thread(self._catalog.listed) if name is None else [self._catalog.record(name)]
+        records = await self._in_store(self._catalog.listed) if name is None else [self._catalog.record(name)]
         return [
             self._status(record, version)
             for record in records
@@ -224,7 +229,7 @@ class Registry:
         self._upload_count += 1
         try:
             # A damaged record or a store out of reach refuses the upload, which should not be sent and compiled first.
-            await asyncio.to_thread(self._catalog.store.find_afresh, name)
+            await self._in_store(self._catalog.store.find_afresh, name)
             with self._catalog.store.upload() as upload:
                 await receive(upload)
                 self._arrivals.append(arrival := _Arrival(name, upload, activate))
@@ -248,19 +253,19 @@ class Registry:
         self._catalog.repositories.check_writable(name)
         await self._catch_up()
         model = await self.get(name, number, even_unloaded=True)
-        model.misfits = await asyncio.to_thread(self._misfits, name, model.graph)
-        await asyncio.to_thread(self._catalog.promote, name, number)
+        model.misfits = await self._in_store(self._misfits, name, model.graph)
+        await self._in_store(self._catalog.promote, name, number)
         self._note_default(self._entry(name, model.version))
         return model
 
     async def remove(self, name: str, number: int | None = None) -> None:
         await self._catch_up()
-        await asyncio.to_thread(self._catalog.remove, name, number)
+        await self._in_store(self._catalog.remove, name, number)
         self._drop_unwanted()
 
     async def unload(self, name: str) -> None:
         await self._catch_up()
-        await asyncio.to_thread(self._catalog.set_unloaded, name, True)
+        await self._in_store(self._catalog.set_unloaded, name, True)
         self._drop_unwanted()
 
     async def load(self, name: str, files: Mapping[str, bytes] | None = None, config: str | None = None) -> None:
@@ -269,7 +274,7 @@ class Registry:
         A `version_policy` in the JSON `config` chooses a stored model's default. A repository's model is read again,
         with `config` in place of its own configuration.
         """
-        if not files and await asyncio.to_thread(self._catalog.in_repository, name):
+        if not files and await self._in_store(self._catalog.in_repository, name):
             await self._reread(name, config)
             return
         if files:
@@ -281,7 +286,7 @@ class Registry:
         await self._catch_up()
         if policy := VersionPolicy.of(config):
             await self.promote(name, policy.highest([each.number for each in self._catalog.record(name).versions]))
-        await asyncio.to_thread(self._catalog.set_unloaded, name, False)
+        await self._in_store(self._catalog.set_unloaded, name, False)
         await self.get(name, even_unloaded=True)
 
     async def _reread(self, name: str, config: str | None) -> None:
@@ -314,7 +319,7 @@ class Registry:
 
     async def refresh(self) -> None:
         """Follow other processes' changes: free what they removed, and compile what they added."""
-        records = await asyncio.to_thread(self._catalog.records)
+        records = await self._in_store(self._catalog.records)
         self._drop_unwanted()
         defaults = [(record, record.default) for record in records if record.default]
         staged = [(record, version) for record in records if (version := _next_default(record))]
@@ -337,7 +342,8 @@ class Registry:
         self.warm = True
 
     def close(self) -> None:
-        self._loader.shutdown(wait=False, cancel_futures=True)
+        for threads in self._loader, self._store_threads:
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _status(self, record: Record, version: Version) -> VersionStatus:
         entry = self._entries.get(_key(record.name, version))
@@ -350,13 +356,16 @@ class Registry:
         # A version that is not in memory is loaded by its next request.
         return VersionStatus(record, version, "loading" if entry and entry.loading and not entry.pooled else "ready")
 
+    async def _in_store(self, call: Callable[[*_Arguments], _Value], *arguments: *_Arguments) -> _Value:
+        return await asyncio.wrap_future(self._store_threads.submit(call, *arguments))
+
     async def _catch_up(self) -> None:
         """Learn now what the next `refresh` would of a store in S3. Those who wait together share one look at it."""
         asked = time.monotonic()
         async with self._following:
             if self._catalog.store.lags and self._followed < asked:
                 self._followed = time.monotonic()
-                await asyncio.to_thread(self._catalog.records)
+                await self._in_store(self._catalog.records)
 
     async def _stand_in(self, default: _Entry) -> ServedModel | None:
         """The default before this one, if it is still in memory, and this one is slow to load or cannot be loaded."""

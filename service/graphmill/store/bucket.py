@@ -35,6 +35,7 @@ class Bucket(Backend):
         self._damaged: set[str] = set()
         # One is held from a call about a record until its answer is noted, or an old answer could be noted last.
         self._locks = [threading.Lock() for _ in range(16)]
+        self._following = threading.Lock()
         self._swaps_work = False
         self._format()
         self._catch_up()
@@ -70,10 +71,14 @@ class Bucket(Backend):
         return [known.record.name for known in list(self._known.values()) if known.record]
 
     def follow(self) -> list[str]:
-        """While S3 is down, what was last seen of it holds."""
-        with suppress(StoreError):
-            if self._catch_up():
-                self._trim_cache()
+        """While S3 is down, what was last seen of it holds, and only one caller at a time waits to find it back."""
+        if self._following.acquire(blocking=not self._s3.failure):
+            try:
+                with suppress(StoreError):
+                    if self._catch_up():
+                        self._trim_cache()
+            finally:
+                self._following.release()
         return list(self._known)
 
     def read(self, file: str) -> Snapshot:

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from graphmill.errors import StoreError
-from graphmill.store.s3 import CALL_SECONDS, S3
+from graphmill.store.s3 import CALL_SECONDS, S3, CallError
 
 _LIFETIMES = {"keep": timedelta(days=1), "delete": timedelta(minutes=2)}
 DELETING_SECONDS = _LIFETIMES["delete"].seconds - 6 * CALL_SECONDS
@@ -48,11 +48,14 @@ class Claims:
     def _claim(self, kind: str, digests: Collection[str]) -> Iterator[str]:
         name = f"{uuid.uuid4().hex}.{kind}"
         self._s3.put(f"claims/{name}", "\n".join(digests).encode())
+        is_over = True
         try:
             yield name
+        except CallError:
+            is_over = False  # A write that got no answer may still arrive, so the claim is left to lapse.
+            raise
         finally:
-            # A write that got no answer may still arrive, so then the claim is left to lapse.
-            if not self._s3.failure:
+            if is_over:
                 with suppress(StoreError):
                     self._s3.delete([f"claims/{name}"])
 

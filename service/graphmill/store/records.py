@@ -63,8 +63,10 @@ class Record(BaseModel, frozen=True):
         raise UnknownModelError(f"The model {self.name!r} has no version {number}. Its versions are {self._numbers()}.")
 
     def adding(self, version: Version, activate: bool) -> Self:
+        """A new default also undoes an unload."""
         defaults = [*self._defaults(), version.number] if activate else self._defaults()
-        return self._with((*self.versions, version), defaults).model_copy(update={"last": version.number})
+        added = self._with((*self.versions, version), defaults)
+        return added.model_copy(update={"last": version.number, "unloaded": self.unloaded and not activate})
 
     def promoting(self, number: int) -> Self:
         self.version(number)

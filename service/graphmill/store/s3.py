@@ -26,6 +26,10 @@ CALL_SECONDS = 10
 """For one attempt at anything but a blob. A call makes no further attempt once that long has passed."""
 
 
+class CallError(StoreError):
+    """A call failed. If it was a write, that may have been made all the same, or may yet be."""
+
+
 class Listed(NamedTuple):
     tag: str | None
     modified: datetime
@@ -128,7 +132,7 @@ class S3:
             if self.failure != reason:
                 logger.warning("Cannot %s the model store %s: %s", verb, self.url, _first_line(error))
             self.failure = reason
-            raise StoreError(f"Cannot {verb} the model store: {reason}. The server's log has the details.") from None
+            raise CallError(f"Cannot {verb} the model store: {reason}. The server's log has the details.") from None
         if self.failure:
             logger.info("The model store %s answers again.", self.url)
         self.failure = None
