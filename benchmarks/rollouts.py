@@ -95,6 +95,8 @@ def rollouts(server, client, arguments):
     model = resnet(18)
     request = "/v1/models/resnet/evaluate", *picture_request(model)
     client.put("/v1/models/resnet", content=numbered(model, 1)).raise_for_status()
+    with asking(server, request, connections=2):  # Other workers have yet to compile the first version.
+        time.sleep(1 if arguments.workers == 1 else 6)
     with asking(server, request, is_its_versions, connections=2) as steady:
         time.sleep(3)
     with asking(server, request, is_its_versions, connections=2) as times:
@@ -104,7 +106,8 @@ def rollouts(server, client, arguments):
             client.put("/v1/models/resnet", content=numbered(model, number), params=query).raise_for_status()
             for default in number, number - 1, number:
                 promote(default)
-            client.delete("/v1/models/resnet", params={"version": number - 1}).raise_for_status()
+            if number > 3:  # Or all of them would stay in memory.
+                client.delete("/v1/models/resnet", params={"version": number - 3}).raise_for_status()
     name = f"ResNet-18 during {arguments.rounds} rollouts and rollbacks"
     return [report("ResNet-18, steady", steady), report(name, times)]
 
