@@ -17,6 +17,7 @@ import json
 import os
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -38,6 +39,7 @@ BATCH = 32
 LOADS = {"batches of 32": (BATCH, 1), "32 clients": (1, 32)}
 """The texts in a request, and the clients."""
 IN_PROCESS = "ONNX Runtime, in process"
+_OFFLINE = dict.fromkeys(("DO_NOT_TRACK", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"), "1")
 
 
 def make_texts(tokenizer, count):
@@ -90,11 +92,15 @@ def infinity(command, model, onnx_file, folder):
     copy, port = folder / "infinity", free_port()
     shutil.copytree(model, copy, ignore=shutil.ignore_patterns("*.onnx", "*.safetensors", ".cache"))
     shutil.copy(onnx_file, copy / "model.onnx")
+    # It would fuse the model's layers itself, but asks for that in a way that optimum no longer takes.
+    fuse = [command.absolute().with_name("optimum-cli"), "onnxruntime", "optimize", "-O2", "--onnx_model", copy]
+    subprocess.run([*fuse, "-o", folder / "fused"], check=True, capture_output=True, env=os.environ | _OFFLINE)
+    shutil.copy(folder / "fused" / "model_optimized.onnx", copy / "model.onnx")
     flags = ["--model-id", ".", "--served-model-name", "encoder", "--engine", "optimum", "--pooling-method", "mean"]
     flags += ["--device", "cpu", "--host", "127.0.0.1", "--port", port, "--no-model-warmup", "--log-level", "warning"]
-    quiet = {"DO_NOT_TRACK": 1, "INFINITY_ANONYMOUS_USAGE_STATS": 0, "HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1}
-    places = {"HF_HUB_CACHE": folder / "cache", "PYTHONPATH": ""}
-    return running([command.absolute(), "v2", *flags], port, "/health", copy / "log", **quiet, **places)
+    return running(
+        [command.absolute(), "v2", *flags, "--onnx-disable-optimize"], port, "/health", copy / "log", **_OFFLINE
+    )
 
 
 def measure(entrants, texts, rounds):

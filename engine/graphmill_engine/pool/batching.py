@@ -46,6 +46,12 @@ def describe(request: Request) -> tuple[Hashable, int]:
     return tuple(signature), size
 
 
+def text_length(request: Request) -> int:
+    """The characters of the request's first sample, if that has text."""
+    firsts = [value.flat[0] for value in request.inputs.values() if type(value) is np.ndarray and value.size]
+    return sum([len(first) for first in firsts if type(first) is str])
+
+
 @dataclass(eq=False)
 class Merger:
     """Merges the requests that have one signature."""

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from functools import partial
 
+from graphmill_engine.pool.batching import text_length
 from graphmill_engine.pool.jobs import Answer, Job, Outcome, run_batch
 from graphmill_engine.pool.lanes import DeviceFullError, Lane
 from graphmill_engine.pool.models import PooledModel, tenancy_of
@@ -190,15 +191,15 @@ class Scheduler:
             return
         seconds = lane.estimate(first) or 0.0
         with self._lock:
-            rest: deque[Job] = deque()
-            for job in lane.queue:
-                alike = len(jobs) < self._max_batch and job.profile is first.profile
-                if alike and seconds + (cost := lane.estimate(job) or 0.0) <= _BATCH_SECONDS:
+            alike = [job for job in lane.queue if job.profile is first.profile]
+            if own := text_length(first.request):  # Texts of about one length share a run with little padding.
+                alike.sort(key=lambda job: abs(text_length(job.request) - own))
+            for job in alike:
+                if len(jobs) < self._max_batch and seconds + (cost := lane.estimate(job) or 0.0) <= _BATCH_SECONDS:
                     jobs.append(job)
                     seconds += cost
-                else:
-                    rest.append(job)
-            lane.queue = rest
+            taken = set(jobs)
+            lane.queue = deque(job for job in lane.queue if job not in taken)
 
     def _attempt(self, lane: Lane, threads: int, jobs: list[Job]) -> list[Answer]:
         """The answers from one run. Jobs that are cancelled, or whose device has failed, are dealt with here."""

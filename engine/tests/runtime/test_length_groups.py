@@ -7,6 +7,7 @@ import graphmill_engine as gm
 from graphmill_engine.pool.batching import plan_merger
 from graphmill_engine.runtime.length_groups import HOST_COSTS, groups_of
 from hub_folders import embedding_alone, file_bytes, picture_folder, text_folder, text_model
+from pool_helpers import FakeDevice, held
 
 TEXTS = ["a " * count for count in (1, 60, 2, 58, 1)]
 LONG = {"max_position_embeddings": 100}
@@ -87,3 +88,13 @@ def test_merged_requests_get_their_own_answers(tmp_path, kind):
         np.testing.assert_equal(found.truncated, alone.truncated)
         np.testing.assert_equal(found.outputs.pop("labels", None), alone.outputs.pop("labels", None))
         np.testing.assert_allclose(*found.outputs.values(), *alone.outputs.values(), atol=1e-6)
+
+
+def test_waiting_requests_of_the_nearest_lengths_share_a_run(tmp_path):
+    device = FakeDevice()
+    with gm.Pool([device], max_batch=3) as pool, held(pool, device):
+        model = pool.add(gm.load(text_folder(tmp_path)))
+        futures = [pool.submit(model, gm.Request({"text": np.array([text], object)})) for text in TEXTS]
+    assert [future.result().batch_size for future in futures] == [3, 2, 3, 2, 3]
+    for future, text in zip(futures, TEXTS, strict=True):
+        np.testing.assert_allclose(future.result().result.outputs["embedding"], [embedding_alone(text)], atol=1e-6)
