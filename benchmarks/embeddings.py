@@ -88,7 +88,7 @@ def embed_over_http(server, path, size, clients, texts):
 
 
 def infinity(command, model, onnx_file, folder):
-    """It runs inside a copy with one variant, since it prefers a quantised one and cannot take a folder's path."""
+    """It runs inside a copy with one variant, since it prefers a quantised one, and optimum refuses its full paths."""
     copy, port = folder / "infinity", free_port()
     shutil.copytree(model, copy, ignore=shutil.ignore_patterns("*.onnx", "*.safetensors", ".cache"))
     shutil.copy(onnx_file, copy / "model.onnx")

@@ -17,7 +17,8 @@ ROUTES = [
 
 @pytest.mark.parametrize(("method", "path"), [route for route in ROUTES if route[1].startswith("/v1")])
 def test_every_route_refuses_an_unknown_one_and_names_those_that_it_documents(client, method, path):
-    detail = problem(client.request(method, path.format(name="absent") + "?surely=not"), 422)
+    status = 400 if path in evaluating.RETRIEVAL_ROUTES else 422
+    detail = problem(client.request(method, path.format(name="absent") + "?surely=not"), status)
     assert "no query parameter 'surely'" in detail
     if operation := PATHS.get(path, {}).get(method.lower()):
         documented = [each["name"] for each in operation.get("parameters", ()) if each["in"] == "query"]

@@ -54,7 +54,7 @@ def test_pictures_come_as_base64_as_parts_or_as_a_data_file(client, tmp_path):
     (tmp_path / "in" / "a.jpg").write_bytes(red)
     shutil.make_archive(tmp_path / "all", "zip", tmp_path / "in")
     for content in red, (tmp_path / "all.zip").read_bytes():
-        assert '[["red",' in client.post(f"{path}-data?output=labels", content=content).text
+        assert '[["red",' in client.post(f"{path}-data?stream=true", content=content).text
 
 
 def test_a_folder_is_uploaded_as_an_archive(client, tmp_path):

@@ -67,11 +67,14 @@ def example_commands(graph: gm.Graph, model: Path) -> list[str]:
     """Shell commands that send the model one sample of zeros: as JSON if that is short, and else as .npy files."""
     values: dict[str, Any] = {}
     lines, parts = [], []
+    pictures = [function.operands[0] for function in graph.functions if function.op == "DecodePicture"]
     for index, variable in enumerate(each for each in graph.inputs if not is_optional(each)):
         sequence = is_sequence(variable) and not _takes_plain_batches(graph, variable)
         key, shape = graph.key(variable), _example_shape(graph, variable, sequence)
         dtype = variable.dtype
-        if variable.sparse and variable.dynamic_axes:
+        if variable in pictures:
+            parts.append(f"-F {shlex.quote(f'inputs/{key}=@picture.jpg')}")
+        elif variable.sparse and variable.dynamic_axes:
             values[key] = {"indices": [0] * _STEPS, "lengths": [_STEPS]} if sequence else {"indices": [0]}
         elif math.prod(shape) <= _MOST_NUMBERS_IN_JSON:
             values[key] = np.full(shape, {"b": False, "O": "text"}.get(dtype.kind, 0)).tolist()
