@@ -13,6 +13,7 @@ from graphmill_engine.compiler.grouping import is_bookkeeping
 from graphmill_engine.compiler.plan import Plan, Run, Step, holds_a_size
 from graphmill_engine.compiler.products import Multiplication, Product
 from graphmill_engine.compiler.target import Compilation, CompiledTarget
+from graphmill_engine.core.generation import WRITE_ROWS
 from graphmill_engine.core.indexing import SCATTER, densify
 from graphmill_engine.core.movement import fold
 from graphmill_engine.core.node import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, PLACEHOLDER, Array, Node
@@ -75,6 +76,8 @@ class CudaTarget(CompiledTarget):
             return plan
 
     def prints(self, node: Node) -> bool:
+        if node.op is WRITE_ROWS:  # Its array kernel writes in place, and a kernel would get a new buffer.
+            return False
         if not fits_a_card(node, self._has_bfloat16) or not self._enabled(node) or node.op in (densify, fold):
             return False
         if node.op is SCATTER:
