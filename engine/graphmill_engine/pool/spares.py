@@ -2,7 +2,8 @@
 
 A worker that compiles has given up its place, so a spare may take any job. While every run is long, a spare may take a
 job that is known to be quick, or another model's job of unknown length. A generation counts as long from
-its start, and any other model's job may pass it. Otherwise jobs wait, and so grow into batches.
+its start, and any other model's job may pass it; a spare never takes one.
+Otherwise jobs wait, and so grow into batches.
 """
 
 import time
@@ -31,7 +32,9 @@ def job_for_spare(lane: Lane, jobs: Iterable[Job]) -> Job | None:
     # A job like one that is compiling would only wait for it. One like a long run would be long too, or could batch.
     blocked = {stint.first.profile for stint in lane.stints if stint.compiling or not has_place}
     may_guess, long_models = len(runs) < lane.workers + _MOST_GUESSES, {stint.first.model for stint in runs}
-    for job in (job for job in jobs if job.profile not in blocked):
+    for job in jobs:
+        if job.profile in blocked or tenancy_of(job.model).generates:
+            continue
         seconds = lane.estimate(job)
         if seconds is not None and seconds <= QUICK_SECONDS:
             return job
