@@ -5,13 +5,17 @@ from typing import Any
 
 from graphmill_engine.graph.variables import Function, Variable
 from graphmill_engine.ops import (  # noqa: F401  (each declares its ops)
+    audio,
     calls,
     convolution,
     custom,
     elementwise,
     images,
+    labelling,
     layers,
     losses,
+    padding,
+    pictures,
     products,
     recurrence,
     reductions,
@@ -19,6 +23,7 @@ from graphmill_engine.ops import (  # noqa: F401  (each declares its ops)
     sequences,
     shapes,
     stateful,
+    tokenizing,
 )
 from graphmill_engine.ops.attributes import REQUIRED, Attribute, as_json
 from graphmill_engine.ops.declarations import CUSTOM_ATTRIBUTES, DECLARATIONS

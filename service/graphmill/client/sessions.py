@@ -75,8 +75,10 @@ class Client(_Session[httpx.Client]):
 
     _http_class = httpx.Client
     upload = _blocking(calls.upload)
+    promote = _blocking(calls.promote)
     evaluate = _blocking(calls.evaluate)
     evaluate_graph = _blocking(calls.evaluate_graph)
+    profile = _blocking(calls.profile)
     describe = _blocking(calls.describe)
     delete = _blocking(calls.delete)
     models = _blocking(calls.models)
@@ -110,8 +112,10 @@ class AsyncClient(_Session[httpx.AsyncClient]):
 
     _http_class = httpx.AsyncClient
     upload = _awaited(calls.upload)
+    promote = _awaited(calls.promote)
     evaluate = _awaited(calls.evaluate)
     evaluate_graph = _awaited(calls.evaluate_graph)
+    profile = _awaited(calls.profile)
     describe = _awaited(calls.describe)
     delete = _awaited(calls.delete)
     models = _awaited(calls.models)
