@@ -1,64 +1,57 @@
 """Take the README's picture of the console: python scripts/screenshot_console.py URL docs/console.png
 
-It stores a model on the server at URL, and needs Playwright and Chromium.
+The server at URL must have microsoft/resnet-50, exported as a folder, under the name resnet. The picture that it is
+asked about is drawn here. This needs Playwright and Chromium.
 """
 
-import json
+import io
 import shutil
 import sys
 
-import numpy as np
-from playwright.sync_api import sync_playwright
+from PIL import Image, ImageDraw
+from playwright.sync_api import expect, sync_playwright
 
-import graphmill
-
-
-def tagger():
-    """A small recurrent network with random weights. The slashes in its names make groups."""
-    shapes = {"W1": [6, 32], "b1": [32], "W2": [32, 32], "W": [32, 24], "H": [24, 24], "W3": [24, 5], "b3": [5]}
-    nodes = {
-        "encoder/hidden": ("Dense", "signal", "W1", "b1"),
-        "encoder/active": ("ReLU", "encoder/hidden"),
-        "encoder/mixed": ("Dense", "encoder/active", "W2"),
-        "encoder/features": ("LayerNormalization", "encoder/mixed"),
-        "memory/fresh": ("Times", "encoder/features", "W"),
-        "memory/previous": ("PastValue", "memory/state", "zero"),
-        "memory/kept": ("Times", "memory/previous", "H"),
-        "memory/sum": ("Plus", "memory/fresh", "memory/kept"),
-        "memory/state": ("Tanh", "memory/sum"),
-        "classifier/scores": ("Dense", "memory/state", "W3", "b3"),
-        "classifier/tags": ("Softmax", "classifier/scores"),
-    }
-    return {
-        "version": 1,
-        "inputs": [{"name": "signal", "shape": [6], "dynamicAxes": ["batch", "sequence"]}],
-        "constants": [{"name": "zero", "value": 0}],
-        "parameters": [
-            {"name": name, "shape": shape, "init": {"type": "uniform", "range": 0.2, "seed": seed}}
-            for seed, (name, shape) in enumerate(shapes.items(), 1)
-        ],
-        "nodes": [{"name": name, "op": op, "inputs": operands} for name, (op, *operands) in nodes.items()],
-        "outputs": ["classifier/tags"],
-    }
+SIDE, SMOOTHING = 256, 4
+# Without these, Chromium calls its maker's servers.
+FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
-def main(url, picture):
-    with graphmill.Client(url) as client:
-        client.upload("tagger", tagger())
-    steps = np.sin(np.outer(np.arange(1, 17), np.arange(1, 7)) / 9).round(2).tolist()
-    rows = ",\n".join(f"  {json.dumps(step)}" for step in steps)
+def clock():
+    """A PNG file of a clock on a wall."""
+    side = SIDE * SMOOTHING
+    face = Image.new("RGBA", (side, side))
+
+    def ray(degrees, start, end, width, colour="#20242c"):
+        layer = Image.new("RGBA", face.size)
+        ImageDraw.Draw(layer).line([(side / 2, side * (0.5 - reach)) for reach in (start, end)], colour, width)
+        face.alpha_composite(layer.rotate(-degrees))
+
+    ImageDraw.Draw(face).ellipse([side * 0.17] * 2 + [side * 0.83] * 2, "#fbf8f0", "#5a3a22", width=36)
+    for minute in range(60):
+        ray(6 * minute, *((0.265, 0.28, 4) if minute % 5 else (0.23, 0.28, 14)))
+    ray(305, -0.03, 0.15, 22)
+    ray(60, -0.03, 0.23, 14)
+    ray(200, -0.05, 0.25, 6, "#c0392b")
+    picture = Image.alpha_composite(Image.new("RGBA", face.size, "#9fb8c8"), face)
+    picture.convert("RGB").resize((SIDE, SIDE), Image.Resampling.LANCZOS).save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
+def main(url, path):
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
         page = browser.new_page(viewport={"width": 1360, "height": 880}, device_scale_factor=1.5)
-        page.goto(f"{url}/#tagger")
-        page.locator(".node", has_text="memory").dblclick()
-        page.wait_for_selector(".cluster")
-        page.fill("#editor", f'{{"inputs": {{"signal": [[\n{rows}]]}}}}')
-        page.locator("#editor").evaluate("editor => editor.scrollTo(0, 0)")
-        page.click("#fit")
-        page.locator(".node", has_text="Tanh").click()
-        page.wait_for_selector(".tensor")
-        page.screenshot(path=picture)
+        page.goto(f"{url}/#resnet")
+        page.wait_for_selector("#canvas svg")
+        page.set_input_files(".field input", {"name": "clock.png", "mimeType": "image/png", "buffer": clock()})
+        page.wait_for_selector(".thumbnail")
+        page.get_by_label("Gradient", exact=True).check()
+        # The first request compiles the gradient.
+        for _ in range(2):
+            page.click("#send")
+            expect(page.locator(".pair")).to_be_visible(timeout=120_000)
+        page.locator(".node", has_text="stages.1").evaluate("box => box.scrollIntoView({block: 'center'})")
+        page.screenshot(path=path)
 
 
 if __name__ == "__main__":
