@@ -23,6 +23,7 @@ from graphmill_engine.graph.reductions import REQUEST_REDUCTIONS
 from graphmill_engine.graph.wildcards import expand_wildcards
 from graphmill_engine.pool.devices import find_devices
 from graphmill_engine.pool.failures import without_frames
+from graphmill_engine.pool.pool import evaluate_tiny
 from graphmill_engine.support.errors import listing, suggestion
 from graphmill_engine.support.files import publish, sync_folder
 from graphmill_engine.support.folders import MOST_FILES, Folder, is_litter
@@ -47,6 +48,7 @@ __all__ = [
     "cell_of",
     "compare",
     "concatenated",
+    "evaluate_tiny",
     "expand_wildcards",
     "find_devices",
     "host_cores",

@@ -69,11 +69,15 @@ class Merger:
     def merge(self, requests: Sequence[Request]) -> tuple[Request, Sequence[int]]:
         """One request for them all, and each one's number of batch entries."""
         first = requests[0]
-        parts = [[slot.normalised(request.inputs[key]) for key, slot in self.slots.items()] for request in requests]
-        counts, rows = zip(*map(self._measure, parts), strict=True)
+        columns = [[slot.normalised(request.inputs[key]) for request in requests] for key, slot in self.slots.items()]
+        if all(map(_of_one_shape, columns)):
+            measures = [self._measure([column[0] for column in columns])] * len(requests)
+        else:
+            measures = [self._measure(values) for values in zip(*columns, strict=True)]
+        counts, rows = zip(*measures, strict=True)
         if sum(rows) >= MOST_ROWS:
             raise UnmergeableError
-        inputs = dict(zip(self.slots, map(joined, zip(*parts, strict=True)), strict=True))
+        inputs = dict(zip(self.slots, map(joined, columns), strict=True))
         state = {"recurrent": _join_states(requests, counts)} if first.state else None
         return Request(inputs, first.outputs, reductions=first.reductions, options=first.options, state=state), counts
 
@@ -108,6 +112,10 @@ class Merger:
             raise UnmergeableError
         rows = max(bound[slot.tensor.node.shape[0]] for slot in self.slots.values())
         return self._measured.remember(shapes, (count, rows))
+
+
+def _of_one_shape(values: Sequence[Any]) -> bool:
+    return set(map(type, values)) == {np.ndarray} and len({value.shape for value in values}) == 1
 
 
 def _sound_shape(value: Any) -> Hashable:

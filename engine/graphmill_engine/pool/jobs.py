@@ -1,6 +1,7 @@
 """A request on its way through the pool, and the rule for a shared run that fails."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from graphmill_engine.pool.batching import describe
 from graphmill_engine.pool.failures import without_frames
 from graphmill_engine.pool.models import PooledModel, tenancy_of
 from graphmill_engine.runtime.request import Request, Result
-from graphmill_engine.support.errors import CancelledError, GraphmillError
+from graphmill_engine.support.errors import CancelledError, GraphmillError, InputError
 from graphmill_engine.support.limits import Cancellation
 
 
@@ -30,7 +31,19 @@ class Outcome:
 
 
 class Job:
-    __slots__ = ("device", "faults", "future", "model", "profile", "request", "run", "size", "submitted", "thread")
+    __slots__ = (
+        "device",
+        "faults",
+        "future",
+        "model",
+        "profile",
+        "rank",
+        "request",
+        "run",
+        "size",
+        "submitted",
+        "thread",
+    )
 
     def __init__(
         self,
@@ -38,7 +51,12 @@ class Job:
         request: Request,
         device: str | None,
         future: Future[Outcome] | asyncio.Future[Outcome],
+        priority: int = 0,
     ) -> None:
+        if priority < 0:
+            raise InputError(f"A priority is 1 for the most urgent and more for the less, but this is {priority}.")
+        self.rank = priority or math.inf
+        """Queues keep their jobs in this order, and equals in that of their arrival."""
         self.model = model
         self.request = request
         self.device = device

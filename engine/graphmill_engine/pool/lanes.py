@@ -8,17 +8,16 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from graphmill_engine.pool.devices import Device
 from graphmill_engine.pool.jobs import Answer, Job, Outcome
-from graphmill_engine.pool.models import PooledModel, Resident, tenancy_of
+from graphmill_engine.pool.models import PooledModel, Profile, Resident, tenancy_of
 from graphmill_engine.runtime.program import Program, compile
 from graphmill_engine.runtime.request import Request, Result
 from graphmill_engine.support.compiling import compiling
-from graphmill_engine.support.errors import DeviceError, LimitError
+from graphmill_engine.support.errors import CancelledError, DeviceError, LimitError
 from graphmill_engine.support.limits import Cancellation, Limits
 
 _Value = TypeVar("_Value")
@@ -188,14 +187,32 @@ class Lane:
         return job.profile.estimate(self.residents.get(job.model), job.size)
 
     def run(self, jobs: list[Job], threads: int, stop: Cancellation, stint: Stint | None = None) -> list[Answer]:
-        """Evaluate jobs of one profile in one run. For several, the profile must have a merger.
+        """Evaluate jobs of one profile in one run."""
+        first, count, started = jobs[0], len(jobs), time.perf_counter()
+        requests, size = [job.request for job in jobs], sum(job.size for job in jobs) / count
+        results, seconds = self.compute(first.model, first.profile, requests, size, threads, stop, stint)
+        return [
+            (job, Outcome(result, self.device.name, started - job.submitted, seconds, count))
+            for job, result in zip(jobs, results, strict=True)
+        ]
 
-        Without a `stint`, the caller is an event loop and not a worker.
+    def compute(
+        self,
+        model: PooledModel,
+        profile: Profile,
+        requests: list[Request],
+        size: float,
+        threads: int,
+        stop: Cancellation,
+        stint: Stint | None = None,
+    ) -> tuple[list[Result], float]:
+        """Each request's result, and the run's seconds. For several, the profile must have a merger.
+
+        `size` is the requests' mean. Without a `stint`, the caller is an event loop and not a worker.
         """
-        first, count = jobs[0], len(jobs)
-        started, worked = time.perf_counter(), self._work_done(stint)
-        merger = first.profile.merger if count > 1 else None
-        asked, rows = merger.merge([job.request for job in jobs]) if merger else (first.request, [])
+        count, started, worked = len(requests), time.perf_counter(), self._work_done(stint)
+        merger = profile.merger if count > 1 else None
+        asked, rows = merger.merge(requests) if merger else (requests[0], [])
         request = Request(
             asked.inputs,
             asked.outputs,
@@ -206,23 +223,22 @@ class Lane:
             cancellation=stop,
             profile=asked.profile,
         )
-        if stint is None and (resident := self.residents.get(first.model)) and resident.program:
-            with self.lock, suppress(KeyError):
-                self.residents.move_to_end(first.model)
+        if stint:
+            result = self._evaluate(stint.first, request, threads)
+        elif (resident := self.residents.get(model)) and resident.program:
+            with self.lock:
+                if model in self.residents:
+                    self.residents.move_to_end(model)
             result = resident.program.evaluate(request, threads=threads)
         else:
-            result = self._evaluate(first, request, threads)
+            raise CancelledError("The model has just been evicted, and only a worker may load it.")
         results = merger.split(result, rows) if merger else [result]
-        seconds = time.perf_counter() - started
-        cost = self._work_done(stint) - worked
-        first.profile.note_run(first.model, first.request, started)
-        first.profile.record(self.residents.get(first.model), sum(job.size for job in jobs) / count, cost / count)
+        seconds, cost = time.perf_counter() - started, self._work_done(stint) - worked
+        profile.note_run(model, requests[0], started)
+        profile.record(self.residents.get(model), size, cost / count)
         if self.on_batch:
-            self.on_batch(first.model.name, self.device.name, count, seconds)
-        return [
-            (job, Outcome(result, self.device.name, started - job.submitted, seconds, count))
-            for job, result in zip(jobs, results, strict=True)
-        ]
+            self.on_batch(model.name, self.device.name, count, seconds)
+        return results, seconds
 
     def _work_done(self, stint: Stint | None) -> float:
         """A clock that stands still during a compilation, which says nothing of how long the next run will take."""

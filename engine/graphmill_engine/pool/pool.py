@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Self
 
@@ -110,29 +110,38 @@ class Pool:
         tenancy_of(model).removed = True
         self._scheduler.forget_if_removed(model)
 
-    def submit(self, model: PooledModel, request: Request, *, device: str | None = None) -> Future[Outcome]:
-        """Queue a request, or raise BusyError. Cancelling the future stops the work, queued or running."""
+    def submit(
+        self, model: PooledModel, request: Request, *, device: str | None = None, priority: int = 0
+    ) -> Future[Outcome]:
+        """Queue a request, or raise BusyError. Cancelling the future stops the work, queued or running.
+
+        Waiting requests run by `priority`: first 1, then 2 and so on, and last those that have none.
+        """
         future: Future[Outcome] = Future()
         future.add_done_callback(_announce_if_cancelled)
-        self._scheduler.accept(Job(model, request, device, future))
+        self._scheduler.accept(Job(model, request, device, future, priority))
         return future
 
-    def evaluate(self, model: PooledModel, request: Request, *, device: str | None = None) -> Outcome:
+    def evaluate(
+        self, model: PooledModel, request: Request, *, device: str | None = None, priority: int = 0
+    ) -> Outcome:
         """Submit a request, and wait for its outcome."""
-        future = self.submit(model, request, device=device)
+        future = self.submit(model, request, device=device, priority=priority)
         try:
             return future.result()
         finally:
             future.cancel()  # for a KeyboardInterrupt
             del future  # An error's traceback holds this frame, which must not hold the error.
 
-    async def evaluate_async(self, model: PooledModel, request: Request, *, device: str | None = None) -> Outcome:
+    async def evaluate_async(
+        self, model: PooledModel, request: Request, *, device: str | None = None, priority: int = 0
+    ) -> Outcome:
         """Evaluate from an event loop. Cancelling the task stops the work.
 
         A request known to be tiny runs on the loop itself, together with those that arrive in the same turn.
         """
         future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        job = Job(model, request, device, future)
+        job = Job(model, request, device, future, priority)
         if self._scheduler.closed or (lane := self._inline.lane_for(job)) is None:
             self._scheduler.accept(job)
         else:
@@ -146,6 +155,16 @@ class Pool:
     def close(self, *, timeout: float | None = None) -> None:
         """Refuse new work and wait for the rest. After `timeout` seconds, cancel what is left."""
         self._scheduler.close(timeout)
+
+
+def evaluate_tiny(pool: Pool, model: PooledModel, requests: Sequence[Request]) -> list[Outcome | None]:
+    """Evaluate on this thread the requests that are known to be tiny, with no job and no future.
+
+    The others get None, and so does any that fails: `evaluate_async` will run those, and tell what is wrong.
+    """
+    if pool._scheduler.closed:  # noqa: SLF001
+        return [None] * len(requests)
+    return pool._inline.run_now(model, requests)  # noqa: SLF001
 
 
 def _announce_if_cancelled(future: Future[Outcome]) -> None:

@@ -7,10 +7,12 @@ their futures. `spares.py` says when a further worker joins in.
 import logging
 import threading
 import time
+from bisect import insort
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from operator import attrgetter
 
 from graphmill_engine.pool.batching import text_length
 from graphmill_engine.pool.jobs import Answer, Job, Outcome, run_batch
@@ -160,7 +162,7 @@ class Scheduler:
         lanes = self._candidates(job.model, job.device, job.deterministic)
         for lane in lanes:
             if not bounded or lane.load < lane.workers + lane.queue_limit:
-                lane.queue.append(job)
+                insort(lane.queue, job, key=attrgetter("rank"))
                 lane.wake.notify()
                 self._call_spare(lane, [job])
                 return

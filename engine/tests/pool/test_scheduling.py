@@ -10,6 +10,7 @@ import onnx.parser
 import pytest
 
 import graphmill_engine as gm
+from graphmill_engine.hosting import evaluate_tiny
 from graphmill_engine.pool import inline as inline_runs
 from graphmill_engine.pool.jobs import Job
 from pool_helpers import FakeDevice, assert_same, dense, held, random, wait_until
@@ -62,6 +63,36 @@ def test_deterministic_work_does_not_move_to_another_kind_of_device():
     with gm.Pool([first, other]) as pool, held(pool, first):
         future = pool.submit(pool.add(dense()), request(options=gm.Options(force_deterministic_algorithms=True)))
     assert future.result().device == "first"
+
+
+def test_waiting_requests_run_by_priority_and_then_by_arrival():
+    device, order = FakeDevice(), []
+    with gm.Pool([device], max_batch=1) as pool, held(pool, device):
+        model = pool.add(dense())
+        for arrival, priority in enumerate([0, 2, 1, 0, 2, 2**64 - 1, 1]):
+            future = pool.submit(model, request(), priority=priority)
+            future.add_done_callback(lambda _, arrival=arrival: order.append(arrival))
+        with pytest.raises(gm.InputError, match="priority"):
+            pool.submit(model, request(), priority=-1)
+    assert order == [2, 6, 1, 4, 5, 0, 3]
+
+
+def test_only_requests_known_to_be_tiny_are_evaluated_on_the_spot(monkeypatch):
+    monkeypatch.setattr(inline_runs, "TINY_SECONDS", 60)
+    monkeypatch.setattr(inline_runs, "PATIENCE_SECONDS", 60)
+    device = FakeDevice(host=True)
+    with gm.Pool([device], max_batch=2) as pool:
+        model = pool.add(dense())
+        assert evaluate_tiny(pool, model, [request()]) == [None]
+        pool.evaluate(model, request())
+        outcomes = evaluate_tiny(pool, model, [request(1), request(outputs=["xW"]), request(2), request(3)])
+        assert [outcome and outcome.batch_size for outcome in outcomes] == [2, None, 2, 1]
+        for seed, outcome in enumerate(filter(None, outcomes), 1):
+            assert_same(outcome.result.outputs, expected(model.graph, seed))
+        assert device.callers[-1] is threading.current_thread()
+        device.errors.append(gm.InputError("An index is out of range."))
+        assert evaluate_tiny(pool, model, [request()]) == [None]
+    assert evaluate_tiny(pool, model, [request()]) == [None]
 
 
 def test_a_full_queue_refuses_at_once_and_a_cancelled_request_frees_its_place():
