@@ -8,7 +8,7 @@ COPY pyproject.toml requirements.txt README.md LICENSE ./
 COPY engine/graphmill_engine engine/graphmill_engine
 COPY service/graphmill service/graphmill
 RUN python3 -m venv /opt/graphmill \
-    && /opt/graphmill/bin/pip install --no-cache-dir -c requirements.txt ".[data,otel,s3,text]"
+    && /opt/graphmill/bin/pip install --no-cache-dir -c requirements.txt ".[data,grpc,otel,s3,text]"
 
 FROM build AS build-gpu
 # cuda13 needs driver 580 or newer on the host, and a Turing card or newer. cuda12 needs 525.
@@ -29,7 +29,8 @@ ENV PATH=/opt/graphmill/bin:$PATH \
 COPY deploy/healthcheck.py /opt/healthcheck.py
 USER 10001:10001
 VOLUME /var/lib/graphmill
-EXPOSE 8000
+# The second is for gRPC, which GRAPHMILL_GRPC_PORT=8001 turns on.
+EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["python3", "/opt/healthcheck.py"]
 ENTRYPOINT ["graphmill"]
 CMD ["serve"]

@@ -1,5 +1,5 @@
-# docker compose up                                      the CPU, on port 8000
-# docker compose --profile gpu up gpu                    every GPU, on port 8001
+# docker compose up                                      the CPU, on port 8000, and gRPC on 9000
+# docker compose --profile gpu up gpu                    every GPU, on port 8001, and gRPC on 9001
 # docker compose --profile scale up proxy prometheus     replicas on port 8080, and Prometheus on 9090
 # docker compose --profile s3 up s3-replica              two replicas with their store in S3, on ports 8010 and 8011
 #
@@ -11,6 +11,7 @@ x-server: &server
   command: [serve, /examples/affine.json]
   environment:
     GRAPHMILL_ALLOW_ANONYMOUS: "1"
+    GRAPHMILL_GRPC_PORT: "8001"
   volumes:
     - store:/var/lib/graphmill
     - ./examples:/examples:ro
@@ -28,13 +29,13 @@ x-s3-key: &s3-key
 services:
   cpu:
     <<: *server
-    ports: ["127.0.0.1:8000:8000"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:9000:8001"]
 
   gpu:
     <<: *server
     profiles: [gpu]
     build: {context: ., target: gpu}
-    ports: ["127.0.0.1:8001:8000"]
+    ports: ["127.0.0.1:8001:8000", "127.0.0.1:9001:8001"]
     deploy:
       resources:
         reservations:

@@ -1,11 +1,12 @@
-"""Requests a second over HTTP, beside MLServer and mosec, each with ONNX Runtime.
+"""Requests a second beside a bare ASGI function around the engine, and MLServer and mosec with ONNX Runtime.
 
     python -m venv peers && peers/bin/pip install mlserver==1.7.1 mosec onnxruntime orjson
     python benchmarks/serving.py --peers peers/bin/python
 
 It needs wrk. Every server gets the same ONNX file and the same JSON, and its answer is checked first. The servers take
 turns, and each figure is the median of the rounds. graphmill runs with two workers and otherwise its defaults, metrics
-and request log included. The exit status is 1 if a target is missed.
+and request log included. gRPC and binary HTTP are compared through Triton's two clients.
+The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -16,12 +17,15 @@ import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import httpx
 import numpy as np
 import onnx
+import tritonclient.grpc
+import tritonclient.http
 from onnx import helper, numpy_helper
 from serving_tools import free_port, graphmill, running, wrk
 
@@ -101,6 +105,11 @@ def mosec(python, model, **variables):
     return running(command, port, "/", model.parent / f"mosec-{port}.log", MODEL=model, **variables)
 
 
+def bare_asgi(model):
+    port = free_port()
+    return running([sys.executable, PEERS / "bare_asgi.py", model, port], port, "/", model.parent / "bare.log")
+
+
 def start_entrants(stack, python, folder):
     """The entrants for the MLP and for the image, with their answers checked."""
     random = np.random.default_rng(0)
@@ -125,6 +134,7 @@ def start_entrants(stack, python, folder):
     mlp = [
         Entrant("graphmill", f"{ours}/v2/models/mlp/infer", sample, JSON),
         Entrant("  in one process", f"{alone}/v2/models/mlp/infer", sample, JSON),
+        Entrant("bare ASGI", url(bare_asgi(folder / "mlp.onnx")), sample, JSON),
         Entrant(
             "graphmill /v1", f"{ours}/v1/models/mlp/evaluate", body("v1.json", {"inputs": {"x": x.tolist()}}), JSON
         ),
@@ -167,34 +177,80 @@ def measure(title, entrants, connections, rounds, seconds):
         print(f"  {entrant.name:18}{rate:11,.0f}{p50:9.2f}{p99:9.2f}", flush=True)
 
 
-def compare(entrants, connections, peer, target, lower_p99=False):
+def compare(entrants, connections, peer, target, lower_p99=False, ours=0):
     """Whether graphmill reaches `target` times the best of the entrants whose names start with `peer`."""
-    ours = entrants[0]
+    ours = entrants[ours]
     best = max(
         (each for each in entrants if each.name.startswith(peer)), key=lambda each: each.median(connections, "rate")
     )
     ratio = ours.median(connections, "rate") / best.median(connections, "rate")
     met = ratio >= target and (not lower_p99 or ours.median(connections, "p99") < best.median(connections, "p99"))
     goal = f"{target} with a lower p99" if lower_p99 else target
-    print(f"  {ratio:.2f} times {best.name}; target {goal}: {'met' if met else 'MISSED'}")
+    print(f"  {ours.name.strip()}: {ratio:.2f} times {best.name}; target {goal}: {'met' if met else 'MISSED'}")
     return met
+
+
+def compare_transports(folder, rounds, seconds):
+    """One picture at a time, from this process. Returns whether gRPC keeps up, for each model."""
+    means = [helper.make_node("GlobalAveragePool", ["x"], ["y"])]
+    save_model(folder / "means.onnx", means, IMAGE, [1, 3, 1, 1])
+    picture, port, met = np.random.default_rng(0).random(IMAGE, np.float32), free_port(), []
+    expected = {"means": picture.mean((2, 3), keepdims=True), "identity": picture}
+    with graphmill(folder, *(folder / f"{model}.onnx" for model in expected), "--grpc-port", port) as server:
+        peers = {
+            "gRPC": (tritonclient.grpc, tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{port}")),
+            "binary HTTP": (tritonclient.http, tritonclient.http.InferenceServerClient(server.url.split("//")[1])),
+        }
+
+        def ask(transport, model):
+            module, client = peers[transport]
+            x = module.InferInput("x", IMAGE, "FP32").set_data_from_numpy(picture)
+            return client.infer(model, [x]).as_numpy("y")
+
+        for model, answer in expected.items():
+            rates = {transport: [] for transport in peers}
+            for round_ in range(-1, rounds):
+                for transport, measured in rates.items():
+                    np.testing.assert_allclose(ask(transport, model), answer, rtol=1e-4)
+                    rate = rate_of(partial(ask, transport, model), seconds if round_ >= 0 else 0.5)
+                    measured += [rate] * (round_ >= 0)
+            print(f"\n1x3x224x224 float32 in, its {model} out, through Triton's clients")
+            for transport, measured in rates.items():
+                print(f"  {transport:18}{statistics.median(measured):11,.0f}")
+            ratio = statistics.median(rates["gRPC"]) / statistics.median(rates["binary HTTP"])
+            met.append(ratio >= 1)
+            print(f"  gRPC: {ratio:.2f} times binary HTTP; target 1: {'met' if met[-1] else 'MISSED'}", flush=True)
+        for _, client in peers.values():
+            client.close()
+    return met
+
+
+def rate_of(call, seconds):
+    started, calls = time.perf_counter(), 0
+    while (passed := time.perf_counter() - started) < seconds:
+        call()
+        calls += 1
+    return calls / passed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", type=Path, required=True, help="a Python that has mlserver, mosec and onnxruntime")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=3, help="for each server in each round")
+    parser.add_argument("--seconds", type=int, default=2, help="for each server in each round")
     arguments = parser.parse_args()
     timing = arguments.rounds, arguments.seconds
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         mlp, identity = start_entrants(stack, arguments.peers.absolute(), Path(folder))
         measure("MLP 784-512-512-10, one sample as JSON", mlp, 1, *timing)
-        met = [compare(mlp, 1, "MLServer", 2), compare(mlp, 1, "mosec", 1)]
+        met = [compare(mlp, 1, "MLServer", 2), compare(mlp, 1, "mosec", 1), compare(mlp, 1, "bare", 0.7, ours=1)]
         measure("The same", mlp, 32, *timing)
-        met += [compare(mlp, 32, "MLServer", 3, lower_p99=True), compare(mlp, 32, "mosec batching", 0.8)]
+        met += [compare(mlp, 32, "MLServer", 3, lower_p99=True), compare(mlp, 32, "mosec", 1)]
+        met.append(compare(mlp, 32, "bare", 0.7, ours=1))
         measure("Identity on 1x3x224x224 float32, binary", identity, 1, *timing)
         met.append(compare(identity, 1, "mosec", 2))
+        stack.close()
+        met += compare_transports(Path(folder), *timing)
     sys.exit(0 if all(met) else 1)
 
 

@@ -6,9 +6,9 @@ from servers import EXAMPLES, start_server
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """A server with the default settings, and the example models "affine" and "running_sum"."""
+    """A server with the default settings, gRPC, and the example models "affine" and "running_sum"."""
     files = [EXAMPLES / "affine.json", EXAMPLES / "running_sum.json"]
-    with start_server(tmp_path_factory.mktemp("server"), files=files) as running:
+    with start_server(tmp_path_factory.mktemp("server"), files=files, grpc_port=0) as running:
         yield running
 
 

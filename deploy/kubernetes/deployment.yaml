@@ -32,9 +32,11 @@ spec:
             - {name: GRAPHMILL_KEYS, value: /etc/graphmill/keys}
             # Named, so that a pod without its card fails rather than serves from the CPU.
             - {name: GRAPHMILL_DEVICE, value: "cuda:0"}
+            - {name: GRAPHMILL_GRPC_PORT, value: "8001"}
             - {name: GRAPHMILL_THREADS, value: "2"}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
           resources:
             requests: {cpu: "2", memory: 16Gi}
             limits: {memory: 16Gi, nvidia.com/gpu: "1"}

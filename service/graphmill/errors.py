@@ -52,6 +52,11 @@ def overloaded(setting: str, detail: str) -> OverloadedError:
     return OverloadedError(f"{detail} Try again shortly. The server's setting is {spelled(setting)}.")
 
 
+def timed_out(seconds: float) -> gm.CancelledError:
+    detail = f"The deadline of {seconds:g} seconds passed."
+    return gm.CancelledError(f"{detail} The server's setting is {spelled('timeout')}.")
+
+
 def naming_setting(error: gm.GraphmillError) -> gm.GraphmillError:
     """The engine knows its limits and queues, but not the settings that an operator changes them with."""
     if isinstance(error, gm.LimitError) and error.limit:

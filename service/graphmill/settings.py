@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 import graphmill_engine as gm
@@ -44,6 +44,7 @@ class Settings(BaseSettings):
     wait_seconds: int = Field(0, ge=0, description="Time that the paths to be served get to appear.")
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
+    grpc_port: int | None = Field(None, ge=0, le=65535, description="Also serve gRPC, on this port; 0 picks one.")
     store: Path | str = Field(Path("graphmill-store"), description="For uploads: a folder, or s3://BUCKET/PREFIX.")
     store_cache: Path | None = Field(None, description="The folder for copies of the files of a store in S3.")
     workers: Count = Field(1, description="Server processes. Each has its own copy of the models.")
@@ -87,11 +88,11 @@ class Settings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="info logs every request.")
     traces: bool = Field(False, description="Send OpenTelemetry traces, as the OTEL_* variables direct.")
 
-    @field_validator("port", mode="before")
+    @field_validator("port", "grpc_port", mode="before")
     @classmethod
-    def _ignore_service_link(cls, value: Any) -> Any:
+    def _ignore_service_link(cls, value: Any, field: ValidationInfo) -> Any:
         # Kubernetes sets GRAPHMILL_PORT=tcp://... in every pod, once there is a Service called graphmill.
-        return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+        return cls.model_fields[str(field.field_name)].default if str(value).startswith("tcp://") else value
 
     @field_validator("store")
     @classmethod

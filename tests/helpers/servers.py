@@ -18,7 +18,7 @@ import uvicorn
 from graphmill.models.catalog import Catalog
 from graphmill.settings import Settings
 from graphmill.web.app import create_app
-from graphmill.web.server import configure, listen
+from graphmill.web.server import configure, listen, with_grpc_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COMMAND = [sys.executable, "-m", "graphmill"]
@@ -33,6 +33,7 @@ class Server:
     store: Path
     process: subprocess.Popen | None = None
     log: Path | None = None
+    grpc_address: str | None = None
 
     @property
     def address(self):
@@ -73,7 +74,7 @@ def begin_upload(server, name, incoming):
 def start_server(folder, **settings):
     """A server on a thread of this process, with its store in `folder`."""
     settings = Settings(**{"port": 0, "store": folder / "store", "device": ["cpu"], "log_level": "error", **settings})
-    with tempfile.TemporaryDirectory() as scratch, listen(settings) as listener:
+    with tempfile.TemporaryDirectory() as scratch, listen(settings) as listener, with_grpc_port(settings) as settings:
         Catalog(settings, Path(scratch)).open()
         server = uvicorn.Server(configure(settings, create_app(settings, Path(scratch))))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -82,7 +83,7 @@ def start_server(folder, **settings):
         try:
             eventually(lambda: server.started)
             with connect(url) as client:
-                yield Server(url, client, settings.store)
+                yield Server(url, client, settings.store, grpc_address=f"127.0.0.1:{settings.grpc_port}")
         finally:
             server.should_exit = True
             thread.join(60)
@@ -106,7 +107,7 @@ def spawn_server(folder, *flags, environment=None, **popen):
         url = eventually(announced, 60)
         with connect(url) as client:
             eventually(lambda: client.get("/v2/health/ready").status_code == 200)
-            yield Server(url, client, store, process, log)
+            yield Server(url, client, store, process, log, log.read_text().partition('"grpc":"')[2].partition('"')[0])
     finally:
         process.terminate()
         try:

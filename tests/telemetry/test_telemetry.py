@@ -8,7 +8,10 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
+import graphmill_engine as gm
+import grpc_peers
 from graphmill.dataplane.plane import DataPlane
+from graphmill.telemetry.metrics import Metrics
 from graphs import AFFINE, X, evaluate, problem, upload
 from servers import EXAMPLES, connect, eventually, spawn_server, start_server
 
@@ -96,12 +99,30 @@ def test_traces_reach_a_collector_under_the_callers_trace(tmp_path, monkeypatch)
         threading.Thread(target=collector.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", f"http://127.0.0.1:{collector.server_port}/v1/traces")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        with start_server(tmp_path, traces=True) as server:
+        with start_server(tmp_path, traces=True, grpc_port=0) as server:
             headers = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
             server.client.post("/v1/evaluate", json={"graph": AFFINE, "inputs": {"x": X}}, headers=headers)
+            with grpc_peers.connect(server) as peer:
+                peer.get_server_metadata(headers)
         collector.shutdown()
     by_name = {span.name: span for span in spans}
-    assert set(by_name) == {"POST /v1/evaluate", "queue", "compute"}
+    assert set(by_name) == {"POST /v1/evaluate", "queue", "compute", "inference.GRPCInferenceService/ServerMetadata"}
     assert {span.trace_id.hex() for span in spans} == {"ab" * 16}
     assert by_name["POST /v1/evaluate"].parent_span_id.hex() == "cd" * 8
     assert by_name["compute"].parent_span_id == by_name["POST /v1/evaluate"].span_id
+
+
+def test_values_added_together_land_where_the_library_puts_each():
+    ours, theirs = Metrics(), Metrics()
+    model = ours.model("m", 1)
+    for seconds in (0, 0.0001, 0.00011, 0.3, 0.3, 60, 61, 0.001):
+        ours.answered("route", 200, model, seconds, gm.Outcome(None, "cpu", 0, 0, 1), 1)
+        theirs.total.labels("m", "1").observe(seconds)
+    ours.settle()
+
+    def lines(metrics):
+        kinds = tuple(b"graphmill_request_seconds_" + kind for kind in (b"bucket", b"count"))
+        return [line for line in metrics.text().splitlines() if line.startswith(kinds) and b'"m"' in line]
+
+    assert lines(ours) == lines(theirs) != []
+    assert ours.values()["m", "1"]["request_seconds_sum", ""] == pytest.approx(121.60121)

@@ -5,6 +5,7 @@ import hmac
 import json
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import graphmill_engine as gm
@@ -18,6 +19,11 @@ class Keys:
         self._path = path
         self._stamp = self._current_stamp()
         self._keys = self._read()
+
+    def check_headers(self, headers: Mapping[bytes, bytes], needed: str) -> None:
+        """HTTP's headers and gRPC's metadata carry a key in the same two ways."""
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        self.check(token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key"), needed)
 
     def check(self, key: bytes | None, needed: str) -> None:
         """Raise unless the key has the `needed` scope: "evaluate", or "admin", which includes it."""

@@ -28,7 +28,7 @@ from graphmill.models.inline_graphs import InlineGraphs
 from graphmill.models.registry import Registry, ServedModel
 from graphmill.settings import Settings, spelled
 from graphmill.telemetry.metrics import Metrics, ModelMetrics, Values
-from graphmill_engine.hosting import find_devices, host_cores
+from graphmill_engine.hosting import evaluate_tiny, find_devices, host_cores
 
 logger = logging.getLogger("graphmill")
 
@@ -44,6 +44,18 @@ class Ticket:
     outcome: gm.Outcome | None = None
     samples: int = 0
     evaluated: float = 0.0
+
+    def note(self, model: ServedModel, request: gm.Request, outcome: gm.Outcome) -> None:
+        """What `find` and `evaluate` would have, for a request that `evaluate_tiny` ran."""
+        self.model, self.metrics, self.outcome = model, model.metrics, outcome
+        self.samples, self.evaluated = _count_samples(request.inputs), time.monotonic()
+
+    def describe(self, line: dict[str, Any]) -> None:
+        """Add to the request's line in the log."""
+        if model := self.model:
+            line["model"], line["version"] = model.name, model.version.number
+        if outcome := self.outcome:
+            line["device"], line["batchSize"] = outcome.device, outcome.batch_size
 
 
 class DataPlane:
@@ -66,6 +78,7 @@ class DataPlane:
             _warn_without_gpu()
         self._streams = Streams(settings.sequence_idle_seconds, settings.max_sequences)
         self._buffered = 0
+        self._settling = False
         try:
             catalog = Catalog(settings, scratch)
             self.inline_graphs = InlineGraphs(settings, self.pool, catalog)
@@ -135,35 +148,46 @@ class DataPlane:
         device: str | None,
         timeout: float | None,
         chunk: Chunk | None = None,
+        priority: int = 0,
     ) -> gm.Outcome:
         """Cancelling the task stops the work. Only a request that `find` gave its model can be a stream's `chunk`."""
         request.cancellation = self.cancellation(ticket, timeout)
         if chunk is None:
-            outcome = await self.pool.evaluate_async(model, request, device=device)
+            outcome = await self.pool.evaluate_async(model, request, device=device, priority=priority)
         else:
             assert ticket.model
-            run = partial(self.pool.evaluate_async, model, device=device)
+            run = partial(self.pool.evaluate_async, model, device=device, priority=priority)
             outcome = await self._streams.evaluate(ticket.model.identity, chunk, request, run)
         ticket.outcome, ticket.samples, ticket.evaluated = outcome, _count_samples(request.inputs), time.monotonic()
         return outcome
 
-    def account(self, ticket: Ticket, route: str, status: int, succeeded: bool) -> float:
+    def evaluate_tiny(self, model: ServedModel, requests: list[gm.Request]) -> list[gm.Outcome | None]:
+        """Evaluate at once those that are known to take less than handing them over would. None for the others."""
+        return evaluate_tiny(self.pool, model.pooled, requests)
+
+    def account(self, ticket: Ticket, route: str, status: int | str, succeeded: bool) -> float:
         """Count a request that has been answered, and return its seconds. `route` and `status` are only labels."""
         seconds = time.monotonic() - ticket.started
-        self.metrics.requests(route, status).inc()
-        if ticket.metrics and ticket.outcome and succeeded:
-            ticket.metrics.succeeded(seconds, ticket.outcome, ticket.samples)
-        elif ticket.metrics:
-            ticket.metrics.failed.observe(seconds)
+        outcome = ticket.outcome if succeeded else None
+        self.metrics.answered(route, status, ticket.metrics, seconds, outcome, ticket.samples)
+        if self.metrics.shared and not self._settling:
+            self._settling = True
+            asyncio.get_running_loop().call_soon(self._settle_metrics)
         return seconds
+
+    def _settle_metrics(self) -> None:
+        self._settling = False
+        self.metrics.settle()
 
     async def statistics(self, name: str | None = None, number: int | None = None) -> dict[tuple[str, str], Values]:
         """The metrics of the versions that `Registry.statuses` lists, by name and version."""
         versions = [(each.record.name, str(each.version.number)) for each in await self.models.statuses(name, number)]
+        self.metrics.settle()
         values = await asyncio.to_thread(self.metrics.values)
         return {version: values.get(version, {}) for version in versions}
 
     async def metrics_text(self) -> bytes:
+        self.metrics.settle()
         self.metrics.gauge(self.pool.status(), len(self._streams))
         return await asyncio.to_thread(self.metrics.text)
 
@@ -188,6 +212,7 @@ class DataPlane:
             try:
                 await self.models.refresh()
                 self.inline_graphs.trim()
+                self.metrics.settle()
                 self.metrics.gauge(self.pool.status(), len(self._streams))
                 if self.models.released:
                     self.models.released = False

@@ -169,6 +169,18 @@ class Registry:
             raise StoreError(f"The stored model {name!r} cannot be loaded. {loaded}")
         raise loaded
 
+    def at_hand(self, name: str, number: int | None) -> ServedModel | None:
+        """What `get` would return without waiting, or else None."""
+        try:
+            entry = self._find(name, number, even_unloaded=False)
+        except gm.GraphmillError:
+            return None
+        if not (pooled := entry.in_memory):
+            return None
+        if number is None:
+            self._answering[name] = entry
+        return self._served(entry, pooled)
+
     async def check_ready(self, name: str, number: int | None = None) -> None:
         """Raise what a request for this version would. Probes come often, so an evicted one is not brought back."""
         entry = self._find(name, number, even_unloaded=False)

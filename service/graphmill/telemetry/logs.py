@@ -5,6 +5,8 @@ Lines are written by a thread of their own, so a slow reader of the log costs li
 
 import logging
 import os
+import random
+import re
 import threading
 import time
 from collections import deque
@@ -16,6 +18,7 @@ import orjson
 
 from graphmill.errors import valid_unicode
 
+_REQUEST_ID = re.compile(rb"[\w.:+/=-]{1,128}")
 _lines: deque[dict[str, Any]] = deque(maxlen=50_000)
 _writing = threading.Lock()
 
@@ -31,6 +34,11 @@ def start(level: str) -> None:
 def write(line: dict[str, Any]) -> None:
     """Queue a line that has "time" (as from `time.time`) and "level". This is much cheaper than `logging`."""
     _lines.append(line)
+
+
+def request_id(given: bytes | None) -> bytes:
+    """The client's own, if it is fit for a header and the log."""
+    return given if given and _REQUEST_ID.fullmatch(given) else b"%016x" % random.getrandbits(64)
 
 
 def finish() -> None:

@@ -32,8 +32,7 @@ class Access:
             self._check_origin(origin.decode("latin-1").lower(), host.decode("latin-1").lower())
         if self._keys:
             if needed := required_scope(method, path):
-                scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-                self._keys.check(token.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key"), needed)
+                self._keys.check_headers(headers, needed)
         # A page can point its own host name at this address, and so count as being of the same origin. It has no key,
         # though. Beyond loopback other programs use all kinds of names, so only browsers' requests are checked.
         elif (self._loopback or origin is not None) and not _is_known_host(host, self._hosts):

@@ -2,7 +2,8 @@
 
 from fastapi import Request
 
-from graphmill.web.exchange import Exchange, compute
+from graphmill.dataplane.offloading import compute
+from graphmill.web.exchange import Exchange
 from graphmill.wire import json_text, schemas
 
 

@@ -4,26 +4,22 @@ The gateway makes an `Exchange` for each request. Its `ticket` is the part that 
 """
 
 import asyncio
-import random
-import re
 import time
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
-from starlette.types import Receive, Scope
+from starlette.types import Message, Receive, Scope
 
-import graphmill_engine as gm
+from graphmill.dataplane.offloading import compute
 from graphmill.dataplane.plane import DataPlane, Ticket
-from graphmill.errors import MalformedError, past_limit
-from graphmill.settings import spelled
+from graphmill.errors import MalformedError, past_limit, timed_out
+from graphmill.telemetry import logs
 from graphmill.web.problems import Refusal
+from graphmill.wire.layouts import Layouts
 
-Value = TypeVar("Value")
-
-_REQUEST_ID = re.compile(rb"[\w.:+/=-]{1,128}")
 _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 _PIECE_BYTES = 1 << 20
 _WATCH_AFTER_SECONDS = 0.05
@@ -35,6 +31,20 @@ class Reply:
     pieces: Sequence[bytes | memoryview]
     headers: list[tuple[bytes, bytes]]
     status: int = 200
+    detail: str = ""
+    """Of an error, for the log."""
+
+    def all_headers(self, request_id: bytes) -> list[tuple[bytes, bytes]]:
+        return [*self.headers, (b"content-length", b"%d" % sum(map(len, self.pieces))), (b"x-request-id", request_id)]
+
+
+def wanted_coding(headers: Mapping[bytes, bytes]) -> bytes | None:
+    """A reply is compressed for a client that asks for one coding by name.
+
+    Many list several by default, and for tensors on a fast network that would cost more time than it saves.
+    """
+    coding = headers.get(b"accept-encoding", b"").lower()
+    return coding if coding in _WINDOW_BITS else None
 
 
 class Exchange:
@@ -49,14 +59,14 @@ class Exchange:
     _listener: "asyncio.Task[None] | None" = None
     _body_read = False
 
-    def __init__(self, plane: DataPlane, scope: Scope, receive: Receive) -> None:
+    def __init__(self, plane: DataPlane, layouts: Layouts, scope: Scope, receive: Receive) -> None:
         self.ticket = Ticket()
         self.plane = plane
+        self.layouts = layouts
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self._receive = receive
-        given = self.headers.get(b"x-request-id")
-        self.id = given if given and _REQUEST_ID.fullmatch(given) else b"%016x" % random.getrandbits(64)
+        self.id = logs.request_id(self.headers.get(b"x-request-id"))
 
     @staticmethod
     def of(request: Request) -> "Exchange":
@@ -66,6 +76,13 @@ class Exchange:
     async def body(self, prefix: bytes = b"") -> bytes:
         """The whole body, inflated, after `prefix`."""
         pieces = [prefix] if prefix else []
+        declared = self.headers.get(b"content-length")
+        if declared and b"content-encoding" not in self.headers and int(declared) <= self.plane.settings.max_body_size:
+            # The usual case: the HTTP server itself keeps a body to its declared length.
+            while not self._body_read:
+                pieces.append(piece := self._take(await (self._receive() if self._timer else self._receive_in_time())))
+                self.plane.reserve(self.ticket, len(piece))
+            return b"".join(pieces)
         async for piece in self.body_pieces("max_body_size"):
             self.plane.reserve(self.ticket, len(piece))
             pieces.append(piece)
@@ -80,11 +97,7 @@ class Exchange:
         inflater = _Inflater(coding.lower()) if coding and coding.lower() != b"identity" else None
         received = delivered = 0
         while not self._body_read:
-            message = await (self._receive() if self._timer else self._receive_in_time())
-            if message["type"] != "http.request":
-                raise Refusal(*_DISCONNECTED)
-            self._body_read = not message.get("more_body")
-            data = message.get("body", b"")
+            data = self._take(await (self._receive() if self._timer else self._receive_in_time()))
             received += len(data)
             for piece in inflater.inflate(data) if inflater else (data,):
                 delivered += len(piece)
@@ -104,12 +117,7 @@ class Exchange:
             raise Refusal(415, f"The body should be the {kind} file itself, not a form. With curl, use {curl_flag}.")
 
     async def compressed(self, reply: Reply) -> Reply:
-        """Compress for a client that asks for one coding by name.
-
-        Many list several by default, and for tensors on a fast network that would cost more time than it saves.
-        """
-        coding = self.headers.get(b"accept-encoding", b"").lower()
-        if coding in _WINDOW_BITS:
+        if coding := wanted_coding(self.headers):
             data = b"".join(reply.pieces)
             reply.pieces = [await compute(len(data) > 1 << 16, zlib.compress, data, 1, _WINDOW_BITS[coding])]
             reply.headers += [(b"content-encoding", coding), (b"vary", b"accept-encoding")]
@@ -132,10 +140,17 @@ class Exchange:
             self._listener.cancel()
         self._timer = self._listener = None  # They refer to this exchange, which holds the model and the results.
 
+    def _take(self, message: Message) -> bytes:
+        if message["type"] != "http.request":
+            raise Refusal(*_DISCONNECTED)
+        self._body_read = not message.get("more_body")
+        data: bytes = message.get("body", b"")
+        return data
+
     def _look(self, task: "asyncio.Task[Any]") -> None:
         left = self.ticket.started + self.plane.settings.timeout - time.monotonic()
         if left <= 0:
-            self._interrupt(task, self._timed_out())
+            self._interrupt(task, timed_out(self.plane.settings.timeout))
             return
         if self._body_read and not self._listener:
             self._listener = asyncio.create_task(self._listen(task))
@@ -157,11 +172,7 @@ class Exchange:
             async with asyncio.timeout(self.plane.settings.timeout):
                 return await self._receive()
         except TimeoutError:
-            raise self._timed_out() from None
-
-    def _timed_out(self) -> gm.CancelledError:
-        detail = f"The deadline of {self.plane.settings.timeout:g} seconds passed."
-        return gm.CancelledError(f"{detail} The server's setting is {spelled('timeout')}.")
+            raise timed_out(self.plane.settings.timeout) from None
 
 
 class _Inflater:
@@ -189,11 +200,6 @@ class _Inflater:
     def finish(self) -> None:
         if not self._stream.eof:
             raise MalformedError(f"The {self._name} body is cut short.")
-
-
-async def compute(large: bool, function: Callable[..., Value], *arguments: Any) -> Value:
-    """Call a function, in a thread if it would hold up the other requests."""
-    return await asyncio.to_thread(function, *arguments) if large else function(*arguments)
 
 
 async def _plane(request: Request) -> DataPlane:

@@ -7,21 +7,22 @@ the metrics and the log.
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from graphmill.dataplane.plane import DataPlane
+from graphmill.dataplane.plane import DataPlane, Ticket
 from graphmill.telemetry import logs
-from graphmill.web import evaluating, queries
+from graphmill.web import evaluating, protocol, queries
 from graphmill.web.access import PROBES, Access
 from graphmill.web.exchange import Exchange, Reply
-from graphmill.web.problems import Refusal, refusal_for
-from graphmill.wire import json_text
-from graphmill_engine.hosting import without_frames
+from graphmill.web.express import ExpressLane
+from graphmill.web.problems import Refusal
+from graphmill.wire.layouts import Layouts
 
 if TYPE_CHECKING:
-    from graphmill.web.traces import Traces
+    from graphmill.telemetry.traces import Traces
 
 logger = logging.getLogger("graphmill")
 
@@ -33,16 +34,19 @@ class Gateway:
         self._plane = plane
         self._access = Access(plane.settings, plane.keys)
         self._api = api
+        self._layouts = Layouts(plane.settings)
         self._traces = traces
         self._log_requests = plane.settings.log_level in ("debug", "info")
+        self.express_lane = ExpressLane(plane, self._access, self._layouts, self.account)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._api(scope, receive, send)
             return
-        exchange = Exchange(self._plane, scope, receive)
+        cycle = scope.pop(protocol.CYCLE, None)  # It refers to the scope, so the two would wait for the collector.
+        exchange = Exchange(self._plane, self._layouts, scope, receive)
         try:
-            reply = await self._answer(exchange, receive, send)
+            reply = await self._route(exchange, receive, send)
         except asyncio.CancelledError:
             if not exchange.interruption:
                 raise
@@ -54,10 +58,15 @@ class Gateway:
             exchange.close()
         if reply:
             exchange.status = reply.status
-            await _send(reply, exchange.id, send)
-        self._account(exchange)
+            # A page's request needs the headers that the middleware for CORS adds to what is sent through ASGI.
+            if not (cycle and b"origin" not in exchange.headers and protocol.send_whole(cycle, reply, exchange.id)):
+                await _send(reply, exchange.id, send)
+        ticket, route, status = exchange.ticket, exchange.route or "other", exchange.status
+        self.account(
+            ticket, exchange.id, scope["method"], scope["path"], route, status, exchange.detail, exchange.headers
+        )
 
-    async def _answer(self, exchange: Exchange, receive: Receive, send: Send) -> Reply | None:
+    def _route(self, exchange: Exchange, receive: Receive, send: Send) -> Awaitable[Reply | None]:
         scope = exchange.scope
         found = evaluating.match(scope["path"])
         if found:
@@ -70,7 +79,11 @@ class Gateway:
             query = scope["query_string"]
             keywords = queries.checked(query, handler.__kwdefaults__ or ()) if query and route.startswith("/v1") else {}
             exchange.supervise()
-            return await handler(exchange, *arguments, **keywords)
+            return handler(exchange, *arguments, **keywords)
+        return self._call_api(exchange, receive, send)
+
+    async def _call_api(self, exchange: Exchange, receive: Receive, send: Send) -> None:
+        scope = exchange.scope
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -85,11 +98,19 @@ class Gateway:
             await self._api(inner, receive, send_with_id)
         finally:
             exchange.route = getattr(inner.pop("route", None), "path", "")
-        return None
 
-    def _account(self, exchange: Exchange) -> None:
-        route, ticket = exchange.route or "other", exchange.ticket
-        seconds = self._plane.account(ticket, route, exchange.status, exchange.status == 200)
+    def account(
+        self,
+        ticket: Ticket,
+        request_id: bytes,
+        method: str,
+        path: str,
+        route: str,
+        status: int,
+        detail: str,
+        headers: Mapping[bytes, bytes],
+    ) -> None:
+        seconds = self._plane.account(ticket, route, status, status == 200)
         quiet = route in PROBES or route == "/metrics"
         if (quiet and not logger.isEnabledFor(logging.DEBUG)) or not (self._log_requests or self._traces):
             return
@@ -97,64 +118,33 @@ class Gateway:
             "time": time.time(),
             "level": "info",
             "message": "request",
-            "requestId": exchange.id.decode(),
-            "method": exchange.scope["method"],
-            "path": exchange.scope["path"][:500],
+            "requestId": request_id.decode(),
+            "method": method,
+            "path": path[:500],
             "route": route,
-            "status": exchange.status,
+            "status": status,
             "seconds": int(seconds * 1e6) / 1e6,
         }
-        if ticket.model:
-            line["model"], line["version"] = ticket.model.name, ticket.model.version.number
-        if outcome := ticket.outcome:
-            line["device"], line["batchSize"] = outcome.device, outcome.batch_size
-        if exchange.detail:
-            line["detail"] = exchange.detail[:500]
+        ticket.describe(line)
+        if detail:
+            line["detail"] = detail[:500]
         if self._traces:
-            line["traceId"] = self._traces.record(line, exchange.headers, outcome, ticket.evaluated)
+            line["traceId"] = self._traces.record(line, headers, ticket.outcome, ticket.evaluated)
         if self._log_requests:
             logs.write(line)
 
 
 def failure(exchange: Exchange, error: BaseException) -> Reply:
-    """The reply for an error: a problem document, or under /v2 the protocol's own form."""
-    refusal = refusal_for(error)
-    status, request_id = refusal.status, exchange.id.decode()
-    exchange.detail = refusal.detail
-    if status == 500:
-        logger.error("A request met a bug.", exc_info=error, extra={"request_id": request_id})
-    without_frames(error)
-    headers = [(name.lower().encode(), value.encode()) for name, value in refusal.headers.items()]
-    retrieves = exchange.route in evaluating.RETRIEVAL_ROUTES
-    if exchange.scope["path"].startswith("/v2") and not retrieves:
-        # Triton answers 400 to whatever is wrong with a request's content, and its clients expect that.
-        status = 400 if status in (409, 422) else status
-        return Reply([json_text.dumps({"error": refusal.detail})], [evaluating.JSON, *headers], status)
-    problem: dict[str, Any] = {
-        "type": "about:blank",
-        "title": refusal.title,
-        "status": status,
-        "detail": refusal.detail,
-    }
-    problem |= {"code": refusal.code, "requestId": request_id}  # Our own, beside those of RFC 9457.
-    if retrieves:  # OpenAI's clients read the key "error", and Cohere's "message". Both services answer 400.
-        if status == 422:
-            status = 400
-            problem |= {"status": status, "title": "Bad Request"}
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        problem["message"] = refusal.detail
-        problem["error"] = {"message": refusal.detail, "type": kind, "param": None, "code": refusal.code}
-    return Reply([json_text.dumps(problem)], [(b"content-type", b"application/problem+json"), *headers], status)
+    reply = evaluating.failure(exchange.scope["path"], exchange.id, error)
+    exchange.detail = reply.detail
+    return reply
 
 
 async def _send(reply: Reply, request_id: bytes, send: Send) -> None:
-    pieces = reply.pieces
-    length = sum(map(len, pieces))
-    reply.headers += [(b"content-length", b"%d" % length), (b"x-request-id", request_id)]
-    await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
-    if length < _JOIN_BELOW:
-        await send({"type": "http.response.body", "body": b"".join(pieces)})
+    await send({"type": "http.response.start", "status": reply.status, "headers": reply.all_headers(request_id)})
+    if sum(map(len, reply.pieces)) < _JOIN_BELOW:
+        await send({"type": "http.response.body", "body": b"".join(reply.pieces)})
         return
-    for piece in pieces:
+    for piece in reply.pieces:
         await send({"type": "http.response.body", "body": piece, "more_body": True})
     await send({"type": "http.response.body", "body": b""})

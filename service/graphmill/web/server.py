@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import uvicorn
@@ -32,7 +33,7 @@ from graphmill.settings import Settings, spelled
 from graphmill.telemetry import logs
 from graphmill.telemetry.metrics import SHARED_FOLDER_VARIABLE
 from graphmill.web.app import create_app
-from graphmill.web.protocol import PairingProtocol
+from graphmill.web.protocol import HttpProtocol
 
 logger = logging.getLogger("graphmill")
 
@@ -48,6 +49,7 @@ def serve(settings: Settings) -> None:
         if settings.wait_seconds:
             wait_for(settings.files, settings.wait_seconds)
         listener = stack.enter_context(listen(settings))
+        settings = stack.enter_context(with_grpc_port(settings))
         scratch = stack.enter_context(_scratch_folder())
         Catalog(settings, scratch).open()
         if settings.workers == 1:
@@ -79,15 +81,49 @@ def _scratch_folder() -> Iterator[Path]:
 
 
 def listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+        listener = socket.create_server((settings.host, settings.port), family=_family(settings), backlog=2048)
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "the address is unknown"
-        remedy = " Choose another with --port." if error.errno == errno.EADDRINUSE else ""
-        raise gm.InputError(f"Cannot listen on {settings.host}, port {settings.port}: {reason}.{remedy}") from None
+        raise _cannot_listen(settings, settings.port, "--port", error) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+@contextmanager
+def with_grpc_port(settings: Settings) -> Iterator[Settings]:
+    """The settings with a gRPC port that is free, and that the system meanwhile hands to nobody else.
+
+    gRPC cannot take over a socket, so each worker opens the port itself, with SO_REUSEPORT. Unchecked, that would also
+    share it with another server, and no error would tell.
+    """
+    if settings.grpc_port is None:
+        yield settings
+        return
+    if not find_spec("grpc"):
+        raise gm.InputError("gRPC needs grpcio: pip install 'graphmill[grpc]'.")
+    if settings.workers > 1 and sys.platform != "linux":
+        raise gm.InputError("Only on Linux can several workers share the gRPC port.")
+    with socket.socket(_family(settings)) as holder:
+        if os.name == "posix":
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            holder.bind((settings.host, settings.grpc_port))
+        except OSError as error:
+            raise _cannot_listen(settings, settings.grpc_port, "--grpc-port", error) from None
+        settings = settings.model_copy(update={"grpc_port": holder.getsockname()[1]})
+        if sys.platform != "linux":  # Elsewhere it would keep the port from our own server too.
+            holder.close()
+        yield settings
+
+
+def _family(settings: Settings) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+
+
+def _cannot_listen(settings: Settings, port: int, flag: str, error: OSError) -> gm.InputError:
+    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "the address is unknown"
+    remedy = f" Choose another with {flag}." if error.errno == errno.EADDRINUSE else ""
+    return gm.InputError(f"Cannot listen on {settings.host}, port {port}: {reason}.{remedy}")
 
 
 def configure(settings: Settings, app: ASGIApp | partial[ASGIApp], factory: bool = False) -> uvicorn.Config:
@@ -99,7 +135,7 @@ def configure(settings: Settings, app: ASGIApp | partial[ASGIApp], factory: bool
         interface="asgi3",
         workers=settings.workers,
         lifespan="on",
-        http=PairingProtocol,
+        http=HttpProtocol,
         ws="none",
         log_config=None,
         access_log=False,
@@ -161,4 +197,5 @@ def _announce(settings: Settings, listener: socket.socket) -> None:
     scheme = "https" if settings.tls_certificate else "http"
     message = f"Serving on {scheme}://{host}:{listener.getsockname()[1]}"
     store = settings.store.absolute() if isinstance(settings.store, Path) else settings.store
-    logs.write({"time": time.time(), "level": "info", "message": message, "store": str(store)})
+    line = {"time": time.time(), "level": "info", "message": message, "store": str(store)}
+    logs.write(line if settings.grpc_port is None else {**line, "grpc": f"{host}:{settings.grpc_port}"})

@@ -105,7 +105,7 @@ def size(result: gm.Result) -> int:
     total = 0
     for values in (result.outputs, result.reductions, result.gradients):
         for value in values.values():
-            total += sum([np.size(item) + 8 for item in value]) if isinstance(value, list) else np.size(value)
+            total += sum([item.size + 8 for item in value]) if isinstance(value, list) else value.size
     return total
 
 

@@ -49,6 +49,7 @@ class Inference:
     device: str | None = None
     timeout: float | None = None
     chunk: Chunk | None = None
+    priority: int = 0
 
 
 def datatype_of(dtype: Any) -> str:
@@ -94,10 +95,15 @@ def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Op
     for item in document.inputs:
         if item.name in inputs:
             raise gm.InputError(f"Input {item.name[:80]!r} is given twice.")
-        inputs[item.name], rest = _input(item, rest, limits)
+        inputs[item.name], rest = read_input(item, rest, limits)
     if rest:
         surplus = f"{len(rest):,} bytes more"
         raise gm.InputError(f"The body has {surplus} than the inputs' binary_data_size values add up to.")
+    return interpret(document, inputs, graph, defaults)
+
+
+def interpret(document: InferenceRequest, inputs: dict[str, Any], graph: gm.Graph, defaults: gm.Options) -> Inference:
+    """What a request asks for, once its inputs have been read."""
     if any(name.endswith((LENGTHS, _INDICES)) for name in inputs):
         _join_companions(inputs, graph)
 
@@ -119,13 +125,19 @@ def decode(body: memoryview, split: int | None, graph: gm.Graph, defaults: gm.Op
 
 def encode(inference: Inference, result: gm.Result, model: ServedModel) -> list[bytes | memoryview]:
     """The reply's JSON, followed by the bytes of each binary output."""
-    wanted = inference.wanted or [Wanted(name, name, inference.binary) for name in result.outputs]
+    reply, pieces = reply_to(inference, result, model)
+    return [json_text.dumps(reply), *pieces]
+
+
+def reply_to(
+    inference: Inference, result: gm.Result, model: ServedModel
+) -> tuple[dict[str, Any], list[bytes | memoryview]]:
+    """The reply's document, and the bytes of each binary output."""
     outputs: list[dict[str, Any]] = []
-    pieces: list[bytes | memoryview] = [b""]
-    listed = {item.name for item in wanted}
+    pieces: list[bytes | memoryview] = []
 
     def add(name: str, array: Array, as_binary: bool) -> None:
-        datatype = datatype_of(array.dtype)
+        datatype = _DATATYPES.get(array.dtype) or datatype_of(array.dtype)
         output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
         if as_binary:
             pieces.append(_bytes_of(array, datatype))
@@ -134,13 +146,17 @@ def encode(inference: Inference, result: gm.Result, model: ServedModel) -> list[
             output["data"] = tensors.json_data(array)
         outputs.append(output)
 
-    for item in {item.name: item for item in wanted}.values():
+    if inference.wanted:
+        wanted = {item.name: item for item in inference.wanted}
+    else:
+        wanted = {name: Wanted(name, name, inference.binary) for name in result.outputs}
+    for item in wanted.values():
         array, lengths = tensors.packed(result.outputs[item.source])
         if item.name != item.source:
             add(item.name, _lengths(item.source, array, lengths, model.graph), item.binary)
             continue
         add(item.name, _classes(item, array, model) if item.classes else array, item.binary)
-        if lengths is not None and item.name + LENGTHS not in listed:
+        if lengths is not None and item.name + LENGTHS not in wanted:
             add(item.name + LENGTHS, np.array(lengths, np.int64), item.binary)
 
     reply: dict[str, Any] = {"model_name": model.name, "model_version": str(model.version.number), "outputs": outputs}
@@ -150,8 +166,7 @@ def encode(inference: Inference, result: gm.Result, model: ServedModel) -> list[
         reply["parameters"] = {_RNG_OFFSET + node: int(offset) for node, offset in offsets.items()}
     if truncated := count_truncated(result):
         reply.setdefault("parameters", {})["truncated"] = truncated
-    pieces[0] = json_text.dumps(reply)
-    return pieces
+    return reply, pieces
 
 
 def _with_wildcards_expanded(wanted: list[Wanted], graph: gm.Graph) -> list[Wanted]:
@@ -165,7 +180,8 @@ def _with_wildcards_expanded(wanted: list[Wanted], graph: gm.Graph) -> list[Want
     ]
 
 
-def _input(item: InferenceInput, rest: memoryview, limits: gm.Limits) -> tuple[Array, memoryview]:
+def read_input(item: InferenceInput, rest: memoryview, limits: gm.Limits) -> tuple[Array, memoryview]:
+    """Its value, and what is left of the binary data."""
     what = f"Input {item.name[:80]!r}"
     dtype = DTYPES.get(item.datatype)
     if dtype is None:
@@ -250,6 +266,7 @@ def _apply_parameters(inference: Inference, parameters: dict[str, Any], graph: g
         return
     inference.device = _parameter(parameters, "device", str, None)
     inference.timeout = _parameter(parameters, "timeout", int, 0) / 1e6 or None
+    inference.priority = _parameter(parameters, "priority", int, 0)
     if switches := {name: _parameter(parameters, name, bool, None) for name in parameters if name in _SWITCHES}:
         request.options = with_options(defaults, schemas.Options.model_validate(switches))
     if (precision := _parameter(parameters, "precision", str, None)) is not None:

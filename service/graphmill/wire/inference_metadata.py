@@ -20,7 +20,7 @@ from graphmill.wire.inference import LENGTHS, datatype_of, full_shape
 from graphmill.wire.tensors import is_optional, is_sequence
 
 _EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters"]
-_EXTENSIONS += ["sequence", "sequence(string_id)", "statistics"]
+_EXTENSIONS += ["schedule_policy", "sequence", "sequence(string_id)", "statistics"]
 _STATES = {"ready": "READY", "loading": "LOADING", "unloaded": "UNAVAILABLE", "failed": "UNAVAILABLE"}
 _BACKENDS = {"onnxruntime_onnx": "onnxruntime", "ensemble": ""}
 _ANY_BATCH_SIZE = (1 << 31) - 1
@@ -43,7 +43,9 @@ def files_to_load(request: documents.LoadRequest) -> dict[str, bytes]:
     files = {}
     for key, encoded in (request.parameters or {}).items():
         try:
-            if key.startswith("file:"):
+            if key.startswith("file:") and isinstance(encoded, bytes):  # As gRPC brings it.
+                files[key.removeprefix("file:")] = encoded
+            elif key.startswith("file:"):
                 files[key.removeprefix("file:")] = base64.b64decode("".join(encoded.split()), validate=True)
         except (ValueError, AttributeError):
             raise gm.InputError(f"The parameter {key[:80]!r} should be a file in base64.") from None

@@ -5,12 +5,13 @@ A Python object for each number would make a request two to four times slower to
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill_engine.hosting import may_hold_rounded_integers
+from graphmill_engine.hosting import EXACT_BELOW, may_hold_rounded_integers
 
 try:
     import simdjson
@@ -19,6 +20,8 @@ except ImportError:  # It has no wheels for Python 3.14, and graphmill must inst
 
 _INTEGERS: Any = ("i", np.int64)
 _FLOATS: Any = ("d", np.float64)
+_REUSE_BELOW = 1 << 16
+_idle_parsers: list[Any] = []
 
 
 def parse(text: bytes) -> Any:
@@ -27,6 +30,36 @@ def parse(text: bytes) -> Any:
         return simdjson and simdjson.Parser().parse(text)
     except (ValueError, RuntimeError):
         return None
+
+
+def flat_numbers(text: bytes, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    """From the text of one list without lists in it. None unless its items are numbers that plainly fit the dtype."""
+    if not simdjson:
+        return None
+    # A new parser would allocate several times the size of the text.
+    try:
+        parser = _idle_parsers.pop()
+    except IndexError:
+        parser = simdjson.Parser()
+    code, wide = _FLOATS if dtype.kind == "f" else _INTEGERS
+    try:
+        numbers = np.frombuffer(parser.parse(text).as_buffer(of_type=code), wide)
+        lowest, highest = _plain_range(dtype)
+        fits = lowest <= numbers.item(numbers.argmin()) and numbers.item(numbers.argmax()) <= highest
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if len(text) < _REUSE_BELOW:
+        _idle_parsers.append(parser)
+    return numbers.astype(dtype) if fits else None
+
+
+@cache
+def _plain_range(dtype: np.dtype[Any]) -> tuple[float, float]:
+    """Where a number can neither overflow nor be a rounded integer. It is empty for booleans."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    highest = min(float(np.finfo(dtype).max), EXACT_BELOW - 1) if dtype.kind == "f" else -1
+    return -highest, highest
 
 
 def plain(node: Any) -> Any:

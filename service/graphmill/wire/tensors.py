@@ -158,7 +158,7 @@ def json_data(array: Array) -> Any:
             raise gm.UnsupportedError("JSON has no complex numbers. Ask for a binary reply.")
         flat = widened(flat)
         flat = flat.astype(np.float32) if flat.dtype == np.float16 else flat
-    if flat.dtype.kind != "f" or np.count_nonzero(np.isfinite(flat)) == flat.size:
+    if flat.dtype.kind != "f" or 0 not in np.isfinite(flat).tobytes():
         return flat
     return hosting.with_names_for_non_finite(flat)
 

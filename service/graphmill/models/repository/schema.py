@@ -3,11 +3,10 @@
 Fields that mean nothing here are declared too. Otherwise a misspelled field could not be told from an ignored one.
 """
 
-import re
 from functools import cache
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from graphmill.declarations import declare
 
 _ENUMS = {
     "DataType": "TYPE_INVALID TYPE_BOOL TYPE_UINT8 TYPE_UINT16 TYPE_UINT32 TYPE_UINT64 TYPE_INT8 TYPE_INT16 TYPE_INT32 "
@@ -23,7 +22,6 @@ _ENUMS = {
     "ControlKind": "CONTROL_SEQUENCE_START CONTROL_SEQUENCE_READY CONTROL_SEQUENCE_END CONTROL_SEQUENCE_CORRID",
 }
 
-# A field is `number:name:TYPE`. A list's type is `[TYPE]`, and a map's `{KEY,VALUE}`.
 _MESSAGES = {
     "ModelConfig": """1:name:string 2:platform:string 3:version_policy:VersionPolicy 4:max_batch_size:int32
         5:input:[Input] 6:output:[Output] 7:instance_group:[InstanceGroup] 8:default_model_filename:string
@@ -100,40 +98,8 @@ _ALTERNATIVES = {
     "InitialState": ("zero_data", "data_file"),
     "WarmupInput": ("zero_data", "random_data", "input_data_file"),
 }
-_Field = descriptor_pb2.FieldDescriptorProto
 
 
 @cache
 def model_config_class() -> Any:
-    file = descriptor_pb2.FileDescriptorProto(name="model_config.proto", syntax="proto3")
-    for name, values in _ENUMS.items():
-        enum = file.enum_type.add(name=name)
-        for number, value in enumerate(values.split()):
-            enum.value.add(name=value, number=number)
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        if name in _ALTERNATIVES:
-            message.oneof_decl.add(name="choice")
-        for field in fields.split():
-            _add_field(message, *field.split(":"))
-    # In a pool of its own, since Triton's client may have put the same names in the default one.
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("ModelConfig"))
-
-
-def _add_field(message: Any, number: str, name: str, kind: str) -> None:
-    label = _Field.LABEL_REPEATED if kind[0] in "[{" else _Field.LABEL_OPTIONAL
-    field = message.field.add(name=name, number=int(number), label=label)
-    if name in _ALTERNATIVES.get(message.name, ()):
-        field.oneof_index = 0
-    if pair := re.fullmatch(r"{(\w+),(\w+)}", kind):
-        entry = message.nested_type.add(name=name.title().replace("_", "") + "Entry")
-        entry.options.map_entry = True
-        _add_field(entry, "1", "key", pair[1])
-        _add_field(entry, "2", "value", pair[2])
-        field.type, field.type_name = _Field.TYPE_MESSAGE, f".{message.name}.{entry.name}"
-    elif (kind := kind.strip("[]")) in _MESSAGES or kind in _ENUMS:
-        field.type, field.type_name = _Field.TYPE_ENUM if kind in _ENUMS else _Field.TYPE_MESSAGE, f".{kind}"
-    else:
-        field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
+    return declare(_MESSAGES, _ENUMS, _ALTERNATIVES)["ModelConfig"]

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans for HTTP requests. They need the `otel` extra, so this is imported only if they are on."""
+"""OpenTelemetry spans for requests. They need the `otel` extra, so this is imported only if they are on."""
 
 import os
 import time
@@ -31,22 +31,27 @@ class Traces:
         `evaluated` is when the outcome arrived, by `time.monotonic`.
         """
         end = line["time"]
-        attributes = {
-            "http.request.method": line["method"],
-            "http.route": line["route"],
-            "http.response.status_code": line["status"],
-            "url.path": line["path"],
-            "graphmill.request_id": line["requestId"],
-        }
+        if line["method"] == "gRPC":
+            title, failed = line["route"].lstrip("/"), line["status"] in ("INTERNAL", "UNAVAILABLE")
+            attributes = {"rpc.system.name": "grpc", "rpc.method": title, "rpc.response.status_code": line["status"]}
+        else:
+            title, failed = f"{line['method']} {line['route']}", line["status"] >= 500
+            attributes = {
+                "http.request.method": line["method"],
+                "http.route": line["route"],
+                "http.response.status_code": line["status"],
+                "url.path": line["path"],
+            }
+        attributes["graphmill.request_id"] = line["requestId"]
         attributes |= {f"graphmill.{key}": line[key] for key in ("model", "version", "device") if key in line}
         span = self._tracer.start_span(
-            f"{line['method']} {line['route']}",
+            title,
             propagate.extract({name.decode("latin-1"): value.decode("latin-1") for name, value in headers.items()}),
             trace.SpanKind.SERVER,
             attributes,
             start_time=_nanoseconds(end - line["seconds"]),
         )
-        if line["status"] >= 500:
+        if failed:
             span.set_status(trace.StatusCode.ERROR)
         if outcome:
             finished = time.time() - (time.monotonic() - evaluated)
