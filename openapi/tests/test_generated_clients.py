@@ -55,6 +55,10 @@ def test_python(server):
         reply = evaluate_model.sync("python", client=client, body=request)
         assert (reply.outputs["z"].data, reply.reductions["total"].data) == ([4.5, 4.5, 10.5, 10.5], [30])
 
+        request.gradients = models.Gradients("z", ["x"])
+        request.reductions = [models.Reduction("steepest", op=models.ReductionOp.MAX, gradient="x")]
+        assert evaluate_model.sync("python", client=client, body=request).reductions["steepest"].data == [2]
+
         inline = models.GraphEvaluationRequest.from_dict({"graph": json.loads(MODEL.read_text()), "inputs": inputs})
         assert evaluate_graph.sync(client=client, body=inline).outputs["z"] == reply.outputs["z"]
 
