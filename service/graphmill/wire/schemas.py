@@ -174,8 +174,8 @@ class Variable(Told):
     shape: list[int | None] | None = Field(description="Of one sample. null is a free size, or an unknown rank.")
     dynamic_axes: list[str]
     sparse: bool
-    optional: bool = Field(False, description="It is an input with a default, which a request may leave out.")
     op: str | None = Field(None, description="The op that makes it, or the kind of CNTK block.")
+    optional: bool = Field(False, description="It is an input with a default, which a request may leave out.")
     classes: list[str] | None = Field(None, description="For the scores from an ONNX ZipMap, each column's class.")
 
 
