@@ -37,7 +37,10 @@ def test_the_model_is_found_among_other_files(tmp_path, place):
     (tmp_path / "._model.onnx").write_bytes((tmp_path / place).read_bytes())
     folder = Folder(tmp_path)
     check(gm.load(folder))
-    assert sorted(folder.opened) == sorted([place, place.rpartition("model.onnx")[0] + "model.onnx.data"])
+    weights = place.rpartition("model.onnx")[0] + "model.onnx.data"
+    # Beside a file named as Hugging Face names them, the configuration says what kind of model it is.
+    configuration = ["config.json"] if place.endswith(".onnx") else []
+    assert sorted(folder.opened) == sorted([place, weights, *configuration])
     check(gm.load(tmp_path))
 
 

@@ -31,7 +31,10 @@ NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name fo
 def test_the_cases_use_every_core_op():
     used = {node.op.name for name in CASES for node in in_order(build(name)[0])}
     defined = {name for name, op in OPS.items() if op.infer.__module__.startswith("graphmill_engine.core.")}
-    assert defined - used <= {"distinct"}  # It is arithmetic on sizes, on the host.
+    arithmetic_on_sizes = {"distinct"}
+    # These need a whole decoder around them, which test_generation.py runs on the double.
+    generation = {"generate", "write_rows"}
+    assert defined - used <= arithmetic_on_sizes | generation
 
 
 @pytest.mark.parametrize("name", NAMES)
