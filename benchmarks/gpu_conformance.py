@@ -88,7 +88,7 @@ def agrees(found: Any, wanted: Any, case: Case) -> bool:
             return False
         found, wanted = np.concatenate(found), np.concatenate(wanted)
     found, wanted = np.asarray(found), np.asarray(wanted)
-    if found.shape != wanted.shape or wanted.dtype.kind in "iub":
+    if found.shape != wanted.shape or wanted.dtype.kind in "iubOU":  # Integers, booleans and strings.
         return np.array_equal(found, wanted)
     found, wanted = found.astype(np.float64), wanted.astype(np.float64)
     atol = max(case.atol, case.relative_to_largest * np.abs(wanted[np.isfinite(wanted)]).max(initial=0))

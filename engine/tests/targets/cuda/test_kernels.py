@@ -137,6 +137,9 @@ def test_a_case_of_each_onnx_op(machine):
         covered.add(graph.node[0].op_type)
         for key, value in gm.compile(loaded, "cuda:0").run(inputs).items():
             assert value.dtype == expected[key].dtype, case.name
+            if value.dtype == object:
+                assert value.tolist() == expected[key].tolist(), case.name
+                continue
             found, wanted = value.astype("float64"), expected[key].astype("float64")
             np.testing.assert_allclose(found, wanted, case.rtol, max(case.atol, 1e-5), err_msg=case.name, strict=True)
     assert len(covered) > 120
