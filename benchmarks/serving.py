@@ -1,6 +1,6 @@
 """Requests a second beside a bare ASGI function around the engine, and MLServer and mosec with ONNX Runtime.
 
-    python -m venv peers && peers/bin/pip install mlserver==1.7.1 mosec onnxruntime orjson
+    uv venv peers && uv pip install --python peers mlserver==1.7.1 mosec onnxruntime orjson
     python benchmarks/serving.py --peers peers/bin/python
 
 It needs wrk. Every server gets the same ONNX file and the same JSON, and its answer is checked first. The servers take
