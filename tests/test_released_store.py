@@ -2,8 +2,9 @@
 
 import pytest
 
+import graphs
 from graphmill.store import Store, StoreError
-from graphs import evaluate, graph, node, problem, scaled, upload
+from graphs import evaluate, problem, scaled, upload
 from servers import start_server
 
 FILES = {
@@ -83,7 +84,7 @@ def test_it_is_served_and_takes_new_versions(folder):
 
 
 def test_it_keeps_its_versions_when_it_becomes_format_2(folder):
-    caller = graph([{"name": "x", "shape": [1]}], node("y", "Call", "x", model="scale", version=1))
+    caller = graphs.graph([{"name": "x", "shape": [1]}], graphs.node("y", "Call", "x", model="scale", version=1))
     with start_server(folder.parent) as server:
         upload(server.client, "plain", scaled(5))
         assert (folder / "format.json").read_bytes() == FILES["format.json"]
