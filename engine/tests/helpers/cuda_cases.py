@@ -6,8 +6,10 @@ from core_helpers import Feeds
 from graphmill_engine.compiler.plan import Run
 from graphmill_engine.compiler.target import Compilation
 from graphmill_engine.core import control, sizes
+from graphmill_engine.core.calls import Body, result
 from graphmill_engine.core.compositions import log_sum_exp, relu, softmax, standardize
 from graphmill_engine.core.elementwise import cast, checked, select, sigmoid, tanh
+from graphmill_engine.core.generation import GENERATE, WRITE_ROWS
 from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.indexing import densify, gather, scatter
 from graphmill_engine.core.movement import (
@@ -23,10 +25,11 @@ from graphmill_engine.core.movement import (
     transpose,
     windows,
 )
-from graphmill_engine.core.node import OPS, constant
+from graphmill_engine.core.node import INT64, OPS, constant, placeholder
 from graphmill_engine.core.products import convolution
 from graphmill_engine.core.reductions import argreduce, argsort, cumulative_sum, flip, reduce
 from graphmill_engine.core.sequences import Recurrence, shift, state
+from graphmill_engine.core.token_choice import Rules, Wishes
 from graphmill_engine.support.limits import Limits
 from graphmill_engine.targets.opening import open_target
 
@@ -191,6 +194,28 @@ def _control(feeds):
     return [*control.branch(total > 0, [x * 2], [swap_last_axes(x)], [x]), *repeated]
 
 
+def _generation(feeds):
+    """A decoder that caches a row of a table for each token. Its logits are a function of the sum of those rows."""
+    table = constant(feeds.array(7, 7))
+    count, used, room = sizes.symbol(), sizes.symbol(), sizes.symbol()
+
+    def logits(rows):
+        return OPS["sin"](5 * reshape(reduce(rows, "sum", (0,)), (7,)))
+
+    prompt = placeholder(INT64, (1, count))
+    rows = gather(table, reshape(prompt, (count,)))
+    first = Body((prompt, count), (logits(rows), rows))
+
+    token, cache = placeholder(INT64, (1, 1)), placeholder(table.dtype, (room, 7))
+    written = WRITE_ROWS(cache, gather(table, reshape(token, (1,))), axis=0, start=used)
+    step = Body((token, used, room, cache), (logits(slice_axis(written, 0, 0, used + 1)),))
+
+    prompts = np.array([[1, 4, 2], [6, 0, 0]])
+    operands = prompts, prompts > 0, *Wishes(max_new_tokens=6, temperature=0.0, top_p=1.0, seed=0)
+    call = GENERATE(*map(feeds.given, operands), rules=Rules(), attends=False, axes=(0,), first=first, step=step)
+    return [result(call, 0, INT64, (12,))]
+
+
 def _narrow_floats(feeds):
     """A card has no bfloat16 kernels, so those nodes run on the host."""
     return [tanh(cast(cast(tanh(feeds.uniform(4, 3)), "bfloat16") * 3, feeds.dtype))]
@@ -210,6 +235,7 @@ CASES = {
             _more_convolutions,
             _recurrences,
             _control,
+            _generation,
             _narrow_floats,
         )
     },

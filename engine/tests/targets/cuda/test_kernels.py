@@ -14,6 +14,7 @@ import graphmill_engine as gm
 from core_helpers import Feeds
 from cuda_cases import CASES, assert_matches_numpy, build, execute
 from cupy_double import compile_for_a_card
+from graphmill_engine.core.calls import Body
 from graphmill_engine.core.elementwise import cast, power
 from graphmill_engine.core.gradients import gradients
 from graphmill_engine.core.node import INT64, OPS
@@ -28,13 +29,18 @@ SLOW = ("float64", "int8", "uint32", "long_reductions", "more_convolutions")
 NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
 
 
+def _ops_in(outputs):
+    for node in in_order(outputs):
+        yield node.op.name
+        for value in node.attributes.values():
+            if isinstance(value, Body):
+                yield from _ops_in(value.outputs)
+
+
 def test_the_cases_use_every_core_op():
-    used = {node.op.name for name in CASES for node in in_order(build(name)[0])}
+    used = {op for name in CASES for op in _ops_in(build(name)[0])}
     defined = {name for name, op in OPS.items() if op.infer.__module__.startswith("graphmill_engine.core.")}
-    arithmetic_on_sizes = {"distinct"}
-    # These need a whole decoder around them, which test_generation.py runs on the double.
-    generation = {"generate", "write_rows"}
-    assert defined - used <= arithmetic_on_sizes | generation
+    assert defined - used <= {"distinct"}  # It is arithmetic on sizes, on the host.
 
 
 @pytest.mark.parametrize("name", NAMES)
