@@ -28,7 +28,9 @@ def timer(call: Callable[[], object]) -> Timer:
     return time_calls
 
 
-def alternate(first: Timer, second: Timer, rounds: int = 9, block_seconds: float = 0.06) -> tuple[float, float]:
+def alternate(
+    first: Timer, second: Timer, rounds: int = 9, block_seconds: float = 0.06, pause_seconds: float = 0.06
+) -> tuple[float, float]:
     """The seconds that a call takes on each side, from blocks of calls in turn.
 
     A shared machine's speed drifts, so the two figures stand in the median ratio of neighbouring blocks.
@@ -36,7 +38,7 @@ def alternate(first: Timer, second: Timer, rounds: int = 9, block_seconds: float
     calls = [max(1, min(2000, int(block_seconds / min(contender(2))))) for contender in (first, second)]
 
     def block(contender: Timer, count: int) -> float:
-        time.sleep(0.06)  # The other's idle threads spin for a while.
+        time.sleep(pause_seconds)  # The other's idle threads spin for a while.
         return statistics.median(contender(count))
 
     pairs = [(block(first, calls[0]), block(second, calls[1])) for _ in range(rounds)]

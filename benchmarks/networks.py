@@ -11,7 +11,6 @@ import json
 import os
 import subprocess
 import tempfile
-import time
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -104,15 +103,13 @@ def beside_cntk(name: str, path: Path, data: np.ndarray, lengths: list[int] | No
         def run(program=program):
             return program.run({argument.uid: value}, [output.uid])[output.uid]
 
-        def time_peer(calls: int, peer=peer) -> list[float]:
-            seconds = peer("time", calls=calls)
-            time.sleep(0.25)  # CNTK's idle OpenMP threads spin for 0.2 s, and would take a core from our turn.
-            return seconds
-
         result = path.with_name("result.npy")
         peer("load", path=path, output=output.uid, data=saved, lengths=lengths, result=result)
         check(name, np.concatenate(run()) if lengths else run(), np.load(result))
-        ours, theirs = alternate(timer(run), time_peer, rounds=3)
+        # CNTK's idle OpenMP threads spin for longer than the usual pause, and would take a core from our turn.
+        ours, theirs = alternate(
+            timer(run), lambda calls, peer=peer: peer("time", calls=calls), rounds=3, pause_seconds=0.31
+        )
         cells.append((f"{theirs * 1e3:.3g}", f"{theirs / ours:.1f}{' (missed)' * (theirs / ours < target)}"))
     theirs, ratios = (" / ".join(column) for column in zip(*cells, strict=True))
     return f"| {name} | {theirs} | {ratios} | {target} |"
