@@ -243,7 +243,10 @@ class Function:
             return self.emit(POINTER, f"alloca i8, i32 {size}, align 64")
 
     def load(self, type: Type, address: Value, mask: Value | None = None, fill: Any = 0) -> Value:
-        """A vector of addresses gathers. Lanes outside the mask are not read, and hold `fill`."""
+        """A vector of addresses gathers. Lanes outside the mask are not read, and hold `fill`.
+
+        Any mask but `first_lanes` of a single register must go through `masking.load_masked`.
+        """
         if mask is None and not address.type.lanes:
             return self.emit(type, f"load {type}, {address}, align 1")
         name = f"llvm.masked.{'gather' if address.type.lanes else 'load'}.{type.suffix}.{address.type.suffix}"

@@ -18,6 +18,7 @@ from graphmill_engine.core.reductions import COMBINERS, identity_of
 from graphmill_engine.targets.cpu import operations
 from graphmill_engine.targets.cpu.frame import KernelFunction, Source, ceiling_divide, coordinates
 from graphmill_engine.targets.cpu.ir import Integer, Type, Value
+from graphmill_engine.targets.cpu.masking import load_masked
 from graphmill_engine.targets.cpu.processor import Processor
 from graphmill_engine.targets.cpu.terms import Point, cycles_of, lanes_for
 
@@ -157,7 +158,8 @@ class _Pooling:
             line = self.lines + (row * self.pitch + (start - left)) * size
 
             def combine(at: Integer, mask: Value | None) -> None:
-                values = [function.load(vector, source + at * size, mask, self.identity) for source in sources]
+                addresses = [source + at * size for source in sources]
+                values = [load_masked(vector, address, mask, self.identity, self.processor) for address in addresses]
                 function.store(line + at * size, self._combined(values))
 
             self._cover(inside, combine)

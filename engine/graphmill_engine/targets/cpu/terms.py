@@ -13,6 +13,7 @@ from graphmill_engine.core.node import BOOL, FLOAT64, DType, Size
 from graphmill_engine.targets.cpu import operations
 from graphmill_engine.targets.cpu.frame import Header, KernelFunction
 from graphmill_engine.targets.cpu.ir import CACHE_LINE, Integer, Type, Value
+from graphmill_engine.targets.cpu.masking import load_masked
 from graphmill_engine.targets.cpu.processor import Processor
 
 _CYCLES = {"load": 1, "literal": 0, "divide": 5, "sqrt": 8, "exp": 10, "tanh": 18, "erf": 18, "log": 20}
@@ -198,7 +199,8 @@ class Point:
             masks += [function.splat(condition, self.lanes) for condition in inside]
             wanted, none = _all(masks), function.constant(0, Type("i1", self.lanes))
             spread = function.shuffle(wanted or ~none, [n for lane in lanes for n in (lane, self.lanes)], none)
-            wide = function.load(Type(stored.element, 2 * self.lanes), self._first_address(access), spread, fill)
+            double = Type(stored.element, 2 * self.lanes)
+            wide = load_masked(double, self._first_address(access), spread, fill, self.processor)
             value, inside = function.shuffle(wide, [2 * lane for lane in lanes]), []
         else:
             address = self.address(access)
@@ -208,7 +210,7 @@ class Point:
                 lanes_inside += [function.splat(condition, self.lanes) for condition in inside]
                 inside = []
             masks = lanes_inside + ([] if self.mask is None else [self.mask])
-            value = function.load(stored, self._or_frame(inside, address), _all(masks), fill)
+            value = load_masked(stored, self._or_frame(inside, address), _all(masks), fill, self.processor)
         if inside:
             value = function.select(reduce(and_, inside), value, fill)
         return value.compare("ne", 0) if dtype == BOOL else value
