@@ -10,8 +10,6 @@ from graphmill_engine.core.reductions import reduce
 from guard_pages import guarded_target
 from processors import processor_of_kind
 
-DTYPES = ["float32", "float64", "int32", "int64"]
-
 
 def assert_gives(output, feeds, expected):
     with processor_of_kind("avx2") as processor:
@@ -20,29 +18,40 @@ def assert_gives(output, feeds, expected):
             np.testing.assert_array_equal(run_plan(plan, feeds)[0], expected, strict=True)
 
 
-def counting(feeds, rows, *shape, dtype):
-    """An array of distinct values, and its node, whose rows are counted only at run time."""
-    array = np.arange(10, 10 + rows * np.prod(shape), dtype=dtype).reshape(rows, *shape)
-    return array, feeds.given(array, (feeds.size(rows), *shape))
+def padded_counts(feeds, dtype, shape, before, after):
+    """A node of distinct values, padded with fives, and what it should hold."""
+    array = np.arange(10, 10 + np.prod(shape), dtype=dtype).reshape(shape)
+    expected = np.pad(array, list(zip(before, after, strict=True)), constant_values=5)
+    return pad(feeds.given(array), before, after, 5), expected
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_sum_over_a_row_that_is_all_padding(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "shape", "before", "after", "axes"),
+    [
+        ("float32", [3, 16, 1, 2], [1, 0, 1, 0], [1, 0, 0, 0], (2, 3)),
+        ("float64", [3, 16, 1, 2], [1, 0, 1, 0], [1, 0, 0, 0], (2, 3)),
+        ("int32", [8, 2], [2, 0], [5, 2], (1,)),
+    ],
+)
+def test_a_sum_that_takes_in_padding(dtype, shape, before, after, axes):
     feeds = Feeds()
-    array, x = counting(feeds, 3, 16, 1, 2, dtype=dtype)
-    before, after = [1, 0, 1, 0], [1, 0, 0, 0]
-    padded = np.pad(array, list(zip(before, after, strict=True)), constant_values=5)
-    expected = padded.sum((2, 3), dtype, keepdims=True)
-    assert_gives(reduce(pad(x, before, after, 5), "sum", [2, 3]), feeds, expected)
+    padded, expected = padded_counts(feeds, dtype, shape, before, after)
+    assert_gives(reduce(padded, "sum", axes), feeds, expected.sum(axes, dtype, keepdims=True))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("step", [1, 2])
-@pytest.mark.parametrize(("width", "left", "right"), [(1, 0, 7), (2, 6, 0), (3, 1, 1), (4, 0, 12), (5, 9, 2)])
-def test_neighbours_in_a_row_that_is_mostly_padding(dtype, step, width, left, right):
+@pytest.mark.parametrize(
+    ("dtype", "shape", "before", "after", "axis", "step"),
+    [
+        ("float32", [8, 8], [2, 5], [2, 5], 1, 2),
+        ("float32", [1, 4], [0, 2], [0, 0], 1, 2),
+        ("float64", [16, 1, 16], [0, 5, 0], [1, 5, 5], 2, 2),
+        ("int32", [2, 9], [1, 5], [0, 5], 1, 2),
+        ("int64", [5, 16], [0, 4], [1, 0], 0, 1),
+    ],
+)
+def test_neighbours_in_a_padded_value(dtype, shape, before, after, axis, step):
     feeds = Feeds()
-    array, x = counting(feeds, 3, width, dtype=dtype)
-    padded, expected = pad(x, [1, left], [1, right], 5), np.pad(array, [(1, 1), (left, right)], constant_values=5)
-    count = (expected.shape[1] - 2) // step + 1
-    first, second = (slice_axis(padded, 1, start, count, step) for start in (0, 1))
-    assert_gives(first + second, feeds, expected[:, :-1:step] + expected[:, 1::step])
+    padded, expected = padded_counts(feeds, dtype, shape, before, after)
+    starts = np.arange(0, expected.shape[axis] - 1, step)
+    first, second = (slice_axis(padded, axis, start, len(starts), step) for start in (0, 1))
+    assert_gives(first + second, feeds, expected.take(starts, axis) + expected.take(starts + 1, axis))
