@@ -24,8 +24,9 @@ from graphmill.dataplane.keys import Keys
 from graphmill.dataplane.streams import Chunk, Streams
 from graphmill.errors import ForbiddenError, NotReadyError, overloaded
 from graphmill.models.catalog import Catalog
+from graphmill.models.compiled import ServedModel
 from graphmill.models.inline_graphs import InlineGraphs
-from graphmill.models.registry import Registry, ServedModel
+from graphmill.models.registry import Registry
 from graphmill.settings import Settings, spelled
 from graphmill.telemetry.metrics import Metrics, ModelMetrics, Values
 from graphmill_engine.hosting import evaluate_tiny, find_devices, host_cores
@@ -214,8 +215,7 @@ class DataPlane:
                 self.inline_graphs.trim()
                 self.metrics.settle()
                 self.metrics.gauge(self.pool.status(), len(self._streams))
-                if self.models.released:
-                    self.models.released = False
+                if self.models.take_released():
                     await asyncio.to_thread(allocator.release_memory)
             except Exception:
                 logger.exception("Cannot follow the model store.")

@@ -7,7 +7,7 @@ import numpy as np
 import graphmill_engine as gm
 from graphmill.dataplane.offloading import compute
 from graphmill.errors import past_limit
-from graphmill.models.registry import ServedModel
+from graphmill.models.compiled import ServedModel
 from graphmill.rpc import encoding
 from graphmill.rpc.calls import Call
 from graphmill.rpc.encoding import Piece, chosen_values

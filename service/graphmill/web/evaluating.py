@@ -15,7 +15,7 @@ import graphmill_engine as gm
 from graphmill.dataplane.offloading import compute
 from graphmill.dataplane.plane import DataPlane
 from graphmill.errors import past_limit
-from graphmill.models.registry import ServedModel
+from graphmill.models.compiled import ServedModel
 from graphmill.web.exchange import Exchange, Reply
 from graphmill.web.problems import refusal_for
 from graphmill.wire import evaluation, inference, json_text, retrieval

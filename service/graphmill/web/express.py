@@ -15,7 +15,7 @@ import httptools
 
 import graphmill_engine as gm
 from graphmill.dataplane.plane import DataPlane, Ticket
-from graphmill.models.registry import ServedModel
+from graphmill.models.compiled import ServedModel
 from graphmill.telemetry import logs
 from graphmill.web import evaluating
 from graphmill.web.access import Access

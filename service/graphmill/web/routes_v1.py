@@ -42,7 +42,8 @@ async def upload_model(
     """
     exchange = Exchange.of(request)
     exchange.refuse_form("model", "-T FILE")
-    model = exchange.ticket.model = await plane.models.add(name, exchange.body_pieces("max_upload_size"), activate)
+    pieces = exchange.body_pieces("max_upload_size")
+    model = exchange.ticket.model = await plane.models.uploads.add(name, pieces, activate)
     response.headers["location"] = f"/v1/models/{name}?version={model.version.number}"
     return await asyncio.to_thread(description.describe_model, model, plane.models.status_of(model), False)
 

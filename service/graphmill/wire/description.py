@@ -7,7 +7,8 @@ from graphmill.wire import schemas
 from graphmill.wire.tensors import count_numbers, dtype_name, is_optional
 
 if TYPE_CHECKING:  # The command line starts without the registry and its metrics.
-    from graphmill.models.registry import ServedModel, VersionStatus
+    from graphmill.models.compiled import ServedModel
+    from graphmill.models.registry import VersionStatus
     from graphmill.store import Version
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import graphmill_engine as gm
 from graphmill.dataplane.streams import Chunk
 from graphmill.errors import UnknownModelError
-from graphmill.models.registry import ServedModel
+from graphmill.models.compiled import ServedModel
 from graphmill.models.repository.versions import RepositoryVersion
 from graphmill.wire import binary, json_text, schemas, strings, tensors
 from graphmill.wire.evaluation import count_truncated, with_options

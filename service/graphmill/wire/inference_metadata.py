@@ -10,7 +10,8 @@ from importlib.metadata import version as installed_version
 from typing import Any
 
 import graphmill_engine as gm
-from graphmill.models.registry import ServedModel, VersionStatus
+from graphmill.models.compiled import ServedModel
+from graphmill.models.registry import VersionStatus
 from graphmill.models.repository.config import Config, batch_axis
 from graphmill.models.repository.versions import RepositoryVersion
 from graphmill.models.rollouts import VersionPolicy

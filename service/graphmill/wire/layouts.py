@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import graphmill_engine as gm
-from graphmill.models.registry import ServedModel
+from graphmill.models.compiled import ServedModel
 from graphmill.settings import Settings
 from graphmill.wire import binary, inference, json_arrays
 from graphmill.wire.inference import Inference
