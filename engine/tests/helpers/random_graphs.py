@@ -177,7 +177,7 @@ class RandomGraph:
 
     def make_convolution(self, x):
         channels, spatial = x.shape[-1], x.rank - 2
-        if spatial < 1 or not isinstance(channels, int) or self.count(x.shape) > 4000:
+        if spatial < 1 or not isinstance(channels, int) or not channels or self.count(x.shape) > 4000:
             return None
         groups = self.pick([n for n in (1, 1, 2, channels) if channels % n == 0])
         size, stride, dilation = self.pick([1, 2, 3, 3]), self.pick([1, 1, 2]), self.pick([1, 1, 2])
