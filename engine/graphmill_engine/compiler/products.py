@@ -21,7 +21,7 @@ from graphmill_engine.compiler.operands import (
     narrowest_type,
     shifted,
 )
-from graphmill_engine.compiler.views import step_along
+from graphmill_engine.compiler.views import has_contiguous_rows
 from graphmill_engine.core.elementwise import CAST, cast, checked
 from graphmill_engine.core.movement import drop_axes, expand_axes, move_axis, pad_axis, reshape, swap_last_axes, windows
 from graphmill_engine.core.node import FLOAT32, INT16, INT32, DType, Node, Shape
@@ -89,7 +89,7 @@ def _in_whole_groups(left: Node, right: Node, group: int) -> tuple[Node, Node]:
         return left, right
     missing = (0 - left.shape[-1]) % group
     left, right = pad_axis(left, left.rank - 1, 0, missing), pad_axis(right, right.rank - 2, 0, missing)
-    return left if step_along(left, left.rank - 1) == 1 else COPY(left, key=0), right
+    return left if has_contiguous_rows(left) else COPY(left, key=0), right
 
 
 def _from_matmul(node: Node, left: Node, right: Node, group: int) -> Node:

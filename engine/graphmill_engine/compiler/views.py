@@ -69,9 +69,24 @@ def source_indices(view: Node, indices: Indices) -> Indices | None:
     return indices
 
 
-def step_along(x: Node, axis: int) -> Size:
-    """How many elements apart a value's neighbours along an axis lie, in the memory behind its views."""
+def _steps_along(x: Node, axis: int) -> list[Size]:
+    """How many elements apart a value's neighbours along an axis lie: in itself, then in what each view shows."""
     indices = tuple(map(Index.of, range(x.rank)))
+    steps = [row_major(indices, x.shape).step(axis)]
     while x.op in VIEWS and (found := source_indices(x, indices)) is not None:
         x, indices = x.inputs[0], found
-    return row_major(indices, x.shape).step(axis)
+        steps.append(row_major(indices, x.shape).step(axis))
+    return steps
+
+
+def step_along(x: Node, axis: int) -> Size:
+    """The step in the memory behind all of its views. A kernel finds another if one of the views is stored."""
+    return _steps_along(x, axis)[-1]
+
+
+def has_contiguous_rows(x: Node) -> bool:
+    """Whether neighbours along the last axis are sure to be neighbours in memory.
+
+    Any of the views may end up stored in its own layout: padding is, and so is a node that was asked for.
+    """
+    return all(step == 1 for step in _steps_along(x, x.rank - 1))

@@ -17,7 +17,7 @@ from graphmill_engine.compiler.block_weights import BlockWeights, block_weights
 from graphmill_engine.compiler.forms import COPY, checks_of, compiled_op
 from graphmill_engine.compiler.kernels import Kernel
 from graphmill_engine.compiler.products import CONTRACT, contract
-from graphmill_engine.compiler.views import step_along
+from graphmill_engine.compiler.views import has_contiguous_rows
 from graphmill_engine.core import sizes
 from graphmill_engine.core.elementwise import checked
 from graphmill_engine.core.movement import concatenate, move_axis, pad_axis, reshape
@@ -97,7 +97,7 @@ def use_block_products(outputs: Sequence[Node], processor: Processor) -> list[No
             left = QUANTISE_RUNS(
                 left, dtype=UINT8, shape=shape, run=run, bits=weights.bits, factor=factor, label="cast"
             )
-        elif step_along(left, left.rank - 1) != 1:
+        elif not has_contiguous_rows(left):
             left = COPY(left, key=0)
         left = reshape(left, (*left.shape[:-1], 1, blocks, left.shape[-1] // blocks))
         width = panel_width(node.shape[-1], FLOAT32, processor)

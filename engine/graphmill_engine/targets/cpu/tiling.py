@@ -62,6 +62,8 @@ class Tiling:
         self.is_small = weights is not None and weights * self._how.right.itemsize <= _SMALL_WEIGHTS_BYTES
         has_contiguous_columns = right.position.step(axes.column) == 1 or kernel.outer[-1] == 1
         has_contiguous_rows = bool(axes.depth) and left.position.step(axes.depth[-1]) == 1
+        takes_neighbours = anchor["group"] > 1 or anchor["blocks"]
+        assert has_contiguous_rows or not takes_neighbours, "The instructions would read the wrong values."
         length = kernel.inner[-1] if kernel.inner else 1
         if anchor["panel"] or has_contiguous_columns:
             columns = "packed" if anchor["panel"] else "masked"

@@ -11,7 +11,7 @@ from core_helpers import Feeds, compute, run_plan
 from graphmill_engine.compiler.target import Compilation
 from graphmill_engine.core.bits import pack_bits, unpack_bits
 from graphmill_engine.core.elementwise import cast, left_shift, right_shift
-from graphmill_engine.core.movement import pad, reshape, slice_axis, swap_last_axes
+from graphmill_engine.core.movement import pad, reshape, slice_axis, swap_last_axes, transpose
 from graphmill_engine.core.node import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, constant
 from graphmill_engine.core.products import convolution, matmul
 from graphmill_engine.core.walk import evaluate
@@ -69,6 +69,15 @@ def test_integer_convolutions_are_exact(feeds, kind, channels, groups, is_known)
     image = pad(centre(feeds.given(whole(feeds, INT8, 1, 5, 4, channels)), zero_point), (0, 1, 2, 0), (0, 1, 0, 0))
     weights = centre(constant(whole(feeds, UINT8, 3, 2, channels // groups, 6)), constant(whole(feeds, UINT8, 6)))
     output = convolution(image, weights, strides=(2, 1), dilations=(1, 2), groups=groups)
+    np.testing.assert_array_equal(run_on(kind, [output], feeds)[0][0], compute([output], feeds)[0], strict=True)
+
+
+@pytest.mark.parametrize("kind", ["avx2", "avx512-vnni-bf16", "neon-dot"])
+def test_one_pixel_that_is_padded_with_its_channels_first(feeds, kind):
+    """The channels are neighbours in the pixel, but not in the padded image."""
+    padded = pad(cast(feeds.given(whole(feeds, INT8, 2, 8, 1, 1)), INT32), (0, 0, 2, 1), (0, 0, 2, 1))
+    weights = cast(constant(whole(feeds, INT8, 3, 3, 8, 5)), INT32)
+    output = convolution(transpose(padded, (0, 2, 3, 1)), weights, strides=(1, 1), dilations=(1, 1), groups=1)
     np.testing.assert_array_equal(run_on(kind, [output], feeds)[0][0], compute([output], feeds)[0], strict=True)
 
 
@@ -166,6 +175,14 @@ def test_block_scaled_weights_with_quantised_activations(feeds, kind, rows, bits
     quantised = (np.rint(runs * (127 / largest)) * largest / 127).reshape(rows, -1)[:, :depth]
     np.testing.assert_allclose(found, quantised @ evaluate(weights).astype(np.float64), atol=2e-5)
     assert BYTE_INSTRUCTIONS.get(kind, "pmadd") in code
+
+
+def test_block_scaled_weights_after_a_view_that_is_asked_for(feeds):
+    """The rows are contiguous in the input, but not in the view, which is stored."""
+    columns = slice_axis(swap_last_axes(feeds.uniform(6, 64)), 1, 1, 4)
+    outputs = [swap_last_axes(columns) @ in_blocks(feeds, 4, 32, 64, 9, False), columns]
+    for value, expected in zip(run_on("avx2", outputs, feeds)[0], compute(outputs, feeds), strict=True):
+        np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-4, strict=True)
 
 
 def test_a_nan_survives_quantised_activations(feeds):
