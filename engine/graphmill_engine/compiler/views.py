@@ -87,6 +87,6 @@ def step_along(x: Node, axis: int) -> Size:
 def has_contiguous_rows(x: Node) -> bool:
     """Whether neighbours along the last axis are sure to be neighbours in memory.
 
-    Any of the views may end up stored in its own layout: padding is, and so is a node that was asked for.
+    Any of the views may end up stored in its own layout, as padding always is before a product.
     """
     return all(step == 1 for step in _steps_along(x, x.rank - 1))

@@ -9,7 +9,7 @@ import re
 from contextlib import contextmanager
 from unittest import mock
 
-from graphmill_engine.targets.cpu import jit
+from graphmill_engine.targets.cpu import jit, masking
 from graphmill_engine.targets.cpu.processor import Processor, host_processor
 
 _AVX2 = "+avx,+avx2,+fma,+f16c"
@@ -124,7 +124,8 @@ def processor_of_kind(kind):
         code = load(plain.values(), host, *rest)
         return {source: code[text] for source, text in plain.items()}
 
-    with mock.patch.object(jit, "load", load_here):
+    needs_fence = masking.needs_fence(host)  # It is this machine's compiler that must not see the masks.
+    with mock.patch.object(jit, "load", load_here), mock.patch.object(masking, "needs_fence", lambda _: needs_fence):
         yield foreign
 
 

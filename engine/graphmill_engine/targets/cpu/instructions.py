@@ -33,7 +33,8 @@ def choose_multiplication(product: Product, processor: Processor) -> Multiplicat
     is_narrow = product.has_weights and product.right in (FLOAT16, BFLOAT16, *_NARROW_INTEGERS)
     if rounds_to_bfloat16(product.precision, processor) and not (is_narrow and product.right.itemsize == 1):
         return Multiplication(BFLOAT16, BFLOAT16, group=2)
-    return Multiplication(FLOAT32, product.right if is_narrow else FLOAT32)
+    stays_narrow = is_narrow and operations.has_dtype(product.right, processor)
+    return Multiplication(FLOAT32, product.right if stays_narrow else FLOAT32)
 
 
 def rounds_to_bfloat16(precision: DType | None, processor: Processor) -> bool:

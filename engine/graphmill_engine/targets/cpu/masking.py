@@ -16,10 +16,14 @@ _MASK_ELEMENTS = {
 """For each element that AVX can load under a mask, the integer and the float of its width."""
 
 
+def needs_fence(processor: Processor) -> bool:
+    return processor.is_x86 and not processor.has("avx512f")
+
+
 def load_masked(type: Type, address: Value, mask: Value | None, fill: float, processor: Processor) -> Value:
     """`Function.load`, for any mask and any width."""
     function = address.function
-    if mask is not None and processor.is_x86 and not processor.has("avx512f") and type.element in _MASK_ELEMENTS:
+    if mask is not None and needs_fence(processor) and type.element in _MASK_ELEMENTS:
         integer, real = _MASK_ELEMENTS[type.element]
         signs = mask.convert("sext", integer).convert("bitcast", real)  # Only floats can be fenced.
         mask = function.intrinsic("arithmetic.fence", signs).convert("bitcast", integer) < 0

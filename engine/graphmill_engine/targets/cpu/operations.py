@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmill_engine.core.node import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, Node
 from graphmill_engine.targets.cpu.ir import Type, Value
-from graphmill_engine.targets.cpu.processor import Processor, host_processor
+from graphmill_engine.targets.cpu.processor import Processor
 from graphmill_engine.targets.cpu.transcendentals import FLOAT32_FUNCTIONS, LARGEST_ANGLE, sine
 
 HALVES = (FLOAT16, BFLOAT16)
@@ -30,10 +30,10 @@ _BY_KIND = {
 }
 
 
-def has_dtype(dtype: DType) -> bool:
+def has_dtype(dtype: DType, processor: Processor) -> bool:
     """float16 and bfloat16 can be moved and converted; the compiler widens them for arithmetic."""
     if dtype == FLOAT16:
-        return host_processor().has("f16c") or not host_processor().is_x86
+        return processor.has("f16c") or not processor.is_x86
     return dtype.kind in "biu" or dtype in (BFLOAT16, FLOAT32, FLOAT64)
 
 

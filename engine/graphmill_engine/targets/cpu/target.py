@@ -75,7 +75,7 @@ class CpuTarget(CompiledTarget):
         self.threads, self.processor = threads or host_cores(), processor or host_processor()
 
     def prints(self, node: Node) -> bool:
-        if not all(operations.has_dtype(part.dtype) for part in (node, *node.inputs)):
+        if not all(operations.has_dtype(part.dtype, self.processor) for part in (node, *node.inputs)):
             return False
         if node.op in (SCATTER, densify, fold):
             return node.dtype not in (BOOL, *operations.HALVES)

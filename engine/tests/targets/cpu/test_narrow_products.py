@@ -121,6 +121,14 @@ def test_bfloat16_is_rounded_as_numpy_rounds_it(feeds):
             np.testing.assert_array_equal(found, expected, strict=True)
 
 
+def test_float16_where_the_processor_cannot_convert_it(feeds):
+    x, weights = (feeds.array(*shape).astype(np.float16) for shape in ((3, 8), (8, 5)))
+    output = feeds.given(x) @ constant(weights)
+    with processor_of_kind("sse") as processor:
+        plan = guarded_target(True, 1, processor).plan(list(feeds), [output], Compilation())
+    np.testing.assert_allclose(run_plan(plan, feeds)[0], x @ weights, atol=2e-3, strict=True)
+
+
 @pytest.mark.parametrize("dtype", [BFLOAT16, INT8, UINT8])
 def test_narrow_weights_of_a_float_product_stay_narrow(feeds, dtype):
     weights = (feeds.array(128, 64, low=0, high=100)).astype(dtype)
@@ -177,12 +185,12 @@ def test_block_scaled_weights_with_quantised_activations(feeds, kind, rows, bits
     assert BYTE_INSTRUCTIONS.get(kind, "pmadd") in code
 
 
-def test_block_scaled_weights_after_a_view_that_is_asked_for(feeds):
-    """The rows are contiguous in the input, but not in the view, which is stored."""
-    columns = slice_axis(swap_last_axes(feeds.uniform(6, 64)), 1, 1, 4)
-    outputs = [swap_last_axes(columns) @ in_blocks(feeds, 4, 32, 64, 9, False), columns]
-    for value, expected in zip(run_on("avx2", outputs, feeds)[0], compute(outputs, feeds), strict=True):
-        np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-4, strict=True)
+def test_block_scaled_weights_after_one_column_that_is_padded(feeds):
+    """The values are neighbours in the column, but not in the padded matrix."""
+    rows = swap_last_axes(pad(feeds.uniform(64, 1), (0, 2), (0, 1)))
+    output = rows @ in_blocks(feeds, 4, 32, 64, 9, False)
+    (found,), _, _ = run_on("avx2", [output], feeds)
+    np.testing.assert_allclose(found, compute([output], feeds)[0], atol=2e-5, strict=True)
 
 
 def test_a_nan_survives_quantised_activations(feeds):
