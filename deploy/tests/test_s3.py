@@ -107,7 +107,7 @@ def test_rollouts_reach_every_replica_and_outlast_them(replica, url, tmp_path):
     with replica("new") as new:
         assert (factor(new.client, "m"), factor(new.client, "m", version=2)) == (10, 20)
         assert new.client.delete("/v1/models/m").status_code == 204 and factor(new.client, "m") == 404
-        assert list(S3(url).list("claims")) == ["probe"]
+        assert not S3(url).list("claims")
         assert not S3(url).list("blobs") and not list(tmp_path.glob("new/*/*/*"))
         assert upload(new.client, "m", scaled(30))["version"] == 1
 
@@ -187,7 +187,15 @@ def test_the_old_default_answers_if_the_new_cannot_be_fetched(replica, relay, ur
         eventually(lambda: factor(one.client, "m") == 3)
 
 
-def test_concurrent_writers_lose_nothing(url, tmp_path):
+def test_first_writes_probe_keys_of_their_own(url, relay):
+    for name in "ab":
+        put(Store(url), name, b"first")
+    assert len({line for line in relay.requests if line.startswith("PUT") and "probe" in line}) == 2
+
+
+def test_concurrent_writers_lose_nothing(url, tmp_path, monkeypatch):
+    # SeaweedFS makes a writer wait for seconds each time that another is writing the same record.
+    monkeypatch.setattr("graphmill.store.s3.CALL_SECONDS", 120)
     stores = [Store(url, tmp_path / str(number)) for number in range(4)]
     with ThreadPoolExecutor(8) as threads:
         versions = list(threads.map(lambda n: put(stores[n % 4], "m", b"%d" % n), range(40)))

@@ -1,4 +1,4 @@
-"""A store in S3. Beside the layout in `backend.py` it has those of `claims.py`, and an empty claims/probe.
+"""A store in S3. Beside the layout in `backend.py` it has those of `claims.py`.
 
 Records are kept in memory and blobs in a local folder, so evaluating makes no call to S3, and goes on without it.
 A deleted record is an object that holds `null`, since not every server can delete on a condition.
@@ -183,9 +183,13 @@ class Bucket(Backend):
 
     def _check_swaps(self) -> None:
         """Some servers accept a conditional write and ignore the condition, which would lose uploads."""
-        key = "claims/probe"
-        self._s3.swap(key, b"", None)  # From now on it exists.
-        if self._s3.swap(key, b"", None) or self._s3.swap(key, b"", f'"{uuid.uuid4().hex}"'):
+        # A key of its own, since some servers make writers of one key wait for each other, for seconds.
+        key = f"claims/{uuid.uuid4().hex}.probe"
+        self._s3.put(key, b"")
+        is_ignored = self._s3.swap(key, b"", None) or self._s3.swap(key, b"", f'"{uuid.uuid4().hex}"')
+        with suppress(StoreError):
+            self._s3.delete([key])
+        if is_ignored:
             raise StoreError("The S3 server ignores If-Match or If-None-Match, without which it cannot hold a store.")
         self._swaps_work = True
 
